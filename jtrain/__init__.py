@@ -1,0 +1,24 @@
+"""A JAX trainer for Qwen2-family language models.
+
+The names in `__all__` are the whole public API. Every submodule is private and may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jtrain.config.loading import default_config, load_config
+from jtrain.errors import TrainingError, UserError
+from jtrain.events import Action
+
+if TYPE_CHECKING:
+    from jtrain.assemble.training import build, fit
+
+__version__ = "0.1.0"
+__all__ = ["Action", "TrainingError", "UserError", "build", "default_config", "fit", "load_config"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes seconds, which a config file or `--help` should not pay.
+    if name in ("build", "fit"):
+        return getattr(importlib.import_module("jtrain.assemble.training"), name)
+    raise AttributeError(f"module 'jtrain' has no attribute {name!r}")

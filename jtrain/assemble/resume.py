@@ -1,0 +1,74 @@
+"""Whether a checkpoint can be continued under a config, and from where."""
+
+import dataclasses
+import json
+from typing import Any
+
+from jtrain import messages
+from jtrain.config.keys import flatten
+from jtrain.config.schema import Settings
+from jtrain.data.rows import Rows
+from jtrain.errors import UserError
+from jtrain.models.blueprint import Blueprint
+from jtrain.train.checkpoints import Checkpoint
+from jtrain.train.loop import Progress
+
+# Paths may differ after a move; their contents are compared instead.
+_QUIET_KEYS = ("training.output_dir", "training.allow_changed_inputs", "model.path", "model.revision", "data.train")
+
+
+def run_identity(settings: Settings, blueprint: Blueprint, base_fingerprint: str | None, rows: Rows) -> dict[str, Any]:
+    """What a checkpoint's arrays and cursor mean."""
+    data, training, optimizer = settings.data, settings.training, settings.optimizer
+    identity = {
+        "shapes": {name: array.shape for name, array in blueprint.trainable.items()},
+        "moments": "adam" if optimizer.name != "sgd" else "momentum" if optimizer.momentum else "none",
+        "base": base_fingerprint,
+        "architecture": dataclasses.asdict(blueprint.arch),
+        "lora_scale": blueprint.lora.scale if blueprint.lora else None,
+        "data": rows.corpus.fingerprint,
+        "order": [data.seq_len, data.packing, training.shuffle, training.seed if training.shuffle else None],
+        "rows": len(rows),
+    }
+    return json.loads(json.dumps(identity))
+
+
+def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings) -> Progress:
+    saved, progress = checkpoint.metadata["identity"], Progress(**checkpoint.metadata["progress"])
+    elsewhere = "or choose another training.output_dir."
+    if saved["shapes"] != identity["shapes"]:
+        raise UserError(
+            f"{checkpoint.folder} holds weights of other shapes: the model, lora.rank or lora.target_modules has "
+            f"changed. Change it back, {elsewhere}"
+        )
+    if saved["moments"] != identity["moments"]:
+        raise UserError(f"{checkpoint.folder} holds the state of another optimizer. Change it back, {elsewhere}")
+    descriptions = {
+        "base": "the base model's weights",
+        "architecture": "the model's config",
+        "lora_scale": "the scale of the adapters (lora.alpha)",
+        "data": "the training data (its file, tokenizer or chat template)",
+        "order": "the order of the rows (data.seq_len, data.packing, training.shuffle or training.seed)",
+    }
+    changed = [name for name in descriptions if saved[name] != identity[name]]
+    if changed:
+        news = f"Changed since step {progress.step} was saved: {'; '.join(descriptions[name] for name in changed)}."
+        if not settings.training.allow_changed_inputs:
+            raise UserError(f"{news} To go on regardless, set training.allow_changed_inputs=true; {elsewhere}")
+        messages.warn(f"{news} Going on, as training.allow_changed_inputs asks.")
+    if "data" in changed or "order" in changed:
+        epochs_done = progress.cursor // saved["rows"]
+        progress.cursor = epochs_done * identity["rows"]
+        messages.note(f"Epoch {epochs_done + 1} starts at the first of the new rows.")
+    return progress
+
+
+def announce_changes(checkpoint: Checkpoint, config: dict[str, Any], total_steps: int) -> None:
+    before = dict(flatten(checkpoint.metadata["config"]))
+    for name, value in flatten(config):
+        if name in before and before[name] != value and name not in _QUIET_KEYS:
+            messages.note(f"{name} was {before[name]}, and is now {value}.")
+    if (planned := checkpoint.metadata["total_steps"]) != total_steps:
+        messages.note(
+            f"The run had {planned} steps and now has {total_steps}; the learning rate follows the new total."
+        )

@@ -1,0 +1,55 @@
+"""What a run says about itself at the start: to the user, and in the log."""
+
+import importlib.metadata
+from typing import Any
+
+import jtrain
+from jtrain.assemble.model import ModelFiles
+from jtrain.assemble.program import Machine, Program
+from jtrain.config.schema import SAMPLE_DATA, Settings
+from jtrain.data.rows import Rows
+from jtrain.models.blueprint import count
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+
+
+def describe_run(
+    settings: Settings, model: ModelFiles, machine: Machine, program: Program, train: Rows, val: Rows | None
+) -> dict[str, str]:
+    blueprint, data, schedule = program.task.blueprint, settings.data, program.schedule
+    devices = len(machine.plan.devices)
+    method = "from scratch" if settings.model.init == "random" else "full fine-tune"
+    if lora := blueprint.lora:
+        method = f"LoRA rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
+    source = "the built-in sample, model-written" if data.train == SAMPLE_DATA else data.train
+    return {
+        "Model": f"{settings.model.path or 'new'}: {model.arch.family}, {count(blueprint.base):,} parameters",
+        "Method": f"{method}; {count(blueprint.trainable):,} train",
+        "Data": f"{source}: {_describe_rows(train)}, {train.tokens / len(train) / train.width:.0%} full",
+        "Validation": _describe_rows(val) if val else "none (set data.val)",
+        "Steps": f"{schedule.total_steps:,} of {data.batch_size} rows x {settings.training.gradient_accumulation} "
+        f"micro-steps; {-(-data.batch_size // devices)} rows on a device",
+        "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
+        f"{schedule.warmup_steps} warm-up steps",
+        "Devices": f"{devices} x {machine.target.kind}; {program.task.dtype.name}, {program.attention} attention, "
+        f"remat {program.task.remat}",
+        "Output": settings.training.output_dir,
+    }
+
+
+def _describe_rows(rows: Rows) -> str:
+    return f"{rows.records:,} records, {rows.tokens:,} tokens in {len(rows):,} rows of {rows.width:,}"
+
+
+def logged_facts(machine: Machine, program: Program) -> dict[str, Any]:
+    blueprint = program.task.blueprint
+    return {
+        "num_params": count(blueprint.base),
+        "trainable_params": count(blueprint.trainable),
+        "total_steps": program.schedule.total_steps,
+        "devices": [device.device_kind for device in machine.plan.devices],
+        "kernels": {"attention": program.attention},
+        "precision": program.task.dtype.name,
+        "remat": program.task.remat,
+        "versions": {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+    }

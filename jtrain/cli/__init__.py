@@ -1,0 +1,31 @@
+"""The command line: a module for each command. They import JAX only once their arguments are known to be good."""
+
+import argparse
+from collections.abc import Sequence
+
+import jtrain
+from jtrain.cli import evaluate, train
+from jtrain.cli.overrides import keys_help, split_overrides
+
+_COMMANDS = {"train": train, "eval": evaluate}
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="jtrain", description="Trains Qwen2, Qwen3 and Llama models.")
+    parser.add_argument("--version", action="version", version=f"jtrain {jtrain.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=keys_help().replace("%", "%%") if name == "train" else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+    rest, overrides = split_overrides(argv)
+    if argv and (not rest or (rest[0].startswith("-") and rest[0] not in ("-h", "--help", "--version"))):
+        rest.insert(0, "train")
+    arguments = parser.parse_args(rest)
+    return _COMMANDS[arguments.command].run(arguments, overrides)

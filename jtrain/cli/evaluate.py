@@ -1,0 +1,38 @@
+"""Loss on data.val, of a run's newest checkpoint or of a config's untrained model."""
+
+import argparse
+from typing import Any
+
+from jtrain.cli.overrides import read_config, require_run_overrides
+from jtrain.config.keys import to_settings
+from jtrain.errors import UserError
+from jtrain.files import to_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", nargs="?", metavar="RUN_DIR")
+    parser.add_argument("--config", metavar="FILE", help="a .py or .yaml config")
+    parser.add_argument("--json", action="store_true", help="print one JSON object: loss, perplexity, targets")
+
+
+def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
+    if arguments.run_dir and arguments.config:
+        raise UserError("Give a run directory or --config, not both.")
+    if arguments.run_dir:
+        require_run_overrides(overrides)
+    settings = None if arguments.run_dir else to_settings(read_config(arguments.config, overrides))
+
+    from jtrain.assemble import loaded
+    from jtrain.train.run_directory import RunDirectory
+
+    model = (
+        loaded.untrained_model(settings)
+        if settings
+        else loaded.trained_model(RunDirectory(arguments.run_dir), overrides)
+    )
+    result = loaded.evaluate(model)
+    if arguments.json:
+        print(to_json({"loss": result.loss, "perplexity": result.perplexity, "targets": result.targets}))
+    else:
+        print(f"loss {result.loss:.4f}  perplexity {result.perplexity:.2f}  targets {result.targets:,}")
+    return 0

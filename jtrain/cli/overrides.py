@@ -1,0 +1,57 @@
+"""The `--config.KEY=VALUE` flags."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jtrain.config.keys import KEYS, find_key
+from jtrain.config.loading import default_config, load_config, override
+from jtrain.errors import UserError
+
+_PREFIX = "--config."
+_OPEN_AFTER_TRAINING = ("data.", "kernels.", "model.path", "model.revision", "training.mixed_precision")
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The other arguments, and the checked values of the overrides."""
+    rest: list[str] = []
+    overrides: dict[str, Any] = {}
+    pending = list(argv)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith(_PREFIX):
+            rest.append(argument)
+            continue
+        name, equals, value = argument.removeprefix(_PREFIX).partition("=")
+        key = find_key(name)
+        if not equals:
+            has_value = pending and not pending[0].startswith("--")
+            if not has_value and key.kind is not bool:
+                raise UserError(f"{argument} needs a value: {argument}=VALUE.")
+            value = pending.pop(0) if has_value else "true"
+        overrides[key.name] = key.parse(value)
+    return rest, overrides
+
+
+def read_config(path: str | None, overrides: Mapping[str, Any]) -> ConfigDict:
+    if path is None and not overrides:
+        raise UserError("Give a config file, as in --config=configs/qwen05b.py.")
+    config = default_config() if path is None else load_config(path)
+    override(config, overrides)
+    return config
+
+
+def keys_help() -> str:
+    lines = ["config keys, each set with --config.KEY=VALUE:"]
+    for name, key in KEYS.items():
+        choices = f" ({', '.join(key.rules.choices)})" if key.rules.choices else ""
+        lines.append(f"  {name} = {key.default}{choices}\n      {key.rules.doc}")
+    return "\n".join(lines)
+
+
+def require_run_overrides(overrides: Mapping[str, Any]) -> None:
+    """Refuses keys that are settled once a run is trained."""
+    for name in overrides:
+        if name == "data.tokenizer" or not name.startswith(_OPEN_AFTER_TRAINING):
+            raise UserError(f"{name} has no effect on a trained run. Leave it out.")

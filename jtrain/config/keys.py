@@ -1,0 +1,129 @@
+"""The schema as a flat table of dotted keys, and the check of a value against it."""
+
+import dataclasses
+import math
+import numbers
+import os
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jtrain.config.schema import Rules, Settings
+from jtrain.errors import UserError, suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    kind: type
+    optional: bool
+    default: Any
+    rules: Rules
+
+    def parse(self, value: Any) -> Any:
+        """The checked value. Text is converted, since flags and YAML deliver numbers and booleans as text."""
+        if self.optional and self._means_unset(value):
+            return None
+        try:
+            parsed = self._convert(value)
+        except (ValueError, TypeError, KeyError, OverflowError):
+            raise UserError(f"{self.name} must be {_KIND_NAMES[self.kind]}, not {value!r}.") from None
+        rules = self.rules
+        if rules.choices and parsed not in rules.choices:
+            raise UserError(f"{self.name} cannot be {value!r}. Choose from: {', '.join(rules.choices)}.")
+        if rules.at_least is not None and parsed < rules.at_least:
+            raise UserError(f"{self.name} must be at least {rules.at_least}, not {parsed}.")
+        if rules.above is not None and parsed <= rules.above:
+            raise UserError(f"{self.name} must be above {rules.above}, not {parsed}.")
+        if rules.below is not None and parsed >= rules.below:
+            raise UserError(f"{self.name} must be below {rules.below}, not {parsed}.")
+        return parsed
+
+    def _means_unset(self, value: Any) -> bool:
+        # Lower-case "none" is a value of its own among the text keys.
+        words = ("", "None", "null") if self.kind is str else ("", "None", "null", "none")
+        return value is None or (isinstance(value, str) and value in words)
+
+    def _convert(self, value: Any) -> Any:
+        if self.kind is bool:
+            return _BOOLEANS[str(value).strip().lower()]
+        if self.kind is tuple:
+            names = value.strip("[]() ").split(",") if isinstance(value, str) else value
+            return tuple(name for name in (str.strip(entry, "'\" ") for entry in names) if name)
+        if self.kind is str:
+            text = os.fspath(value)
+            if not text:
+                raise ValueError
+            return text.strip().lower() if self.rules.choices else text
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise TypeError
+        number = float(value)
+        if not math.isfinite(number) or (self.kind is int and not number.is_integer()):
+            raise ValueError
+        return self.kind(number)
+
+
+def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            yield from _keys_of(field.type, f"{prefix}{field.name}.")
+            continue
+        arguments = typing.get_args(field.type)
+        optional = type(None) in arguments
+        kind: Any = arguments[0] if optional else typing.get_origin(field.type) or field.type
+        yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"])
+
+
+KEYS = {key.name: key for key in _keys_of(Settings, "")}
+_ALIASES = {f"{name.rpartition('.')[0]}.{alias}": key for name, key in KEYS.items() for alias in key.rules.aliases}
+_SECTIONS = {name.rpartition(".")[0] for name in KEYS}
+
+
+def find_key(name: str) -> Key:
+    if key := KEYS.get(name) or _ALIASES.get(name):
+        return key
+    section, _, leaf = name.rpartition(".")
+    if name in _SECTIONS:
+        raise UserError(f"{name} is a section of the config, not a key. Set its keys one by one.")
+    misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
+    siblings = [known for known in KEYS if known.rpartition(".")[0] == section]
+    raise UserError(f"Unknown config key {name}. {suggest(name, misplaced or siblings or KEYS)}")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        elif value is not None or f"{prefix}{name}" not in _SECTIONS:
+            yield f"{prefix}{name}", value
+
+
+def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values of a nested config, by their keys' own names."""
+    values: dict[str, Any] = {}
+    for name, value in flatten(tree):
+        key = find_key(name)
+        if key.name in values:
+            raise UserError(f"{key.name} is set twice, once as {name}. Keep one.")
+        values[key.name] = key.parse(value)
+    return values
+
+
+def to_settings(config: Any) -> Settings:
+    """Checks a `ConfigDict` or nested dict, and freezes it."""
+    values = parse_tree(config if isinstance(config, Mapping) else config.to_dict())
+
+    def fill(section: Any, prefix: str) -> Any:
+        fields = {}
+        for field in dataclasses.fields(section):
+            if dataclasses.is_dataclass(field.type):
+                fields[field.name] = fill(field.type, f"{prefix}{field.name}.")
+            elif prefix + field.name in values:
+                fields[field.name] = values[prefix + field.name]
+        return section(**fields)
+
+    return fill(Settings, "")

@@ -1,0 +1,160 @@
+"""Every config key, with its type, default, limits and meaning."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jtrain.errors import UserError
+
+SAMPLE_DATA = "jtrain:sample"
+BYTE_TOKENIZER = "jtrain:bytes"
+
+
+@dataclass(frozen=True)
+class Rules:
+    doc: str
+    choices: tuple[str, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    aliases: tuple[str, ...] = ()
+    is_path: bool = False
+
+
+def key(default: Any, doc: str, **rules: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"rules": Rules(doc, **rules)})
+
+
+@dataclass(frozen=True)
+class ArchitectureOverrides:
+    hidden_size: int | None = key(None, "Width of the residual stream.", at_least=1)
+    num_hidden_layers: int | None = key(None, "Number of layers.", at_least=1, aliases=("num_layers",))
+    num_attention_heads: int | None = key(None, "Number of query heads.", at_least=1, aliases=("num_heads",))
+    num_kv_heads: int | None = key(None, "Number of key and value heads.", at_least=1, aliases=("num_key_value_heads",))
+    head_dim: int | None = key(None, "Width of a head.", at_least=2)
+    intermediate_size: int | None = key(None, "Width of the MLP.", at_least=1)
+    vocab_size: int | None = key(None, "Rows of the embedding table.", at_least=2)
+    max_position_embeddings: int | None = key(None, "Longest row.", at_least=2, aliases=("max_seq_length",))
+    rms_norm_eps: float | None = key(None, "Epsilon of the norms.", above=0)
+    rope_theta: float | None = key(None, "Base of the rotary frequencies.", above=0)
+    tie_word_embeddings: bool | None = key(None, "Use the embedding table as the head.")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    path: str | None = key(None, "A model folder or a Hub id.", is_path=True)
+    revision: str | None = key(None, "A branch, tag or commit of a Hub model.")
+    init: str = key("pretrained", "Where the first weights come from.", choices=("pretrained", "random"))
+    config: str | None = key(None, "A `config.json` to use instead of the one in `model.path`.", is_path=True)
+    architecture: ArchitectureOverrides = ArchitectureOverrides()
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    train: str | None = key(None, f"The training file, or `{SAMPLE_DATA}` for the built-in sample.", is_path=True)
+    val: str | None = key(None, "The validation file. The sample brings its own.", is_path=True)
+    tokenizer: str | None = key(
+        None, f"A `tokenizer.json`, its folder, or `{BYTE_TOKENIZER}`. Unset: the model's.", is_path=True
+    )
+    chat_template: str | None = key(None, "A Jinja file, Jinja text or `none`. Unset: the tokenizer's.", is_path=True)
+    input_column: str | None = key(None, "The field with the prompt; on its own, the field with plain text.")
+    output_column: str | None = key(None, "The field with the reply.")
+    batch_size: int = key(8, "Rows in a micro-step, over all devices.", at_least=1)
+    seq_len: int = key(1024, "The most tokens in a row.", at_least=2, aliases=("max_length",))
+    packing: bool = key(True, "Fill each row with several records, which cannot see each other.")
+
+    def __post_init__(self) -> None:
+        if self.output_column and not self.input_column:
+            raise UserError("data.output_column needs data.input_column, the field with the prompt.")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str = key("adamw", "The update rule.", choices=("adamw", "adam", "sgd"))
+    lr: float = key(2e-5, "Peak learning rate.", at_least=0)
+    beta1: float = key(0.9, "Decay of Adam's mean.", at_least=0, below=1)
+    beta2: float = key(0.999, "Decay of Adam's variance.", at_least=0, below=1)
+    eps: float = key(1e-8, "Added to Adam's denominator.", above=0)
+    weight_decay: float = key(0.0, "Decoupled in `adamw`, else an L2 term. Never on norms or biases.", at_least=0)
+    momentum: float = key(0.0, "Momentum of `sgd`.", at_least=0, below=1)
+
+    def __post_init__(self) -> None:
+        for name in ("beta1", "beta2", "eps") if self.name == "sgd" else ("momentum",):
+            default = getattr(OptimizerSettings, name)
+            if getattr(self, name) != default:
+                raise UserError(f"optimizer.{name} has no effect on {self.name}. Leave it at {default}.")
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    output_dir: str = key("runs/default", "The run directory. A run that it holds is resumed.", is_path=True)
+    epochs: int | None = key(None, "Passes over the data. Unset: as many as `max_steps` needs, or one.", at_least=1)
+    max_steps: int | None = key(None, "Stop after this many steps.", at_least=1)
+    warmup_steps: int | None = key(None, "Steps of linear warm-up. Unset: 3%, or none under `constant`.", at_least=0)
+    lr_scheduler: str = key(
+        "cosine",
+        "How the rate falls to zero; `wsd` holds it, then falls linearly over the last fifth.",
+        choices=("cosine", "linear", "constant", "wsd"),
+    )
+    grad_clip: float = key(1.0, "Largest global gradient norm; 0 turns clipping off.", at_least=0)
+    gradient_accumulation: int = key(1, "Micro-steps in a step.", at_least=1)
+    mixed_precision: str = key(
+        "auto", "Type of the arithmetic; `auto` is bf16 on a GPU that has it.", choices=("auto", "fp32", "bf16")
+    )
+    z_loss: float = key(0.0, "Weight of the squared log-sum-exp of the logits.", at_least=0)
+    seed: int = key(0, "Seeds new weights and the order of rows.", at_least=0, below=2**32)
+    shuffle: bool = key(True, "Shuffle the rows in each epoch. Off: the file's order.")
+    log_interval: int = key(1, "Steps between logged steps.", at_least=1)
+    save_interval: int = key(500, "Steps between checkpoints; 0 saves only on stopping.", at_least=0)
+    max_checkpoints: int = key(2, "Checkpoints to keep; 0 keeps all.", at_least=0)
+    eval_interval: int = key(0, "Steps between validations; 0 means `save_interval`.", at_least=0)
+    allow_changed_inputs: bool = key(False, "Resume although the data, its order or the base model has changed.")
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = key(0, "Rank of the adapters; 0 trains all weights.", at_least=0)
+    alpha: float | None = key(None, "The adapter's output is scaled by `alpha / rank`. Unset: twice the rank.", above=0)
+    target_modules: tuple[str, ...] = key(
+        ("all_linear",), "Projections such as `q_proj`, or `all_linear`, `attention`, `qv`, `mlp`."
+    )
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    remat: str = key(
+        "auto",
+        "What the backward pass recomputes: no matmul, the MLP's, or all. `auto` takes the fastest that fits.",
+        choices=("auto", "none", "selective", "full"),
+    )
+
+
+@dataclass(frozen=True)
+class KernelSettings:
+    attention: str = key(
+        "auto", "`auto` is Pallas on compute capability 8.0 and up, else XLA.", choices=("auto", "xla", "pallas")
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A checked, immutable config."""
+
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    training: TrainingSettings = TrainingSettings()
+    lora: LoraSettings = LoraSettings()
+    memory: MemorySettings = MemorySettings()
+    kernels: KernelSettings = KernelSettings()
+
+    def __post_init__(self) -> None:
+        if self.model.init == "pretrained" and not self.model.path:
+            raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
+        if self.model.revision and not self.model.path:
+            raise UserError("model.revision needs a Hub id in model.path.")
+        if self.lora.rank and self.model.init == "random":
+            raise UserError(
+                "LoRA adapts a saved model, and model.init=random has none that PEFT could load the adapter onto. "
+                "Set lora.rank=0, or set model.init=pretrained with a model.path."
+            )

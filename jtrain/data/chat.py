@@ -1,0 +1,132 @@
+"""Chat templates: rendering a conversation as transformers does, and finding the assistant's turns in it."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+import jinja2.sandbox
+
+from jtrain.data.examples import Conversation
+from jtrain.errors import UserError, first_line
+
+Span = tuple[int, int]
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_FILLER = "\ue000"  # private use: in no marker
+
+
+class Markers(NamedTuple):
+    """The text just before an assistant's turn, and the text that ends it."""
+
+    header: str
+    end: str
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], special_tokens: Iterable[str]) -> None:
+        """`named_tokens` are variables such as `eos_token`; `special_tokens` is the text of all special tokens."""
+        self.source = source
+        self._special_tokens = list(special_tokens)
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        variables = {
+            **named_tokens,
+            "raise_exception": _raise_exception,
+            "strftime_now": datetime.datetime.now().strftime,
+        }
+        # Few templates have generation tags, so turns are found without them.
+        plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+        try:
+            self._template = environment.from_string(plain, globals=variables)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set data.chat_template."
+            ) from None
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._template.render(**conversation._asdict(), add_generation_prompt=add_generation_prompt)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise UserError(
+                f"the chat template failed: {first_line(error)}. Mend the conversation, or set data.chat_template."
+            ) from None
+
+    @functools.cached_property
+    def markers(self) -> Markers:
+        """Found by rendering a conversation whose content is known."""
+        words = ("QUESTION1", "ANSWER1", "QUESTION2", "ANSWER2")
+        messages = [{"role": ("user", "assistant")[i % 2], "content": word} for i, word in enumerate(words)]
+        pieces = re.split("|".join(words), self.render(Conversation(messages)))
+        if len(pieces) != 5:
+            raise UserError("the chat template does not show each message once. Set data.chat_template to another.")
+        before, after = pieces[1], pieces[4]
+        asked = Conversation(messages[:1])
+        prompt = self.render(asked, add_generation_prompt=True)[len(self.render(asked)) :]
+        # A generation prompt may go on past the header, as into an opening <think>.
+        header = next((prompt[:n] for n in range(len(prompt), 1, -1) if before.endswith(prompt[:n])), before)
+        token_ends = [after.index(token) + len(token) for token in self._special_tokens if token in after]
+        end = after[: min(token_ends)] if token_ends else after.rstrip() or after
+        if not header or not end:
+            raise UserError("the chat template does not mark where a reply starts and ends. Set data.chat_template.")
+        return Markers(header, end)
+
+    def render_with_replies(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The text, and the span of each assistant turn from after its header through its end marker.
+
+        The conversation is rendered whole, because a template may treat a turn differently once others follow.
+        """
+        text = self.render(conversation)
+        header, end = self.markers
+        # A message may quote the markers. Search a rendering in which the quotes are blotted out.
+        blotted = Conversation(*_blot(list(conversation), self.markers))
+        searched = text if blotted == conversation else self.render(blotted)
+        turns = re.finditer(f"{re.escape(header)}(.*?{re.escape(end)})", searched, re.DOTALL)
+        spans = [turn.span(1) for turn in turns]
+        replies = [message for message in conversation.messages if message["role"] == "assistant"]
+        if len(spans) != len(replies) or len(searched) != len(text):
+            raise UserError(
+                f"the chat template shows {len(spans)} of the {len(replies)} assistant turns between {header!r} and "
+                f"{end!r}. Mend the conversation, or set data.chat_template."
+            )
+        _require_tools_shown(conversation, text, [text[start:stop] for start, stop in spans], replies)
+        return text, spans
+
+
+def _blot(value: Any, markers: Markers) -> Any:
+    if isinstance(value, str):
+        for marker in markers:
+            core = marker.strip() or marker  # a template may trim the whitespace around it
+            value = value.replace(core, _FILLER * len(core))
+        return value
+    if isinstance(value, list):
+        return [_blot(item, markers) for item in value]
+    if isinstance(value, dict):
+        return {name: item if name == "role" else _blot(item, markers) for name, item in value.items()}
+    return value
+
+
+def _require_tools_shown(conversation: Conversation, text: str, turns: list[str], replies: list[dict]) -> None:
+    expected = [(tool, text) for tool in conversation.tools or ()]
+    expected += [
+        (call, turn) for reply, turn in zip(replies, turns, strict=True) for call in reply.get("tool_calls", ())
+    ]
+    for tool, shown in expected:
+        function = tool.get("function", tool)
+        name = str(function.get("name", "")) if isinstance(function, dict) else ""
+        if name not in shown:
+            raise UserError(f"the chat template leaves out the tool {name}. Set data.chat_template to one with tools.")

@@ -1,0 +1,56 @@
+"""The order of rows. A step's batch is a pure function of a cursor: the number of rows consumed before it."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jtrain.data.rows import NO_ROW, Batch, Rows, Work
+
+
+class StepData(NamedTuple):
+    batch: Batch
+    """`[micro-step, row, position]`."""
+    micro_steps: int
+    """Those that hold a row: fewer than all at the end of an epoch."""
+    work: Work
+    epoch: int
+    """From 1."""
+    next_cursor: int
+
+
+class Feed:
+    def __init__(self, rows: Rows, batch_size: int, accumulation: int, *, seed: int | None, row_multiple: int) -> None:
+        """No `seed`, no shuffling. Empty rows pad each micro-step to a multiple of `row_multiple`."""
+        self.rows = rows
+        self._batch_size, self._accumulation, self._seed = batch_size, accumulation, seed
+        self.rows_per_step = batch_size * accumulation
+        self.shape = (accumulation, -(-batch_size // row_multiple) * row_multiple, rows.width)
+        self._order = functools.lru_cache(maxsize=1)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        if self._seed is None:
+            return np.arange(len(self.rows))
+        # Unlike Generator's, RandomState's stream is frozen, so a run resumes the same under a newer NumPy.
+        return np.random.RandomState([self._seed, epoch]).permutation(len(self.rows))
+
+    def at(self, cursor: int) -> StepData:
+        """A step never reaches into the next epoch, so an epoch's last one may be short."""
+        epoch, first = divmod(cursor, len(self.rows))
+        chosen = self._order(epoch)[first : first + self.rows_per_step]
+        layout = np.full(self.shape[:2], NO_ROW)
+        layout[np.divmod(np.arange(len(chosen)), self._batch_size)] = chosen
+        batch, work = self.rows.gather(layout)
+        return StepData(batch, -(-len(chosen) // self._batch_size), work, epoch + 1, cursor + len(chosen))
+
+    def one_epoch(self) -> Iterator[StepData]:
+        return map(self.at, range(0, len(self.rows), self.rows_per_step))
+
+    def steps_until(self, epochs: int, cursor: int = 0) -> int:
+        """How many steps lie between `cursor` and the end of epoch number `epochs`."""
+        done, first = divmod(cursor, len(self.rows))
+        if done >= epochs:
+            return 0
+        per_epoch = -(-len(self.rows) // self.rows_per_step)
+        return -(-(len(self.rows) - first) // self.rows_per_step) + (epochs - done - 1) * per_epoch

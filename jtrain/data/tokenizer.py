@@ -1,0 +1,123 @@
+"""A tokenizer with its special tokens and chat template."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jtrain.data.chat import ChatTemplate
+from jtrain.errors import UserError, first_line
+from jtrain.files import digest, read_json_object, read_text, write_json
+
+_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+class Tokenizer:
+    def __init__(self, definition: str, config: dict[str, Any], source: str) -> None:
+        """From the contents of `tokenizer.json` and `tokenizer_config.json`."""
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{source} is not a tokenizer: {first_line(error)}. Download or copy it again.") from None
+        self._definition, self._config = definition, dict(config)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.size: int = max(self.backend.get_vocab().values(), default=0) + 1
+
+        # The post-processor adds a BOS, which chat templates write themselves, and trims the offsets that we need.
+        probe = self.backend.encode("a")
+        leading = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else 0
+        self.start_ids: list[int] = probe.ids[:leading]
+        self.backend.post_processor = None
+
+        named = {name: config.get(name) for name in _TOKEN_NAMES}
+        self._named = {name: v["content"] if isinstance(v, dict) else v for name, v in named.items() if v}
+        candidates = [self._named["eos_token"]] if "eos_token" in self._named else _USUAL_END_TOKENS
+        eos = next((token for token in candidates if self.backend.token_to_id(token) is not None), None)
+        if eos is None:
+            raise UserError(
+                f"{source} has no {' or '.join(candidates)}. Set eos_token in a tokenizer_config.json beside it."
+            )
+        self._config["eos_token"] = self._named["eos_token"] = eos
+        self.eos_id: int = self.backend.token_to_id(eos)
+        pad_id = self.backend.token_to_id(self._named.get("pad_token", eos))
+        self.pad_id: int = self.eos_id if pad_id is None else pad_id
+
+        template = self._config.pop("chat_template", None)
+        if isinstance(template, list):
+            template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+        self.template_source: str | None = template
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate | None:
+        if not self.template_source:
+            return None
+        special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+        return ChatTemplate(self.template_source, self._named, [*special, self._named["eos_token"]])
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def fingerprint(self) -> str:
+        return digest(self._definition, self._named, self.template_source)
+
+    def end_of_turn_ids(self) -> list[int]:
+        """The special token that ends a reply, if the template has one."""
+        last = self.encode(self.template.markers.end)[-1:] if self.template else []
+        return [token for token in last if token in self.backend.get_added_tokens_decoder()]
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self._definition, encoding="utf-8")
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._config}
+        if self.template_source:
+            config["chat_template"] = self.template_source  # where older readers look
+            (folder / "chat_template.jinja").write_text(self.template_source, encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", config)
+
+
+def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
+    """From a `tokenizer.json` or its folder. `chat_template` is the config key of that name."""
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"There is no tokenizer at {file}. Set data.tokenizer to the model's tokenizer.json.")
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (beside := file.with_name(name)).is_file():
+            config |= read_json_object(beside)
+    if (beside := file.with_name("chat_template.jinja")).is_file():
+        config["chat_template"] = read_text(beside)
+    return Tokenizer(read_text(file), config | _template_override(chat_template), str(file))
+
+
+def byte_tokenizer(chat_template: str | None = None) -> Tokenizer:
+    """A token for each byte and ChatML's three, so that a model can be trained with nothing downloaded."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    config = {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "chat_template": _CHATML}
+    return Tokenizer(backend.to_str(), config | _template_override(chat_template), "the byte tokenizer")
+
+
+def _template_override(value: str | None) -> dict[str, str | None]:
+    if value is None:
+        return {}
+    if value == "none":
+        return {"chat_template": None}
+    if "{{" in value or "{%" in value:
+        return {"chat_template": value}
+    if not Path(value).expanduser().is_file():
+        raise UserError(f"data.chat_template: there is no file {value}. Give a Jinja file, Jinja text, or none.")
+    return {"chat_template": read_text(Path(value).expanduser())}

@@ -1,0 +1,30 @@
+"""What the trainer tells hooks and trackers, and what a hook can ask of it."""
+
+import enum
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+Event = dict[str, Any]
+"""One line of `training_log.jsonl`."""
+
+
+class Action(enum.Flag):
+    """What a hook may return. Combine several with `|`."""
+
+    EVALUATE = enum.auto()
+    SAVE = enum.auto()
+    STOP = enum.auto()
+
+
+Hook = Callable[[Event], Action | None]
+
+
+class Tracker(Protocol):
+    def record(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def make_event(kind: str, **fields: Any) -> Event:
+    return {"type": kind, "timestamp": int(time.time() * 1000), **fields}

@@ -1,0 +1,107 @@
+"""Safetensors files, read and written a little at a time."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jtrain.errors import UserError, first_line
+from jtrain.files import digest, input_digest, read_json_object, write_json
+
+FLOAT_TYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+_SHARD_BYTES = 2 << 30
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class TensorFiles:
+    """The tensors of `STEM.safetensors`, or of the shards that its index lists."""
+
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        self.folder = folder
+        self.files = _list_files(folder, stem)
+        self.entries: dict[str, Entry] = {}
+        for path in self.files:
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    header = file.get_slice(name)
+                    self.entries[name] = Entry(path, tuple(header.get_shape()), header.get_dtype())
+
+    def read(self, name: str) -> np.ndarray:
+        # Opened anew each time: the pages of an open file count as our memory.
+        with _open(self.entries[name].file) as file:
+            return file.get_tensor(name)
+
+    def fingerprint(self) -> str:
+        return digest([input_digest(path) for path in self.files])
+
+
+def _list_files(folder: Path, stem: str) -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise UserError(
+            f"{folder} has neither {single.name} nor {index.name}. Download the weights, or convert them with "
+            "transformers' save_pretrained. To train from scratch, set model.init=random."
+        )
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UserError(f"{index} has no weight_map. Download it again.")
+    return [folder / name for name in sorted({str(name) for name in shards.values()})]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "np")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Download or copy it again.") from None
+
+
+def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    # safetensors writes a view's memory as it lies, which would scramble a transposed one.
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # it is created for its owner alone
+
+
+def write_sharded(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int = _SHARD_BYTES) -> None:
+    """Holds one shard in memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        write_file(folder / f"{len(shards)}.shard", pending)
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and tensor.nbytes + sum(held.nbytes for held in pending.values()) > shard_bytes:
+            flush()
+        pending[name] = tensor
+        total += tensor.nbytes
+    flush()
+    if len(shards) == 1:
+        (folder / "0.shard").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        path = (folder / f"{number}.shard").rename(folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
+        weight_map |= dict.fromkeys(names, path.name)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,0 +1,1 @@
+"""Causal grouped-query attention over packed rows."""

@@ -1,0 +1,78 @@
+"""Picks the attention backend, and checks it on the device at the shape that training will use."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtrain.kernels import dispatch
+from jtrain.kernels.attention import flash, reference
+from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention.xla import XlaAttention
+from jtrain.kernels.target import Target
+
+Attention = Callable[[jax.Array, jax.Array, jax.Array, Segments], jax.Array]
+
+_CHECKED_TOKENS = 768
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: jnp.dtype
+
+
+def load_attention(name: str, target: Target) -> Attention:
+    if name == "xla":
+        # A GPU wants few, large operations; a CPU wants blocks that stay in its cache.
+        return functools.partial(flash.attention, XlaAttention(largest_block=512 if target.is_gpu else 128))
+    # JAX has deprecated this lowering. Once it is gone, the import fails here and `auto` falls back.
+    from jtrain.kernels.attention.pallas_triton import TritonAttention
+
+    return functools.partial(flash.attention, TritonAttention(interpret=not target.is_gpu))
+
+
+def choose_attention(requested: str, target: Target, shape: AttentionShape | None) -> tuple[str, Attention]:
+    """With no `shape`, nothing is run: the target may be absent."""
+    check = functools.partial(check_attention, shape=shape) if shape else None
+    return dispatch.choose("attention", requested, target, functools.partial(load_attention, target=target), check)
+
+
+def check_attention(attention: Attention, shape: AttentionShape) -> None:
+    """Compares values and gradients on the end of the last row.
+
+    A document begins there, so the reference needs only those tokens, and stays small at any length.
+    """
+    window = min(shape.length, _CHECKED_TOKENS)
+    # A short document, one that spans several blocks, another short one, and padding.
+    lengths = [shape.length - window, window // 7, window * 2 // 3, window // 9]
+    positions = np.zeros((shape.batch, shape.length), np.int32)
+    positions[:, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
+
+    def differentiate(function: Attention, positions: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        *qkv, d_out = inputs
+        out, pull_back = jax.vjp(lambda q, k, v: function(q, k, v, Segments.from_positions(positions)), *qkv)
+        return [x[-1, -window:] for x in (out, *pull_back(d_out))]
+
+    @jax.jit
+    def run_both(positions: jax.Array, ends: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        before = ((shape.batch - 1, 0), (shape.length - window, 0), (0, 0), (0, 0))
+        with jax.default_matmul_precision("highest" if shape.dtype == jnp.float32 else "default"):
+            actual = differentiate(attention, positions, *(jnp.pad(x, before, constant_values=1) for x in ends))
+        exact = (x.astype(jnp.float32) for x in ends)
+        return actual, differentiate(reference.attention, positions[-1:, -window:], *exact)
+
+    random = np.random.default_rng(0)
+    ends = [
+        random.standard_normal((1, window, heads, shape.head_dim), np.float32).astype(shape.dtype)
+        for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+    ]
+    pairs = zip(*run_both(positions, ends), strict=True)
+    names = ("output", "query gradient", "key gradient", "value gradient")
+    dispatch.require_close(dict(zip(names, pairs, strict=True)), shape.dtype)

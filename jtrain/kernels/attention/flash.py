@@ -1,0 +1,60 @@
+"""What the backends share: padding, and a gradient that recomputes the scores from their log-sum-exp."""
+
+import functools
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jtrain.kernels.attention.segments import Segments
+
+SAVED_NAME = "attention"
+"""A recompute policy that saves this name does not run the forward kernel twice."""
+
+MASKED_MAXIMUM = -1e30
+"""Starts the running maximum. From minus infinity, a query that sees nothing in its first block would get NaN."""
+
+Array = jax.Array
+
+
+class Backend(Protocol):
+    """`q` is `[batch, length, heads, head_dim]`; `k` and `v` have fewer heads; `lse` is `[batch, heads, length]`."""
+
+    def padded_shape(self, length: int, head_dim: int, dtype: jnp.dtype) -> tuple[int, int]: ...
+
+    def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
+        """The output and `lse`."""
+        ...
+
+    def backward(
+        self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
+    ) -> tuple[Array, Array, Array]:
+        """The gradients of `q`, `k` and `v`. `delta` is each query's `out . d_out`, shaped like `lse`."""
+        ...
+
+
+def attention(backend: Backend, q: Array, k: Array, v: Array, segments: Segments) -> Array:
+    _, length, _, head_dim = q.shape
+    padded_length, padded_dim = backend.padded_shape(length, head_dim, q.dtype)
+    q, k, v = (jnp.pad(x, ((0, 0), (0, padded_length - length), (0, 0), (0, padded_dim - head_dim))) for x in (q, k, v))
+    return _flash(backend, head_dim**-0.5, q, k, v, segments.padded(padded_length))[:, :length, :, :head_dim]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _flash(backend: Backend, scale: float, q: Array, k: Array, v: Array, segments: Segments) -> Array:
+    return backend.forward(q, k, v, segments, scale)[0]
+
+
+def _forward(backend: Backend, scale: float, q: Array, k: Array, v: Array, segments: Segments) -> tuple[Array, tuple]:
+    out, lse = (checkpoint_name(x, SAVED_NAME) for x in backend.forward(q, k, v, segments, scale))
+    return out, (q, k, v, segments, out, lse)
+
+
+def _backward(backend: Backend, scale: float, saved: tuple, d_out: Array) -> tuple:
+    q, k, v, segments, out, lse = saved
+    delta = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1).transpose(0, 2, 1)
+    return *backend.backward(q, k, v, segments, scale, lse, d_out, delta), None
+
+
+_flash.defvjp(_forward, _backward)

@@ -1,0 +1,103 @@
+"""Blockwise attention in plain XLA, for any device. Memory is linear in the length.
+
+Axes: b batch, g key heads, r query heads of one key head, q queries, k keys, d head width.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jtrain.kernels.attention.flash import MASKED_MAXIMUM
+from jtrain.kernels.attention.segments import Segments
+
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@dataclass(frozen=True)
+class XlaAttention:
+    largest_block: int
+
+    def padded_shape(self, length: int, head_dim: int, dtype: jnp.dtype) -> tuple[int, int]:
+        blocks = -(-length // self.largest_block)
+        return blocks * -(-length // blocks), head_dim
+
+    def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
+        blocks = -(-q.shape[1] // self.largest_block)
+        q_blocks, k_blocks, v_blocks = (_split(x, blocks, k.shape[2]) for x in (q, k, v))
+
+        def attend(i: Array) -> tuple[Array, Array]:
+            q_bgrqd = q_blocks[i]
+
+            def visit(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                out, maximum, total = carry
+                scores = _scores(q_bgrqd, k_blocks[j, :, :, 0], segments, i, j, scale)
+                new_maximum = jnp.maximum(maximum, scores.max(-1))
+                weights, decay = jnp.exp(scores - new_maximum[..., None]), jnp.exp(maximum - new_maximum)
+                values = _einsum("bgrqk,bgkd->bgrqd", weights.astype(v.dtype), v_blocks[j, :, :, 0])
+                return out * decay[..., None] + values, new_maximum, total * decay + weights.sum(-1)
+
+            zeros = jnp.zeros(q_bgrqd.shape, jnp.float32)
+            start = (zeros, zeros[..., 0] + MASKED_MAXIMUM, zeros[..., 0])
+            out, maximum, total = lax.fori_loop(_first_block(segments, i, blocks), i + 1, visit, start)
+            return (out / total[..., None]).astype(q.dtype), maximum + jnp.log(total)
+
+        out, lse = lax.map(attend, jnp.arange(blocks))
+        return _join(out), _join(lse[..., None])[..., 0].transpose(0, 2, 1)
+
+    def backward(
+        self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
+    ) -> tuple[Array, Array, Array]:
+        blocks = -(-q.shape[1] // self.largest_block)
+        split = functools.partial(_split, blocks=blocks, groups=k.shape[2])
+        k_blocks, v_blocks = split(k)[:, :, :, 0], split(v)[:, :, :, 0]
+        lse, delta = (x.transpose(0, 2, 1)[..., None] for x in (lse, delta))
+
+        def query_block(dkv: tuple[Array, Array], block: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+            i, q_bgrqd, d_out_bgrqd, lse_bgrq1, delta_bgrq1 = block
+
+            def visit(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                dq, dk, dv = carry
+                weights = jnp.exp(_scores(q_bgrqd, k_blocks[j], segments, i, j, scale) - lse_bgrq1)
+                d_weights = _einsum("bgrqd,bgkd->bgrqk", d_out_bgrqd, v_blocks[j])
+                d_scores = (weights * (d_weights - delta_bgrq1) * scale).astype(q.dtype)
+                return (
+                    dq + _einsum("bgrqk,bgkd->bgrqd", d_scores, k_blocks[j]),
+                    dk.at[j].add(_einsum("bgrqk,bgrqd->bgkd", d_scores, q_bgrqd)),
+                    dv.at[j].add(_einsum("bgrqk,bgrqd->bgkd", weights.astype(q.dtype), d_out_bgrqd)),
+                )
+
+            start = (jnp.zeros(q_bgrqd.shape, jnp.float32), *dkv)
+            dq, dk, dv = lax.fori_loop(_first_block(segments, i, blocks), i + 1, visit, start)
+            return (dk, dv), dq.astype(q.dtype)
+
+        zeros = jnp.zeros(k_blocks.shape, jnp.float32)
+        (dk, dv), dq = lax.scan(query_block, (zeros, zeros), (jnp.arange(blocks), *map(split, (q, d_out, lse, delta))))
+        return _join(dq), _join(dk[:, :, :, None]).astype(k.dtype), _join(dv[:, :, :, None]).astype(v.dtype)
+
+
+def _split(x_bthd: Array, blocks: int, groups: int) -> Array:
+    """To `[block, b, g, r, q, d]`."""
+    batch, length, heads, width = x_bthd.shape
+    return x_bthd.reshape(batch, blocks, length // blocks, groups, heads // groups, width).transpose(1, 0, 3, 4, 2, 5)
+
+
+def _join(x: Array) -> Array:
+    blocks, batch, groups, repeats, size, width = x.shape
+    return x.transpose(1, 0, 4, 2, 3, 5).reshape(batch, blocks * size, groups * repeats, width)
+
+
+def _first_block(segments: Segments, query_block: Array, blocks: int) -> Array:
+    """No row of the batch sees a key block before this one."""
+    size = segments.starts.shape[1] // blocks
+    return segments.starts[:, query_block * size].min() // size
+
+
+def _scores(q_bgrqd: Array, k_bgkd: Array, segments: Segments, i: Array, j: Array, scale: float) -> Array:
+    size = k_bgkd.shape[2]
+    queries, keys = i * size + jnp.arange(size), j * size + jnp.arange(size)
+    starts_bq = jax.lax.dynamic_slice_in_dim(segments.starts, i * size, size, axis=1)
+    visible_bqk = (starts_bq[:, :, None] <= keys) & (keys <= queries[:, None])
+    return jnp.where(visible_bqk[:, None, None], _einsum("bgrqd,bgkd->bgrqk", q_bgrqd, k_bgkd) * scale, -jnp.inf)

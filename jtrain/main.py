@@ -1,0 +1,21 @@
+"""`python -m jtrain.main`, and the `jtrain` script."""
+
+import sys
+from collections.abc import Sequence
+
+from jtrain import cli, messages
+from jtrain.errors import TrainingError, UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return cli.run(sys.argv[1:] if argv is None else argv)
+    except (UserError, TrainingError) as error:
+        messages.error(str(error))
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The decoder, and the records that make it a Qwen2, a Qwen3 or a Llama."""

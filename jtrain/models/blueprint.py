@@ -1,0 +1,69 @@
+"""A model without its numbers: the structure, and the name, shape and role of each array.
+
+Outside the model, weights are flat dicts such as `{"layers.mlp.up_proj.weight": array}`. They cost JAX least to
+dispatch, and their names are the checkpoint format.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+
+from jtrain.models.architecture import Architecture
+from jtrain.models.decoder import Decoder
+from jtrain.nn.lora import LoraSpec, add_lora
+
+Weights = dict[str, Any]
+
+
+def is_stacked(name: str) -> bool:
+    """Whether the array's first axis is the layer."""
+    return name.startswith("layers.")
+
+
+def is_adapter(name: str) -> bool:
+    return ".adapter." in name
+
+
+def decays(name: str) -> bool:
+    return not name.endswith(("norm.weight", ".bias"))
+
+
+class Blueprint:
+    def __init__(self, arch: Architecture, lora: LoraSpec | None = None) -> None:
+        self.arch, self.lora = arch, lora
+        self._graph, state = nnx.split(nnx.eval_shape(lambda: self._create(jax.random.key(0))))
+        self.shapes: Weights = _flatten(state)
+        self.trainable = {name: shape for name, shape in self.shapes.items() if not lora or is_adapter(name)}
+        self.frozen = {name: shape for name, shape in self.shapes.items() if name not in self.trainable}
+        self.base = {name: shape for name, shape in self.shapes.items() if not is_adapter(name)}
+        self.head_name = "embed_tokens.weight" if arch.tied else "lm_head.weight"
+
+    def model(self, weights: Weights) -> Decoder:
+        return nnx.merge(self._graph, traverse_util.unflatten_dict(weights, sep="."))
+
+    def initial(self, names: Iterable[str], key: jax.Array) -> Weights:
+        """New fp32 weights. Under `jit`, only the named ones are computed."""
+        weights = _flatten(nnx.state(self._create(key)))
+        return {name: weights[name].astype(jnp.float32) for name in names}
+
+    def _create(self, key: jax.Array) -> Decoder:
+        model_key, lora_key = jax.random.split(key)
+        model = Decoder(self.arch, model_key)
+        if self.lora:
+            add_lora(model, self.lora, lora_key)
+        return model
+
+
+def count(weights: Weights) -> int:
+    return sum(array.size for array in weights.values())
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+def _flatten(state: nnx.State) -> Weights:
+    return traverse_util.flatten_dict(nnx.to_pure_dict(state), sep=".")

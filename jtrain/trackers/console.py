@@ -1,0 +1,73 @@
+"""The start-up summary and the progress bar; plain lines when the output is not a terminal."""
+
+import datetime
+import statistics
+from collections import deque
+from collections.abc import Mapping
+
+import rich.console
+import rich.progress
+import rich.table
+
+from jtrain.events import Event
+from jtrain.messages import printable
+from jtrain.trackers.log import is_logged
+
+
+def print_summary(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts))
+    print("".join(f"{name:<{width}}  {printable(text)}\n" for name, text in facts.items()), flush=True)
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+class ConsoleProgress:
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+        self._console = rich.console.Console()
+        self._bar: rich.progress.Progress | None = None
+        self._recent_seconds: deque[float] = deque(maxlen=25)
+
+    def record(self, event: Event) -> None:
+        match event["type"]:
+            case "step":
+                self._show_step(event)
+            case "eval":
+                self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}")
+            case "resume":
+                self._print(f"Resumed from step {event['step']}.")
+            case "skip":
+                self._print(f"step {event['step']}: skipped, because {event['reason']}")
+            case "checkpoint":
+                self._print(f"step {event['step']}: checkpoint saved")
+            case "complete" | "interrupted" | "failed":
+                self.close()
+                self._print(f"Run {event['type']} at step {event['step']}, after {_clock(event['total_time_s'])}.")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _print(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+    def _show_step(self, event: Event) -> None:
+        step, total = event["step"], event["total_steps"]
+        self._recent_seconds.append(event["tokens"] / event["tok_s"])
+        parts = [f"step {step}/{total}", f"loss {event['loss']:.4f}", f"{event['tok_s']:,.0f} tok/s"]
+        if event["mfu"] is not None:
+            parts.append(f"MFU {event['mfu']:.0%}")
+        parts.append(f"{_clock((total - step) * statistics.median(self._recent_seconds))} left")
+        if not self._console.is_interactive:
+            if is_logged(event, self._interval):
+                self._print("  ".join([*parts, f"lr {event['lr']:.2e}", f"grad norm {event['grad_norm']:.3g}"]))
+            return
+        if self._bar is None:
+            text = rich.progress.TextColumn("{task.description}", table_column=rich.table.Column(no_wrap=True))
+            self._bar = rich.progress.Progress(rich.progress.BarColumn(), text, console=self._console)
+            self._bar.add_task("", total=total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=step, description="  ".join(parts))

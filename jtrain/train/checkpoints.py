@@ -1,0 +1,140 @@
+"""Checkpoints: Orbax's arrays, and a manifest that proves they all arrived.
+
+A checkpoint is written under a hidden name and renamed when whole, so `checkpoints/STEP` is never half written. It
+may still lose files later, as on a drive that uploads lazily; the manifest's sizes and hashes find that.
+"""
+
+import itertools
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from jtrain import messages
+from jtrain.errors import TrainingError, UserError, first_line
+from jtrain.files import digest, file_digest, read_json_object, write_json
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    metadata: dict[str, Any]
+
+    def restore(self, wanted: Any) -> Any:
+        """A tree like `wanted`, whose leaves give shapes and shardings. It may be a part of what was saved."""
+        context = ocp.Context()
+        context.pytree.loading.partial_load = True
+        with context:
+            arrays = ocp.load(self.folder.absolute() / "arrays", _by_path(wanted))
+        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in _by_path(wanted)])
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    """Flat, so that the format does not depend on optax's classes."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int = 0) -> None:
+        self._folder, self._keep = folder.absolute(), keep
+        self._damaged: list[Path] = []
+        self._writing: tuple[int, Future[None]] | None = None
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+
+    def newest(self) -> Checkpoint | None:
+        """The newest that is intact. Nothing on disk is changed."""
+        self._damaged = []
+        for step in reversed(self.steps()):
+            folder = self._folder / str(step)
+            try:
+                return Checkpoint(folder, _verify(folder))
+            except _Damaged as damage:
+                messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for an earlier one.")
+                self._damaged.append(folder)
+        if self._damaged:
+            raise UserError(
+                f"Every checkpoint in {self._folder} is damaged. Restore one (a synced drive may still be copying it), "
+                "or start again in another training.output_dir."
+            )
+        return None
+
+    def tidy(self) -> None:
+        """Removes what a killed save left, and moves damaged checkpoints out of the way."""
+        for partial in self._folder.glob(".*.partial"):
+            shutil.rmtree(partial)
+        for folder in self._damaged:
+            names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
+            kept = folder.rename(next(name for name in names if not name.exists()))
+            messages.note(f"Kept the damaged checkpoint as {kept}.")
+        self._damaged = []
+
+    def start_saving(self, step: int, state: Any, metadata: dict[str, Any]) -> None:
+        """Returns once `state` is copied to the host. The save before it must have been collected."""
+        assert self._writing is None
+        partial = self._folder / f".{step}.partial"
+        try:
+            partial.mkdir(parents=True)
+            response = ocp.save_async(partial / "arrays", _by_path(state))
+        except Exception as error:
+            raise self._failure(step, error) from error
+        writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = step, writer.submit(self._commit, response, partial, step, metadata)
+        writer.shutdown(wait=False)
+
+    def collect(self, wait: bool) -> int | None:
+        """The step of a save that has ended since the last call. A failed one raises here."""
+        if self._writing is None or not (wait or self._writing[1].done()):
+            return None
+        step, future = self._writing
+        error, self._writing = future.exception(), None
+        if error:
+            raise self._failure(step, error) from error
+        return step
+
+    def _commit(self, response: Any, partial: Path, step: int, metadata: dict[str, Any]) -> None:
+        response.result()
+        paths = sorted(path for path in partial.rglob("*") if path.is_file())
+        files = {path.relative_to(partial).as_posix(): [path.stat().st_size, file_digest(path)] for path in paths}
+        manifest = {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files}
+        write_json(partial / _MANIFEST, manifest | {"digest": digest(metadata, files)})
+        partial.rename(self._folder / str(step))
+        for old in self.steps()[: -self._keep] if self._keep else ():
+            shutil.rmtree((self._folder / str(old)).rename(self._folder / f".{old}.partial"))
+
+    def _failure(self, step: int, error: BaseException) -> TrainingError:
+        shutil.rmtree(self._folder / f".{step}.partial", ignore_errors=True)
+        return TrainingError(
+            f"Saving step {step} in {self._folder} failed: {first_line(error)}\n"
+            "Earlier checkpoints are untouched. Check the free space, then run the same command to resume."
+        )
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _verify(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json_object(folder / _MANIFEST)
+    except UserError:
+        raise _Damaged(f"{_MANIFEST} is missing or unreadable") from None
+    if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+    if manifest.get("digest") != digest(manifest.get("metadata"), manifest.get("files")):
+        raise _Damaged(f"{_MANIFEST} has changed")
+    for name, (size, sha256) in manifest["files"].items():
+        path = folder / name
+        if not path.is_file():
+            raise _Damaged(f"{name} is missing")
+        if path.stat().st_size != size or file_digest(path) != sha256:
+            raise _Damaged(f"{name} is cut short or has changed")
+    return manifest["metadata"]

@@ -1,0 +1,79 @@
+"""The layout of a run on disk, and who may write there."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jtrain import messages
+from jtrain.errors import UserError
+from jtrain.files import read_json_object, replacing_folder, write_json
+
+FORMAT_VERSION = 1
+_STAMP = "jtrain.json"
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.json"
+        self.log = self.path / "training_log.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.assets = self.path / "assets"
+        """The model's config and tokenizer, as trained."""
+        self.final, self.best = self.path / "final", self.path / "best"
+
+    def holds_run(self) -> bool:
+        return self.config.is_file() and "format_version" in read_json_object(self.config)
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.holds_run():
+            raise UserError(f"{self.path} is not a run directory. Give the training.output_dir of a run.")
+        config = read_json_object(self.config)
+        if (version := config.pop("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{self.path} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_json(self.config, {"format_version": FORMAT_VERSION, **config})
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates the directory and locks it. Refuses one where we would overwrite what is not ours."""
+        ours = (self.config, self.log, self.checkpoints, self.assets, self.final, self.best)
+        if self.holds_run():
+            self.read_config()
+        elif taken := [path.name for path in ours if path.exists()]:
+            raise UserError(
+                f"{self.path} has a {taken[0]}, but no config.json of a jtrain run. Choose another training.output_dir."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another training.output_dir."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another trainer is using {self.path}. Stop or close it, or choose another training.output_dir."
+                ) from None
+            except OSError:
+                messages.warn(f"{self.path} cannot be locked, so nothing stops a second trainer from using it.")
+            yield
+
+
+@contextlib.contextmanager
+def stamped_folder(folder: Path, **facts: Any) -> Iterator[Path]:
+    """Replaces `final/` or `best/`, and notes inside it what it holds."""
+    with replacing_folder(folder) as partial:
+        yield partial
+        write_json(partial / _STAMP, {"format_version": FORMAT_VERSION, **facts})
+
+
+def read_stamp(folder: Path) -> dict[str, Any]:
+    return read_json_object(folder / _STAMP) if (folder / _STAMP).is_file() else {}

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jtrain import messages
 from jtrain.config.schema import BYTE_TOKENIZER, LoraSettings, Settings
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from jtrain.errors import UserError
@@ -87,6 +88,8 @@ def _read_tokenizer(settings: Settings, source: ModelSource | None) -> Tokenizer
 
 def lora_spec(lora: LoraSettings) -> LoraSpec | None:
     targets = expand_targets(lora.target_modules)
+    if not lora.rank and lora != LoraSettings():
+        messages.warn("lora.rank is 0, so all weights train and the other lora keys have no effect.")
     return LoraSpec(lora.rank, lora.alpha or 2 * lora.rank, targets) if lora.rank else None
 
 

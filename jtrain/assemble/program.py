@@ -1,5 +1,6 @@
 """How a config's arithmetic is done on given devices. Nothing here needs weights, data, or the devices themselves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,10 @@ class Machine:
 
     @classmethod
     def local(cls) -> "Machine":
-        devices = jax.devices()
+        return cls.of(jax.devices())
+
+    @classmethod
+    def of(cls, devices: Sequence[Any]) -> "Machine":
         limit = (devices[0].memory_stats() or {}).get("bytes_limit")
         host_share = psutil.virtual_memory().total * 2 // 3 // len(devices)
         return cls(ShardingPlan(devices), Target.of(devices[0]), limit or host_share, present=True)

@@ -10,7 +10,10 @@ from jtrain.config.loading import default_config, load_config, override
 from jtrain.errors import UserError
 
 _PREFIX = "--config."
-_OPEN_AFTER_TRAINING = ("data.", "kernels.", "model.path", "model.revision", "training.mixed_precision")
+_OPEN_AFTER_TRAINING = (
+    *("data.val", "data.input_column", "data.output_column", "data.chat_template", "data.batch_size", "data.seq_len"),
+    *("kernels.attention", "model.path", "model.revision", "training.mixed_precision"),
+)
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -53,5 +56,5 @@ def keys_help() -> str:
 def require_run_overrides(overrides: Mapping[str, Any]) -> None:
     """Refuses keys that are settled once a run is trained."""
     for name in overrides:
-        if name == "data.tokenizer" or not name.startswith(_OPEN_AFTER_TRAINING):
+        if name not in _OPEN_AFTER_TRAINING:
             raise UserError(f"{name} has no effect on a trained run. Leave it out.")

@@ -38,9 +38,8 @@ class LanguageTask:
         weights = trainable | frozen
         with matmul_precision(self.dtype):
             hidden_nd = self.hidden_states(weights, batch)
-            return cross_entropy(hidden_nd, weights[self.blueprint.head_name], batch.targets.ravel(), self.loss_chunk)[
-                0
-            ]
+            head_vd = weights[self.blueprint.head_name]
+            return cross_entropy(hidden_nd, head_vd, batch.targets.ravel(), self.loss_chunk)[0]
 
     def add_gradient(
         self, trainable: Weights, frozen: Weights, batch: Batch, scale: jax.Array, sums: Weights

@@ -221,16 +221,16 @@ class Trainer:
 
     def _start_saving(self) -> None:
         progress = self._progress
+        self._collect_checkpoint(wait=True)
         if self._saved_step != progress.step:
-            self._collect_checkpoint(wait=True)
             progress.elapsed_s = self._elapsed()
             self._outputs.checkpoints.start_saving(
                 progress.step, self._state, self._outputs.checkpoint_metadata(progress)
             )
-            self._saved_step = progress.step
 
     def _collect_checkpoint(self, wait: bool) -> None:
         if (step := self._outputs.checkpoints.collect(wait)) is not None:
+            self._saved_step = step
             self._emit(make_event("checkpoint", step=step))
 
     def _end(self, status: str, reason: str, signal: int | None = None) -> None:

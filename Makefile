@@ -1,0 +1,40 @@
+# Each target makes its own virtual environment under .venvs/. Choose the interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+VENVS ?= .venvs
+
+# CUDA 13 needs driver 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+comma := ,
+
+EXTRAS_demo := $(CUDA)
+EXTRAS_test := test$(if $(CUDA),$(comma)$(CUDA))
+EXTRAS_lint := lint
+EXTRAS_peers := test,peers
+EXTRAS_gpu-compile := test,plan
+
+.PHONY: demo test lint test-peers test-gpu-compile
+.PRECIOUS: $(VENVS)/%/installed
+
+demo: $(VENVS)/demo/installed
+	$(VENVS)/demo/bin/python -m jtrain.main --config=configs/quickstart.py
+
+test: $(VENVS)/test/installed
+	$(VENVS)/test/bin/python -m pytest -n 2
+
+lint: $(VENVS)/lint/installed
+	$(VENVS)/lint/bin/ruff check .
+	$(VENVS)/lint/bin/ruff format --check .
+	$(VENVS)/lint/bin/mypy
+
+test-peers: $(VENVS)/peers/installed
+	$(VENVS)/peers/bin/python -m pytest tests/peers
+
+test-gpu-compile: $(VENVS)/gpu-compile/installed
+	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
+
+$(VENVS)/%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jtrain needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.$(if $(EXTRAS_$*),[$(EXTRAS_$*)])'
+	touch $@

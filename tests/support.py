@@ -1,0 +1,146 @@
+"""Tiny models, data and runs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jtrain
+from jtrain.config.loading import override
+from jtrain.data.tokenizer import byte_tokenizer
+
+ROOT = Path(__file__).parents[1]
+
+QWEN2 = {
+    "model_type": "qwen2",
+    "vocab_size": 272,  # more than the tokenizer's 259, as in Qwen's own files
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": True,
+}
+QWEN_05B = QWEN2 | {
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "max_position_embeddings": 32768,
+}
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs {name}, which is not part of the repository")
+    return path
+
+
+def write_model(folder, seed=0, dtype=np.float32, **changes):
+    """A Qwen2 folder as transformers writes one, with no weight at a value that could hide a fault."""
+    config, random = QWEN2 | changes, np.random.default_rng(seed)
+    width, mlp, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    kv = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm.weight": (width,),
+        "post_attention_layernorm.weight": (width,),
+        "self_attn.o_proj.weight": (width, width),
+        "mlp.gate_proj.weight": (mlp, width),
+        "mlp.up_proj.weight": (mlp, width),
+        "mlp.down_proj.weight": (width, mlp),
+    }
+    for name, outputs in (("q", width), ("k", kv), ("v", kv)):
+        layer |= {f"self_attn.{name}_proj.weight": (outputs, width), f"self_attn.{name}_proj.bias": (outputs,)}
+    shapes = {f"model.layers.{i}.{name}": s for i in range(config["num_hidden_layers"]) for name, s in layer.items()}
+    shapes |= {"model.embed_tokens.weight": (vocab, width), "model.norm.weight": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocab, width)
+    tensors = {name: (("norm" in name) + 0.1 * random.standard_normal(s)).astype(dtype) for name, s in shapes.items()}
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    byte_tokenizer().save(folder)
+    return folder
+
+
+def read_tensors(folder):
+    return {k: v for path in Path(folder).glob("*.safetensors") for k, v in safetensors.numpy.load_file(path).items()}
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def ragged_records(count, seed=0):
+    """Pre-tokenised, with lengths and numbers of targets that all differ."""
+    random, records = np.random.default_rng(seed), []
+    for _ in range(count):
+        ids = random.integers(0, 256, random.integers(4, 33)).tolist()
+        prompt = int(random.integers(1, len(ids)))
+        records.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return records
+
+
+def chat(*turns):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]}
+
+
+def make_config(model, data, output_dir, **changes):
+    config = jtrain.default_config()
+    usual = {
+        "model__path": model,
+        "data__train": data,
+        "data__batch_size": 4,
+        "data__seq_len": 32,
+        "data__packing": False,
+        "optimizer__lr": 1e-3,
+        "training__lr_scheduler": "constant",
+        "training__output_dir": output_dir,
+    }
+    override(config, {name.replace("__", "."): value for name, value in (usual | changes).items()})
+    return config
+
+
+def flags(config):
+    from jtrain.config.keys import KEYS, flatten
+
+    return [f"--config.{name}={value}" for name, value in flatten(config.to_dict()) if value != KEYS[name].default]
+
+
+def events(config, kind):
+    return [e for e in read_jsonl(Path(config.training.output_dir) / "training_log.jsonl") if e["type"] == kind]
+
+
+def logged(config, field="loss"):
+    """A field of each step. Where a step appears twice, the last one counts."""
+    return list({event["step"]: event[field] for event in events(config, "step")}.values())
+
+
+def final_tensors(config):
+    return read_tensors(Path(config.training.output_dir) / "final")
+
+
+def train_until(config, step):
+    with jtrain.build(config) as trainer:
+        for report in trainer.steps():
+            if report.step == step:
+                break
+        trainer.save()
+
+
+def assert_same_tensors(actual, expected, atol=0.0):
+    assert actual.keys() == expected.keys() and actual
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], atol=atol, rtol=0, err_msg=name)

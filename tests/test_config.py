@@ -1,0 +1,44 @@
+import pytest
+import support
+
+import jtrain
+from jtrain.cli.overrides import split_overrides
+from jtrain.config.keys import to_settings
+
+
+@pytest.mark.parametrize("path", sorted(support.ROOT.glob("configs/*.py")), ids=lambda path: path.name)
+def test_shipped_configs_need_no_further_flag(path):
+    assert to_settings(jtrain.load_config(path)).data.train == "jtrain:sample"
+
+
+def test_yaml_and_flags_are_read_as_people_write_them(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text('optimizer: {lr: 1e-4}\ndata:\n  packing: "false"\n  max_length: 64\nlora:\n', "utf-16")
+    config = jtrain.load_config(path)
+    assert (config.optimizer.lr, config.data.packing, config.data.seq_len) == (1e-4, False, 64)
+    arguments = ["--config.training.max_steps=1e3", "x", "--config.lora.target_modules", "q_proj,k_proj"]
+    assert split_overrides(arguments) == (
+        ["x"],
+        {"training.max_steps": 1000, "lora.target_modules": ("q_proj", "k_proj")},
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "optimizer: {lrr: 1}", "Did you mean optimizer.lr"),
+        ("a.yaml", "training: {batch_size: 1}", "data.batch_size"),
+        ("a.yaml", "data: {batch_size: 0}", "data.batch_size must be at least 1"),
+        ("a.yaml", "data: {batch_size: 1.5}", "whole number"),
+        ("a.yaml", "optimizer: {lr: .nan}", "optimizer.lr must be a number"),
+        ("a.yaml", "training: {lr_scheduler: plateau}", "cannot be 'plateau'"),
+        ("a.yaml", "data: {}\ndata: {}", "line 2.*twice"),
+        ("a.yaml", "data:\n\tx: 1", "line 2"),
+        ("a.py", "import jtrain\ndef get_config():\n    jtrain.default_config().data.trian = 1", "line 3.*train"),
+        ("a.py", "", "get_config"),
+    ],
+)
+def test_a_bad_config_names_its_cause(name, text, cause, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(jtrain.UserError, match=cause):
+        jtrain.load_config(tmp_path / name)

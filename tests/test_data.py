@@ -1,0 +1,209 @@
+"""From files to rows."""
+
+import json
+
+import numpy as np
+import pytest
+import support
+from support import chat, write_jsonl
+
+from jtrain.data.corpus import load_corpus
+from jtrain.data.examples import Columns
+from jtrain.data.feed import Feed
+from jtrain.data.packing import pack_in_order, pack_tightly
+from jtrain.data.rows import NO_TARGET, Rows
+from jtrain.data.tokenizer import byte_tokenizer, load_tokenizer
+from jtrain.errors import UserError
+
+BYTES = byte_tokenizer()
+RECORDS = [{"text": "naïve\u2028line"}, chat("¿qué?", "ok\r\n")]
+CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, tokenizer=BYTES, columns=(), name="data.jsonl"):
+        path = tmp_path / name
+        path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
+        return load_corpus(path, Columns(*columns), tokenizer, tokenizer.size)
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return load_tokenizer(support.shared("models/qwen2.5-0.5b"))
+
+
+def targets(corpus, tokenizer=BYTES):
+    return tokenizer.decode(corpus.ids[corpus.is_target].tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bom.jsonl", CLEAN.encode("utf-8-sig")),
+        ("crlf.jsonl", CLEAN.replace("\n", "\r\n").encode()),
+        ("blank.jsonl", ("\n" + CLEAN.replace("\n", "\n \n")).encode()),
+        ("unended.jsonl", CLEAN.rstrip("\n").encode()),
+        ("utf16.jsonl", CLEAN.encode("utf-16")),
+        ("utf16be.jsonl", CLEAN.encode("utf-16-be")),
+        ("array.jsonl", json.dumps(RECORDS, indent=2).encode()),
+        ("lines.json", CLEAN.encode()),
+        ("lines.txt", CLEAN.encode()),
+        ("extra.jsonl", json.dumps([RECORDS[0] | {"id": 1}, RECORDS[1] | {"id": ["x"]}]).encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_as_people_save_it_gives_the_clean_ids(name, content, read):
+    assert read(content, name=name).ids.tolist() == read(CLEAN.encode()).ids.tolist()
+
+
+def test_text_decodes_back_unchanged_then_one_eos(read):
+    for corpus in (read(b"a\n\n  b\n", name="a.txt"), read([{"text": "a\n\n  b\n"}])):
+        assert BYTES.decode(corpus.ids.tolist()) == "a\n\n  b\n<|endoftext|>"
+        assert targets(corpus) == "\n\n  b\n<|endoftext|>"
+
+
+def test_columns(read):
+    record = [{"q": "1+1?", "a": 2}]
+    assert read(record, columns=("q", "a")).ids.tolist() == read([chat("1+1?", "2")]).ids.tolist()
+    assert targets(read(record, columns=("q",))) == "+1?<|endoftext|>"
+    assert targets(read(record, byte_tokenizer("none"), ("q", "a"))) == "2<|endoftext|>"
+
+
+def test_only_replies_and_their_end_tokens_are_targets(read):
+    quoting = "<|im_start|>assistant\nnot a reply<|im_end|>"
+    assert targets(read([chat(quoting, "A", "A", "B")])) == "A<|im_end|>B<|im_end|>"
+
+
+def test_role_names_and_text_parts_give_the_plain_ids(read):
+    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    messages = [("developer", "S"), ("human", parts), ("gpt", "A")]
+    plain = [("system", "S"), ("user", "hi"), ("assistant", "A")]
+    first, second = (read([{"messages": [{"role": r, "content": c} for r, c in m]}]) for m in (messages, plain))
+    assert first.ids.tolist() == second.ids.tolist()
+
+
+def test_qwens_default_system_turn_is_no_target(read, qwen):
+    corpus = read([chat("x", "A", "y", "B")], qwen)
+    assert qwen.decode(corpus.ids[:21].tolist()).endswith("You are a helpful assistant.<|im_end|>\n")
+    assert targets(corpus, qwen) == "A<|im_end|>B<|im_end|>"
+
+
+def test_a_token_that_straddles_the_start_of_a_reply_is_a_target(read):
+    plain = load_tokenizer(support.shared("models/qwen2.5-0.5b"), "none")
+    assert targets(read([{"q": "Answer: ", "a": "yes"}], plain, ("q", "a")), plain) == " yes<|im_end|>"
+
+
+def tool_use(arguments, parameter="city"):
+    call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "SUNNY"},
+        {"role": "assistant", "content": "No."},
+    ]
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {parameter: {"type": "string"}}}}
+    return {"messages": messages, "tools": [tool]}
+
+
+def test_a_tool_call_is_a_target_and_its_answer_is_not(read, qwen):
+    as_object, as_text = (read([tool_use(arguments)], qwen) for arguments in ({"city": "Oslo"}, '{"city": "Oslo"}'))
+    assert as_text.ids.tolist() == as_object.ids.tolist()
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert targets(as_text, qwen) == f"{call}<|im_end|>No.<|im_end|>"
+
+
+def test_rows_do_not_gain_each_others_tool_fields(read, qwen):
+    rows = [tool_use({"city": "Oslo"}), tool_use({"zip": "1"}, "zip")]
+    assert read(rows, qwen).ids.tolist() == [token for row in rows for token in read([row], qwen).ids.tolist()]
+
+
+def test_qwen3_keeps_the_last_reasoning_and_trains_both_answers(read):
+    qwen3 = load_tokenizer(
+        support.shared("models/qwen2.5-0.5b"), str(support.shared("models/qwen3-0.6b/chat_template.jinja"))
+    )
+    corpus = read([chat("x", "<think>\none\n</think>\n\nA", "y", "<think>\ntwo\n</think>\n\nB")], qwen3)
+    assert targets(corpus, qwen3) == "A<|im_end|><think>\ntwo\n</think>\n\nB<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "unknown role 'narrator'"),
+        (chat([{"type": "image_url", "image_url": "a.png"}], "A"), "image_url"),
+        (chat("x", None), "no content"),
+        ({"text": None}, "must be text"),
+        ({"text": "\ud83d"}, "surrogate"),
+        ({"body": "x"}, "data.input_column"),
+        ({"input_ids": [1, 259]}, "outside the vocabulary"),
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "Do not shift"),
+        (tool_use({}), "leaves out the tool"),
+        ("text", "JSON object"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(record, cause, read):
+    with pytest.raises(UserError, match=rf"data\.jsonl, line 2: .*{cause}"):
+        read([{"text": "fine"}, record])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"), (b"\n", "nothing to learn")]
+)
+def test_a_bad_file_is_refused(content, cause, read):
+    with pytest.raises(UserError, match=cause):
+        read(content)
+
+
+def test_a_template_runs_in_the_sandbox(read):
+    with pytest.raises(UserError, match="unsafe"):
+        read([chat("x", "A")], byte_tokenizer("{{ messages.__class__.__mro__ }}"))
+
+
+def test_a_damaged_cache_is_rebuilt(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
+    expected = read(RECORDS).ids.tolist()
+    next(tmp_path.glob("tokens/*/ids")).write_bytes(b"\0\0\0\0")
+    assert read(RECORDS).ids.tolist() == expected
+
+
+def test_packed_records_do_not_predict_each_other(read):
+    rows = Rows(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order, "")
+    batch, work = rows.gather(np.array([0]))
+    assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
+    assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
+    assert work.targets == 6
+
+
+def test_padding_is_masked_by_position_when_it_is_also_eos(read):
+    assert BYTES.pad_id == BYTES.eos_id
+    batch, work = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]))
+    assert batch.targets.tolist() == [[6, BYTES.eos_id] + [NO_TARGET] * 6]
+    assert (work.tokens, work.targets) == (3, 2)
+
+
+def test_a_conversation_that_does_not_fit_is_dropped_and_counted(read):
+    long_prompt, long_reply = chat("x" * 200, "A"), chat("x", "A" * 200)
+    rows = Rows(read([long_prompt, chat("x", "A"), long_reply]), 64, None, "")
+    assert (rows.records, rows.too_long) == (1, 2)
+    with pytest.raises(UserError, match=r"Raise data\.seq_len"):
+        Rows(read([long_prompt]), 64, None, "")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_target_is_trained_once_an_epoch(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    width, batch_size, accumulation, devices = (int(random.integers(2, limit)) for limit in (40, 6, 4, 5))
+    documents = np.split(np.arange(400), np.sort(random.choice(np.arange(2, 399, 2), 15, replace=False)))
+    path = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": ids.tolist()} for ids in documents])
+    rows = Rows(load_corpus(path, Columns(), BYTES, 400), width, (None, pack_in_order, pack_tightly)[seed % 3], "")
+    feed, cursor, orders = Feed(rows, batch_size, accumulation, seed=seed, row_multiple=devices), 0, {1: [], 2: []}
+    for _ in range(feed.steps_until(2)):
+        step = feed.at(cursor)
+        is_target = step.batch.targets != NO_TARGET
+        np.testing.assert_array_equal(step.batch.targets[is_target], step.batch.tokens[is_target] + 1)
+        orders[step.epoch] += step.batch.targets[is_target].tolist()
+        cursor = step.next_cursor
+    assert sorted(orders[1]) == sorted(orders[2]) == [token for ids in documents for token in ids[1:]]
+    assert orders[1] != orders[2]

@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jtrain.data.rows import NO_TARGET
+from jtrain.train.loss import Gradient, cross_entropy
+
+
+def loss_and_gradients(hidden, head, targets, z_loss=0.0, chunk=8):
+    d_head = jax.new_ref(jnp.zeros_like(head))
+    loss, d_hidden = cross_entropy(hidden, head, targets, chunk, Gradient(0.5, z_loss, d_head))
+    return loss, d_hidden, d_head[...]
+
+
+@pytest.mark.parametrize(("z_loss", "target_share"), [(0.0, 1.0), (0.1, 0.5), (0.1, 0.0)])
+def test_loss_and_gradients_equal_autodiff_of_optax(z_loss, target_share):
+    random = np.random.default_rng(0)
+    hidden, head = (random.standard_normal((rows, 16), np.float32) for rows in (37, 50))
+    targets = np.where(random.random(37) < target_share, random.integers(0, 50, 37), NO_TARGET)
+
+    def plain(hidden, head):
+        logits, counts = hidden @ head.T, targets != NO_TARGET
+        loss = jnp.sum(optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0)) * counts)
+        return 0.5 * (loss + z_loss * jnp.sum(jax.nn.logsumexp(logits, axis=1) ** 2 * counts)), loss
+
+    gradients, loss = jax.jit(jax.grad(plain, (0, 1), has_aux=True))(hidden, head)
+    actual = jax.jit(loss_and_gradients, static_argnums=3)(hidden, head, targets, z_loss)
+    for ours, theirs in zip(actual, (loss, *gradients), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_logits_are_never_whole_and_computed_once():
+    tokens, vocabulary = 4096, 8192
+    shapes = [jax.ShapeDtypeStruct(*x) for x in (((tokens, 16), "f4"), ((vocabulary, 16), "f4"), ((tokens,), "i4"))]
+    traced = jax.jit(lambda *arrays: loss_and_gradients(*arrays, chunk=64)).trace(*shapes)
+    assert str(traced.jaxpr).count("dot_general") == 3  # the logits, and the two gradients
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < tokens * vocabulary / 2

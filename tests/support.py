@@ -97,6 +97,18 @@ def chat(*turns):
     return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]}
 
 
+def tool_use(arguments, parameter="city"):
+    call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "SUNNY"},
+        {"role": "assistant", "content": "No."},
+    ]
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {parameter: {"type": "string"}}}}
+    return {"messages": messages, "tools": [tool]}
+
+
 def make_config(model, data, output_dir, **changes):
     config = jtrain.default_config()
     usual = {

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import support
-from support import chat, write_jsonl
+from support import chat, tool_use, write_jsonl
 
 from jtrain.data.corpus import load_corpus
 from jtrain.data.examples import Columns
@@ -94,18 +94,6 @@ def test_qwens_default_system_turn_is_no_target(read, qwen):
 def test_a_token_that_straddles_the_start_of_a_reply_is_a_target(read):
     plain = load_tokenizer(support.shared("models/qwen2.5-0.5b"), "none")
     assert targets(read([{"q": "Answer: ", "a": "yes"}], plain, ("q", "a")), plain) == " yes<|im_end|>"
-
-
-def tool_use(arguments, parameter="city"):
-    call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
-    messages = [
-        {"role": "user", "content": "Rain?"},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "SUNNY"},
-        {"role": "assistant", "content": "No."},
-    ]
-    tool = {"type": "function", "function": {"name": "weather", "parameters": {parameter: {"type": "string"}}}}
-    return {"messages": messages, "tools": [tool]}
 
 
 def test_a_tool_call_is_a_target_and_its_answer_is_not(read, qwen):

@@ -41,13 +41,13 @@ class Tokenizer:
         named = {name: config.get(name) for name in _TOKEN_NAMES}
         self._named = {name: v["content"] if isinstance(v, dict) else v for name, v in named.items() if v}
         candidates = [self._named["eos_token"]] if "eos_token" in self._named else _USUAL_END_TOKENS
-        eos = next((token for token in candidates if self.backend.token_to_id(token) is not None), None)
-        if eos is None:
+        known = [(token, number) for token in candidates if (number := self.backend.token_to_id(token)) is not None]
+        if not known:
             raise UserError(
                 f"{source} has no {' or '.join(candidates)}. Set eos_token in a tokenizer_config.json beside it."
             )
+        eos, self.eos_id = known[0]
         self._config["eos_token"] = self._named["eos_token"] = eos
-        self.eos_id: int = self.backend.token_to_id(eos)
         pad_id = self.backend.token_to_id(self._named.get("pad_token", eos))
         self.pad_id: int = self.eos_id if pad_id is None else pad_id
 

@@ -1,5 +1,7 @@
 """The projection that every matmul of a layer goes through."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -16,7 +18,7 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float, key: jax.Array) -> None:
         self.weight = nnx.Param(std * jax.random.normal(key, (outputs, inputs)))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
-        self.adapter = nnx.data(None)
+        self.adapter: Any = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = project(x, self.weight[...])

@@ -25,5 +25,5 @@ class Schedule:
             decay_steps = min(decay_steps, round(_WSD_DECAY_SHARE * self.total_steps))
         left = jnp.clip((self.total_steps - count) / max(decay_steps, 1), 0, 1)
         cosine = jnp.sin(jnp.pi / 2 * left) ** 2
-        decay = {"constant": 1.0, "linear": left, "wsd": left, "cosine": cosine}[self.kind]
+        decay = {"constant": jnp.ones_like(left), "linear": left, "wsd": left, "cosine": cosine}[self.kind]
         return self.peak * jnp.where(count < self.warmup_steps, (count + 1) / max(self.warmup_steps, 1), decay)

@@ -52,5 +52,5 @@ class LanguageTask:
                 hidden_nd, (trainable | frozen)[head], batch.targets.ravel(), self.loss_chunk, gradient
             )
             # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
-            pull_back.with_refs(sums)(d_hidden_nd)
+            pull_back.with_refs(sums)(d_hidden_nd)  # type: ignore[attr-defined]
         return loss

@@ -52,8 +52,11 @@ class Job:
 class Outputs(Protocol):
     """What the run writes besides its log."""
 
-    path: Path
-    checkpoints: Checkpoints
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def checkpoints(self) -> Checkpoints: ...
 
     def begin(self) -> Event:
         """Prepares the directory, and returns the `config` event."""

@@ -1,8 +1,7 @@
 """Picks the attention backend, and checks it on the device at the shape that training will use."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,11 @@ from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.attention.xla import XlaAttention
 from jtrain.kernels.target import Target
 
-Attention = Callable[[jax.Array, jax.Array, jax.Array, Segments], jax.Array]
-
 _CHECKED_TOKENS = 768
+
+
+class Attention(Protocol):
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, /, segments: Segments) -> jax.Array: ...
 
 
 class AttentionShape(NamedTuple):

@@ -1,0 +1,49 @@
+import cards
+import jax
+import pytest
+
+from jtrain.kernels.attention import pallas_triton
+from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.attention.segments import Segments
+
+ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
+
+
+def compile_attention(card, heads, kv_heads, head_dim, dtype, options=cards.NO_SPILLS):
+    attention = load_attention("pallas", cards.machine(card).target)
+
+    def differentiate(positions, q, k, v):
+        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
+        return pull_back(out)
+
+    qkv = [jax.ShapeDtypeStruct((2, 1000, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)]
+    return cards.compile_function(card, differentiate, [jax.ShapeDtypeStruct((2, 1000), "int32"), *qkv], options)
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("shape", [(14, 2, 64, "float16"), (28, 4, 128, "bfloat16"), (12, 2, 128, "float16")], ids=str)
+def test_attention_spills_no_registers(card, shape):
+    text = compile_attention(card, *shape).as_text()
+    assert all(name in text for name in ATTENTION_KERNELS)
+
+
+def test_attention_compiles_in_fp32():
+    assert "attention_dkv" in compile_attention("l4", 28, 4, 128, "float32", options=None).as_text()
+
+
+def test_a_spill_would_be_noticed(monkeypatch):
+    monkeypatch.setattr(pallas_triton, "_tilings", lambda *_: [pallas_triton.Tiling(128, 64, 2, 1)] * 3)
+    with pytest.raises(Exception, match="spill"):
+        compile_attention("a100", 4, 2, 128, "bfloat16")
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+def test_the_real_step_has_the_kernels_and_no_spills(card):
+    text = cards.program(card).compile(cards.NO_SPILLS).as_text()
+    assert all(name in text for name in ATTENTION_KERNELS)
+
+
+def test_the_real_step_fits_a_t4_without_them():
+    compiled = cards.program("t4").compile()
+    assert not any(name in compiled.as_text() for name in ATTENTION_KERNELS)
+    assert compiled.memory_analysis().peak_memory_in_bytes < 14 << 30

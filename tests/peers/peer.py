@@ -1,0 +1,107 @@
+"""transformers and PEFT as references."""
+
+import functools
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peft
+import support
+import torch
+import transformers
+
+from jtrain.assemble.loaded import untrained_model
+from jtrain.assemble.model import first_weights
+from jtrain.config.keys import to_settings
+from jtrain.data.tokenizer import byte_tokenizer
+from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.target import Target
+from jtrain.parallel.plan import ShardingPlan
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def smol_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
+def smol_folder():
+    return huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+
+
+def write_model(folder, model_type="qwen2", dtype=torch.float32, shard_size="5GB", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**support.QWEN2 | {"model_type": model_type} | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("norm" in name), 0.1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save(folder)
+    return folder
+
+
+def load(folder):
+    if (folder / "adapter_config.json").exists():
+        return peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def loss(model, records):
+    """The mean over all targets of pre-tokenised records."""
+
+    def padded(name, filler):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(r[name]) for r in records], True, filler)
+
+    return model(padded("input_ids", 0), labels=padded("labels", -100)).loss
+
+
+def train(model, batches, groups, clip=1.0, schedule=lambda step: 1, **adamw):
+    optimizer, losses = torch.optim.AdamW(groups, **adamw), []
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    for batch in batches:
+        value = loss(model, batch)
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        losses.append(value.item())
+    return losses
+
+
+def tokenised(conversations):
+    """Single-turn conversations for SmolLM2. The newline after the reply is no target."""
+    records = []
+    for messages in (conversation["messages"] for conversation in conversations):
+        ids = smol_tokenizer().apply_chat_template(messages, return_dict=False)[:-1]
+        prompt = len(smol_tokenizer().apply_chat_template(messages[:1], add_generation_prompt=True, return_dict=False))
+        records.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return records
+
+
+def our_logits(folder, ids):
+    stored = untrained_model(to_settings({"model": {"path": folder}}))
+    shapes = ShardingPlan(jax.devices()[:1]).placed(stored.blueprint.shapes)
+    weights = first_weights(shapes, stored.blueprint, stored.base, 0)
+
+    @jax.jit
+    def run(weights, tokens, positions):
+        attention = load_attention("xla", Target("cpu", None))
+        attend = functools.partial(attention, segments=Segments.from_positions(positions))
+        hidden = stored.blueprint.model(weights)(tokens, positions, attend, jnp.float32, "none")
+        return hidden[0] @ weights[stored.blueprint.head_name].T
+
+    return np.asarray(run(weights, np.array([ids]), np.arange(len(ids))[None]))

@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import support
 
@@ -42,3 +44,8 @@ def test_a_bad_config_names_its_cause(name, text, cause, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(jtrain.UserError, match=cause):
         jtrain.load_config(tmp_path / name)
+
+
+def test_the_reference_page_is_current():
+    script = runpy.run_path(support.ROOT / "scripts/write_config_reference.py")
+    assert script["PAGE"].read_text() == script["current_page"](), "run scripts/write_config_reference.py"

@@ -34,6 +34,20 @@ QWEN_05B = QWEN2 | {
     "num_attention_heads": 14,
     "max_position_embeddings": 32768,
 }
+QWEN_15B = QWEN_05B | {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+}
+QWEN_7B = QWEN_15B | {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+}
 
 
 def shared(name):

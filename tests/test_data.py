@@ -158,7 +158,7 @@ def test_a_damaged_cache_is_rebuilt(read, tmp_path, monkeypatch):
 
 def test_packed_records_do_not_predict_each_other(read):
     rows = Rows(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order, "")
-    batch, work = rows.gather(np.array([0]))
+    batch, work = rows.gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
     assert work.targets == 6
@@ -166,7 +166,7 @@ def test_packed_records_do_not_predict_each_other(read):
 
 def test_padding_is_masked_by_position_when_it_is_also_eos(read):
     assert BYTES.pad_id == BYTES.eos_id
-    batch, work = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]))
+    batch, work = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[6, BYTES.eos_id] + [NO_TARGET] * 6]
     assert (work.tokens, work.targets) == (3, 2)
 

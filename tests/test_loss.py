@@ -5,12 +5,13 @@ import optax
 import pytest
 
 from jtrain.data.rows import NO_TARGET
+from jtrain.nn.embedding import Head
 from jtrain.train.loss import Gradient, cross_entropy
 
 
 def loss_and_gradients(hidden, head, targets, z_loss=0.0, chunk=8):
     d_head = jax.new_ref(jnp.zeros_like(head))
-    loss, d_hidden = cross_entropy(hidden, head, targets, chunk, Gradient(0.5, z_loss, d_head))
+    loss, d_hidden = cross_entropy(hidden, Head(head), targets, chunk, Gradient(0.5, z_loss, d_head))
     return loss, d_hidden, d_head[...]
 
 

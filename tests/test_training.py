@@ -186,6 +186,13 @@ def test_a_sharded_bf16_model_comes_back_unchanged_and_able_to_stop(make_config,
     assert generation["eos_token_id"] == [end_of_turn, end_of_text]
 
 
+def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_last_bit(make_config, data, tmp_path):
+    model = support.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
+    result = jtrain.fit(make_config(model__path=model, data__val=data, optimizer__lr=4e-5))
+    assert result.initial_val_loss - result.val_loss > 0.03
+    assert numpy_qwen2.mean_loss(tmp_path / "run/final", read_jsonl(data)) == pytest.approx(result.val_loss, abs=0.004)
+
+
 def test_a_new_model_learns(tmp_path):
     config = jtrain.load_config(support.ROOT / "configs/tiny.py")
     config.training.output_dir, config.training.max_steps = str(tmp_path), 12

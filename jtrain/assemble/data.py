@@ -18,7 +18,10 @@ def training_rows(settings: Settings, model: ModelFiles) -> Rows:
     if not settings.data.train:
         raise UserError(f"Set data.train to a JSON Lines or text file, or to {SAMPLE_DATA} for the built-in sample.")
     pack = None if not settings.data.packing else pack_tightly if settings.training.shuffle else pack_in_order
-    return _rows("train", settings.data.train, settings, model, pack)
+    rows = _rows("train", settings.data.train, settings, model, pack)
+    if rows.corpus.is_chat and not model.tokenizer.end_of_turn_ids():
+        messages.warn("The chat template ends a reply with no special token, so the model will not learn to stop.")
+    return rows
 
 
 def validation_rows(settings: Settings, model: ModelFiles) -> Rows | None:
@@ -29,6 +32,11 @@ def validation_rows(settings: Settings, model: ModelFiles) -> Rows | None:
 
 def _rows(split: str, name: str, settings: Settings, model: ModelFiles, pack: Packer | None) -> Rows:
     data = settings.data
+    if data.seq_len > model.arch.max_positions:
+        raise UserError(
+            f"data.seq_len ({data.seq_len}) is more than the model's {model.arch.max_positions} positions. "
+            "Lower it, or raise model.architecture.max_position_embeddings."
+        )
     path = _SAMPLE_FOLDER / f"{split}.jsonl" if name == SAMPLE_DATA else Path(name).expanduser()
     if not path.is_file():
         problem = "is not a plain file" if path.exists() else "does not exist"

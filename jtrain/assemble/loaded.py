@@ -1,77 +1,124 @@
 """A model with its weights, for the commands that do not train."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from jtrain.assemble.data import validation_rows
-from jtrain.assemble.model import ModelFiles, export_dtype, first_weights, lora_spec, open_base, read_model
-from jtrain.assemble.program import Machine, make_program
+import numpy as np
+
+from jtrain.assemble.lora import given_token_ids, lora_spec, settle_lora
+from jtrain.assemble.model import ModelFiles, read_model
+from jtrain.assemble.program import Machine, held_shapes, make_task
+from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.keys import flatten, to_settings
 from jtrain.config.loading import default_config, override
 from jtrain.config.schema import ModelSettings, Settings
+from jtrain.data.rows import Rows
 from jtrain.errors import UserError
+from jtrain.hf.adapter import CONFIG_FILE, Adapter
 from jtrain.hf.hub import find_model
-from jtrain.hf.tensors import TensorFiles
-from jtrain.models.blueprint import Blueprint
+from jtrain.hf.pretrained import Pretrained
+from jtrain.models.blueprint import Blueprint, Weights, is_adapter
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.reports import Evaluation
-from jtrain.train.run_directory import RunDirectory
+from jtrain.train.run_directory import RunDirectory, read_stamp
 from jtrain.train.validation import make_validator
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Checked, but not yet read."""
+    """Nothing large is read until `weights` is called."""
 
     settings: Settings
     files: ModelFiles
     blueprint: Blueprint
-    base: TensorFiles | None
     checkpoint: Checkpoint | None = None
+
+    @functools.cached_property
+    def base(self) -> Pretrained | None:
+        own_rows = self.blueprint.lora.token_ids if self.blueprint.lora else ()
+        if self.checkpoint is None:
+            return open_base(self.settings, self.files, own_rows)
+        if self.blueprint.lora is None:
+            return None
+        model = self.settings.model
+        source = find_model(str(model.path), model.revision)
+        base = open_base(self.settings, dataclasses.replace(self.files, source=source), own_rows)
+        if base and base.files.fingerprint() != self.checkpoint.metadata["identity"]["base"]:
+            raise UserError(
+                f"The weights in {model.path} are not those that this adapter was trained on. "
+                "Give the right ones with --config.model.path."
+            )
+        return base
+
+    def weights(self, wanted: Weights) -> Weights:
+        saved = {name: spec for name, spec in wanted.items() if self.checkpoint and name in self.blueprint.trainable}
+        weights = self.checkpoint.restore({"weights": saved})["weights"] if self.checkpoint and saved else {}
+        if rest := {name: spec for name, spec in wanted.items() if name not in saved}:
+            weights |= first_weights(rest, self.blueprint, self.base, self.files.adapter, self.settings.training.seed)
+        return weights
+
+    def load(self, machine: Machine) -> Weights:
+        """All weights, in no more bits than the arithmetic uses."""
+        stored_dtype = self.base.dtype if self.base else np.dtype(np.float32)
+        shapes, _ = held_shapes(self.settings, self.blueprint.base, machine, stored_dtype)
+        adapters = {name: shape for name, shape in self.blueprint.shapes.items() if is_adapter(name)}
+        return self.weights(shapes | machine.plan.placed(adapters))
+
+    def evaluate(self, rows: Rows, batch_size: int) -> Evaluation:
+        machine = Machine.local()
+        weights = self.load(machine)
+        task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), "full")
+        return make_validator(task, machine.plan, weights, rows, batch_size)({})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """In which to export it."""
+        return export_dtype(self.files.config, None if self.checkpoint else self.base)
 
 
 def untrained_model(settings: Settings) -> StoredModel:
     files = read_model(settings)
-    blueprint = Blueprint(files.arch, lora_spec(settings.lora))
-    return StoredModel(settings, files, blueprint, open_base(settings, files.source, blueprint))
+    settings = settle_lora(settings, files)
+    return StoredModel(
+        settings, files, Blueprint(files.arch, lora_spec(settings.lora, given_token_ids(settings, files)))
+    )
 
 
 def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> StoredModel:
     """The newest checkpoint of a run. Only an adapter needs anything from outside the directory: its base."""
-    config = default_config()
-    override(config, dict(flatten(directory.read_config())))
-    override(config, overrides)
-    settings = to_settings(config)
+    moved = {"model.revision": None} if "model.path" in overrides else {}
+    settings = _settings(dict(flatten(directory.read_config())) | moved | dict(overrides))
     checkpoint = Checkpoints(directory.checkpoints).newest()
     if checkpoint is None:
         raise UserError(f"{directory.path} has no checkpoint yet. Train until one is saved.")
-    data = dataclasses.replace(settings.data, tokenizer=None, chat_template=overrides.get("data.chat_template"))
-    files = read_model(dataclasses.replace(settings, model=ModelSettings(path=str(directory.assets)), data=data))
-    blueprint = Blueprint(files.arch, lora_spec(settings.lora))
-    base = None
-    if blueprint.lora and settings.model.path:
-        files = dataclasses.replace(files, source=find_model(settings.model.path, settings.model.revision))
-        base = open_base(settings, files.source, blueprint)
-        if base and base.fingerprint() != checkpoint.metadata["identity"]["base"]:
-            raise UserError(
-                f"The weights in {settings.model.path} are not those that this adapter was trained on. "
-                "Give the right ones with --config.model.path."
-            )
-    return StoredModel(settings, files, blueprint, base, checkpoint)
+    # The assets have all that the tokenizer and the config were given.
+    template = overrides.get("data.chat_template")
+    data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=(), chat_template=template)
+    files = read_model(Settings(ModelSettings(path=str(directory.assets)), data))
+    lora = lora_spec(settings.lora, tuple(checkpoint.metadata["identity"]["token_ids"]))
+    return StoredModel(settings, files, Blueprint(files.arch, lora), checkpoint)
 
 
-def evaluate(model: StoredModel) -> Evaluation:
-    settings, blueprint = model.settings, model.blueprint
-    rows = validation_rows(settings, model.files)
-    if rows is None:
-        raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")
-    machine = Machine.local()
-    program = make_program(settings, blueprint, machine, rows.width, 1, export_dtype(model.files.config, model.base))
-    frozen = first_weights(program.frozen, blueprint, model.base, settings.training.seed)
-    if model.checkpoint:
-        trainable = model.checkpoint.restore({"weights": program.state.weights})["weights"]
-    else:
-        trainable = first_weights(program.state.weights, blueprint, model.base, settings.training.seed)
-    return make_validator(program.task, machine.plan, frozen, rows, settings.data.batch_size)(trainable)
+def folder_model(name: str, overrides: Mapping[str, Any]) -> StoredModel:
+    """A model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
+    values: dict[str, Any] = {"model.path": name}
+    folder = Path(name).expanduser()
+    if (folder / CONFIG_FILE).is_file():
+        adapter, stamp = Adapter(folder), read_stamp(folder)
+        values |= {"model.path": adapter.base, "lora.adapter": name}
+        values |= {f"lora.{key}": stamp.get(key, False) for key in ("quantize_base", "double_quantize")}
+        if "model.path" not in overrides:
+            values["model.revision"] = adapter.revision
+    elif "model.path" in overrides:
+        raise UserError(f"model.path is for an adapter whose base has moved, and {name} is no adapter. Leave it out.")
+    return untrained_model(_settings(values | dict(overrides)))
+
+
+def _settings(values: Mapping[str, Any]) -> Settings:
+    config = default_config()
+    override(config, values)
+    return to_settings(config)

@@ -1,24 +1,18 @@
-"""The model that a config names: its architecture, tokenizer and weights."""
+"""The model that a config names: its architecture and tokenizer."""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from jtrain import messages
-from jtrain.config.schema import BYTE_TOKENIZER, LoraSettings, Settings
+from jtrain.config.schema import BYTE_TOKENIZER, Settings
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from jtrain.errors import UserError
 from jtrain.files import read_json_object
+from jtrain.hf.adapter import Adapter
+from jtrain.hf.bitsandbytes import is_double_quantised
 from jtrain.hf.hub import ModelSource, find_model
-from jtrain.hf.tensors import FLOAT_TYPES, TensorFiles
-from jtrain.hf.weights import check_tensors, load_weights, stored_dtype
 from jtrain.models.architecture import Architecture, parse_architecture, with_overrides
-from jtrain.models.blueprint import Blueprint, Weights
-from jtrain.nn.lora import LoraSpec, expand_targets
 
 _NEW_QWEN2 = {
     "model_type": "qwen2",
@@ -40,10 +34,14 @@ class ModelFiles:
     generation_config: dict[str, Any]
     arch: Architecture
     tokenizer: Tokenizer
+    adapter: Adapter | None
+    stored_double: bool | None
+    """Whether the stored weights are double quantised; None if they are dense."""
 
 
 def read_model(settings: Settings) -> ModelFiles:
     model = settings.model
+    adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
     source = find_model(model.path, model.revision) if model.path else None
     config_file = Path(model.config).expanduser() if model.config else source.folder / "config.json" if source else None
     if config_file and not config_file.is_file():
@@ -53,70 +51,38 @@ def read_model(settings: Settings) -> ModelFiles:
     origin = str(config_file or "model.architecture")
     if config is not None:  # before the tokenizer, so that an unsupported model is reported as that
         parse_architecture(with_overrides(config, overrides), origin)
-    tokenizer = _read_tokenizer(settings, source)
+    stored_double = is_double_quantised(config, origin) if config and model.init == "pretrained" else None
+    tokenizer = _read_tokenizer(settings, source, adapter)
+    if settings.data.add_tokens:
+        tokenizer = tokenizer.with_tokens(settings.data.add_tokens)
     if config is None:
         config = _NEW_QWEN2 | {"vocab_size": tokenizer.size, "eos_token_id": tokenizer.eos_id}
         config["num_key_value_heads"] = model.architecture.num_attention_heads  # transformers would take 32
     config = with_overrides(config, overrides)
+    own_rows = {*tokenizer.new_tokens, *(adapter.spec.token_ids if adapter else ())}
+    while config["vocab_size"] in own_rows:
+        config["vocab_size"] += 1
     arch = parse_architecture(config, origin)
     if tokenizer.size > arch.vocab_size:
         raise UserError(
             f"The tokenizer has {tokenizer.size} tokens, but the model has rows for {arch.vocab_size}. "
             "Set data.tokenizer to the model's own, or raise model.architecture.vocab_size for a new model."
         )
-    if settings.data.seq_len > arch.max_positions:
-        raise UserError(
-            f"data.seq_len ({settings.data.seq_len}) is more than the model's {arch.max_positions} positions. "
-            "Lower it, or raise model.architecture.max_position_embeddings."
-        )
     generation = {name: config[name] for name in ("bos_token_id", "eos_token_id") if config.get(name) is not None}
     if source and (source.folder / "generation_config.json").is_file():
         generation |= read_json_object(source.folder / "generation_config.json")
-    return ModelFiles(source, config, generation, arch, tokenizer)
+    generation = {name: value for name, value in generation.items() if value is not None}
+    return ModelFiles(source, config, generation, arch, tokenizer, adapter, stored_double)
 
 
-def _read_tokenizer(settings: Settings, source: ModelSource | None) -> Tokenizer:
+def _read_tokenizer(settings: Settings, source: ModelSource | None, adapter: Adapter | None) -> Tokenizer:
     data = settings.data
     if data.tokenizer == BYTE_TOKENIZER:
         return byte_tokenizer(data.chat_template)
     if data.tokenizer:
         return load_tokenizer(Path(data.tokenizer).expanduser(), data.chat_template)
+    if adapter and (adapter.folder / "tokenizer.json").is_file():
+        return load_tokenizer(adapter.folder, data.chat_template)
     if source is None:
         raise UserError(f"A new model needs a tokenizer. Set data.tokenizer to a tokenizer.json, or {BYTE_TOKENIZER}.")
     return load_tokenizer(source.folder, data.chat_template)
-
-
-def lora_spec(lora: LoraSettings) -> LoraSpec | None:
-    targets = expand_targets(lora.target_modules)
-    if not lora.rank and lora != LoraSettings():
-        messages.warn("lora.rank is 0, so all weights train and the other lora keys have no effect.")
-    return LoraSpec(lora.rank, lora.alpha or 2 * lora.rank, targets) if lora.rank else None
-
-
-def open_base(settings: Settings, source: ModelSource | None, blueprint: Blueprint) -> TensorFiles | None:
-    """The pretrained weights, checked but not yet read; None for a new model."""
-    if settings.model.init == "random" or source is None:
-        return None
-    files = TensorFiles(source.fetch_weights())
-    check_tensors(files, blueprint.base)
-    return files
-
-
-def export_dtype(config: dict[str, Any], base: TensorFiles | None) -> np.dtype:
-    """That of the base's weights; for a new model, what its config names, or fp32."""
-    if base:
-        return stored_dtype(base)
-    named = config.get("dtype") or config.get("torch_dtype")
-    return next((dtype for dtype in FLOAT_TYPES.values() if dtype.name == named), FLOAT_TYPES["F32"])
-
-
-def first_weights(wanted: Weights, blueprint: Blueprint, base: TensorFiles | None, seed: int) -> Weights:
-    """The `wanted` arrays before training: from the base where it has them, else new."""
-    stored = {name: spec for name, spec in wanted.items() if base and name in blueprint.base}
-    shardings = {name: spec.sharding for name, spec in wanted.items() if name not in stored}
-    weights = load_weights(base.read, stored) if base else {}
-    if shardings:
-        weights |= jax.jit(lambda seed: blueprint.initial(shardings, jax.random.key(seed)), out_shardings=shardings)(
-            np.uint32(seed)
-        )
-    return weights

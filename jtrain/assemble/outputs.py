@@ -2,27 +2,26 @@
 
 import dataclasses
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jtrain.assemble.folders import FolderWriter
 from jtrain.assemble.model import ModelFiles
 from jtrain.config.keys import KEYS
 from jtrain.config.schema import Settings
-from jtrain.data.encoding import Kind
 from jtrain.data.rows import Rows
-from jtrain.errors import TrainingError, first_line
 from jtrain.events import Event, make_event
 from jtrain.files import digest, replacing_folder
 from jtrain.hf import export
+from jtrain.hf.weights import file_tensors
 from jtrain.models.blueprint import Weights
 from jtrain.nn.lora import LoraSpec
 from jtrain.train.checkpoints import Checkpoints
 from jtrain.train.loop import Progress
-from jtrain.train.run_directory import FORMAT_VERSION, RunDirectory, read_stamp, stamped_folder
+from jtrain.train.run_directory import FORMAT_VERSION, RunDirectory, read_stamp
 
 
 def resolved_config(settings: Settings, model: ModelFiles) -> dict[str, Any]:
@@ -49,7 +48,6 @@ class RunOutputs:
     model: ModelFiles
     lora: LoraSpec | None
     dtype: np.dtype
-    train_rows: Rows
     val_rows: Rows | None
 
     @property
@@ -60,8 +58,7 @@ class RunOutputs:
         self.directory.write_config(self.config)
         self.checkpoints.tidy()
         tokenizer = self.model.tokenizer
-        is_chat = (self.train_rows.corpus.kinds == Kind.CONVERSATION).any()
-        stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
+        stop_ids = [*(tokenizer.end_of_turn_ids() if self.identity["chat"] else ()), tokenizer.eos_id]
         with replacing_folder(self.directory.assets) as folder:
             tokenizer.save(folder)
             export.write_model_config(folder, self.model.config, self.dtype)
@@ -71,34 +68,27 @@ class RunOutputs:
 
     def checkpoint_metadata(self, progress: Progress) -> dict[str, Any]:
         fixed = {"config": self.config, "identity": self.identity, "total_steps": self.facts["total_steps"]}
-        return fixed | {"progress": dataclasses.asdict(progress)}
+        return fixed | {"precision": self.facts["precision"], "progress": dataclasses.asdict(progress)}
 
     def has_final(self, step: int) -> bool:
         return read_stamp(self.directory.final).get("step") == step
 
-    def write_final(self, weights: Weights, step: int) -> None:
-        self._export(self.directory.final, weights, step=step)
+    def write_final(self, weights: Weights, progress: Progress) -> None:
+        self._export(self.directory.final, weights, progress.facts())
 
-    def offer_best(self, weights: Weights, step: int, val_loss: float) -> None:
+    def offer_best(self, weights: Weights, progress: Progress) -> None:
         assert self.val_rows is not None
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.
         best, measured_on = (
             read_stamp(self.directory.best),
             digest(self.val_rows.corpus.fingerprint, self.val_rows.tokens),
         )
-        if best.get("val_data") != measured_on or val_loss < best["val_loss"]:
-            self._export(self.directory.best, weights, step=step, val_loss=val_loss, val_data=measured_on)
+        if best.get("val_data") != measured_on or progress.val_loss < best["val_loss"]:
+            self._export(self.directory.best, weights, progress.facts() | {"val_data": measured_on})
 
-    def _export(self, destination: Path, weights: Weights, **stamp: Any) -> None:
-        try:
-            with stamped_folder(destination, **stamp) as folder:
-                shutil.copytree(self.directory.assets, folder, dirs_exist_ok=True)
-                if self.lora and self.model.source:
-                    (folder / "config.json").unlink()  # transformers would take the folder for a whole model
-                    export.write_adapter(folder, weights, self.lora, self.model.source.name, self.model.source.commit)
-                else:
-                    export.write_model(folder, weights, self.dtype)
-        except OSError as error:
-            raise TrainingError(
-                f"Writing {destination} failed: {first_line(error)}\nCheck the free space, then run the same command."
-            ) from error
+    def _export(self, destination: Path, weights: Weights, facts: dict[str, Any]) -> None:
+        writer = FolderWriter(self.directory.assets, self.config, self.identity["base"], self.facts["precision"])
+        if self.lora:
+            writer.write_adapter(destination, weights, self.lora, facts)
+        else:
+            writer.write_model(destination, file_tensors(weights), self.dtype, facts)

@@ -1,5 +1,7 @@
 """How a config's arithmetic is done on given devices. Nothing here needs weights, data, or the devices themselves."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +16,11 @@ from jtrain.config.schema import Settings
 from jtrain.data.rows import Batch
 from jtrain.errors import UserError
 from jtrain.kernels.attention.dispatch import AttentionShape, choose_attention
+from jtrain.kernels.nf4.dispatch import choose_nf4
+from jtrain.kernels.nf4.format import quantise
 from jtrain.kernels.target import Target
 from jtrain.models.activations import activation_bytes
-from jtrain.models.blueprint import Blueprint, Weights, decays, size_in_bytes
+from jtrain.models.blueprint import Blueprint, Weights, decays, is_projection, size_in_bytes
 from jtrain.models.decoder import SAVED_ACTIVATIONS
 from jtrain.optim.optimizer import make_optimizer
 from jtrain.optim.schedule import Schedule
@@ -50,7 +54,8 @@ class Machine:
 @dataclass(frozen=True)
 class Program:
     task: LanguageTask
-    attention: str
+    kernels: dict[str, str]
+    """The backend of each operation."""
     schedule: Schedule
     optimizer: optax.GradientTransformation
     plan: ShardingPlan
@@ -82,35 +87,63 @@ def make_schedule(settings: Settings, total_steps: int) -> Schedule:
     return Schedule(training.lr_scheduler, settings.optimizer.lr, warmup, total_steps)
 
 
+def held_shapes(
+    settings: Settings, shapes: Weights, machine: Machine, stored_dtype: np.dtype
+) -> tuple[Weights, dict[str, str]]:
+    """How weights that do not train are held, and the kernels that this needs."""
+    dtype, plan = compute_dtype(settings, machine.target), machine.plan
+    # Matrices need no more bits than their file has, nor than the arithmetic uses.
+    matrix_dtype = stored_dtype if dtype == jnp.float32 else dtype
+    held = {name: plan.placed(shape, matrix_dtype if decays(name) else jnp.float32) for name, shape in shapes.items()}
+    if not settings.lora.quantize_base:
+        return held, {}
+    projections = {name: shape for name, shape in shapes.items() if is_projection(name)}
+    sizes = sorted({array.shape[1:] for array in projections.values()}) if machine.present else None
+    kernel, backend = choose_nf4(settings.kernels.nf4, machine.target, sizes, dtype)
+    quantise_layers = jax.vmap(functools.partial(quantise, double=settings.lora.double_quantize))
+    for name, shape in projections.items():
+        held[name] = dataclasses.replace(plan.placed(jax.eval_shape(quantise_layers, shape)), backend=backend)
+    return held, {"nf4": kernel}
+
+
+def _loss_chunk(target: Target, remat: str) -> int:
+    """Each chunk reads the whole head, so larger ones are faster where there is room."""
+    return 256 if not target.is_gpu else 512 if remat == "full" else 2048
+
+
+def make_task(
+    settings: Settings, blueprint: Blueprint, machine: Machine, batch_shape: tuple[int, int], remat: str
+) -> tuple[LanguageTask, dict[str, str]]:
+    """The task for micro-batches of so many rows of such a length, and the kernels that it uses."""
+    arch, training, dtype = blueprint.arch, settings.training, compute_dtype(settings, machine.target)
+    device_rows = -(-batch_shape[0] // len(machine.plan.devices))
+    shape = AttentionShape(device_rows, batch_shape[1], arch.heads, arch.kv_heads, arch.head_dim, dtype)
+    name, attention = choose_attention(settings.kernels.attention, machine.target, shape if machine.present else None)
+    chunk = _loss_chunk(machine.target, remat)
+    return LanguageTask(blueprint, attention, dtype, remat, chunk, training.z_loss, training.seed), {"attention": name}
+
+
 def make_program(
     settings: Settings, blueprint: Blueprint, machine: Machine, width: int, total_steps: int, base_dtype: np.dtype
 ) -> Program:
     """`width` is the length of a row, and `base_dtype` the type in which pretrained weights are stored."""
-    arch, plan, training = blueprint.arch, machine.plan, settings.training
-    dtype = compute_dtype(settings, machine.target)
+    plan, training = machine.plan, settings.training
     device_rows = -(-settings.data.batch_size // len(plan.devices))
-    shape = AttentionShape(device_rows, width, arch.heads, arch.kv_heads, arch.head_dim, dtype)
-    name, attention = choose_attention(settings.kernels.attention, machine.target, shape if machine.present else None)
-
     schedule = make_schedule(settings, total_steps)
     decayed = {name: decays(name) for name in blueprint.trainable}
-    optimizer = make_optimizer(settings.optimizer, schedule, training.grad_clip, decayed)
+    optimizer = make_optimizer(settings.optimizer, schedule, training.grad_clip, decayed, settings.lora.lora_plus_ratio)
     state = plan.placed(TrainState(blueprint.trainable, jax.eval_shape(optimizer.init, blueprint.trainable)))
-    # Frozen weights need no more bits than their file has, nor than the arithmetic uses.
-    frozen = plan.placed(blueprint.frozen, base_dtype if dtype == jnp.float32 else dtype)
-    batch_shape = (training.gradient_accumulation, device_rows * len(plan.devices), width)
-    batch = Batch(*[jax.ShapeDtypeStruct(batch_shape, jnp.int32, sharding=plan.rows)] * len(Batch._fields))
-
-    def loss_chunk(remat: str) -> int:
-        """Each chunk reads the whole head, so larger ones are faster where there is room."""
-        return 256 if not machine.target.is_gpu else 512 if remat == "full" else 2048
+    frozen, frozen_kernels = held_shapes(settings, blueprint.frozen, machine, base_dtype)
+    rows = (training.gradient_accumulation, device_rows * len(plan.devices))
+    batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=plan.rows) for s in [(*rows, width)] * 3 + [rows]))
 
     def fits(remat: str) -> bool:
-        activations = activation_bytes(arch, device_rows * width, dtype.itemsize, remat, loss_chunk(remat))
+        itemsize, chunk = compute_dtype(settings, machine.target).itemsize, _loss_chunk(machine.target, remat)
+        activations = activation_bytes(blueprint.arch, device_rows * width, itemsize, remat, chunk)
         return size_in_bytes((state, state.weights, frozen)) + activations <= _USABLE_SHARE * machine.device_bytes
 
     remat = settings.memory.remat
     if remat == "auto":
         remat = next(filter(fits, SAVED_ACTIVATIONS), "full")
-    task = LanguageTask(blueprint, attention, dtype, remat, loss_chunk(remat), training.z_loss)
-    return Program(task, name, schedule, optimizer, plan, state, frozen, batch)
+    task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), remat)
+    return Program(task, kernels | frozen_kernels, schedule, optimizer, plan, state, frozen, batch)

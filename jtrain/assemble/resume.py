@@ -26,6 +26,9 @@ def run_identity(settings: Settings, blueprint: Blueprint, base_fingerprint: str
         "base": base_fingerprint,
         "architecture": dataclasses.asdict(blueprint.arch),
         "lora_scale": blueprint.lora.scale if blueprint.lora else None,
+        "token_ids": blueprint.lora.token_ids if blueprint.lora else (),
+        "quantisation": [settings.lora.quantize_base, settings.lora.quantize_base and settings.lora.double_quantize],
+        "chat": rows.corpus.is_chat,
         "data": rows.corpus.fingerprint,
         "order": [data.seq_len, data.packing, training.shuffle, training.seed if training.shuffle else None],
         "rows": len(rows),
@@ -38,15 +41,16 @@ def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings:
     elsewhere = "or choose another training.output_dir."
     if saved["shapes"] != identity["shapes"]:
         raise UserError(
-            f"{checkpoint.folder} holds weights of other shapes: the model, lora.rank or lora.target_modules has "
-            f"changed. Change it back, {elsewhere}"
+            f"{checkpoint.folder} holds weights of other shapes: the model, data.add_tokens, lora.rank or "
+            f"lora.target_modules has changed. Change it back, {elsewhere}"
         )
     if saved["moments"] != identity["moments"]:
         raise UserError(f"{checkpoint.folder} holds the state of another optimizer. Change it back, {elsewhere}")
     descriptions = {
         "base": "the base model's weights",
         "architecture": "the model's config",
-        "lora_scale": "the scale of the adapters (lora.alpha)",
+        "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
+        "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
         "data": "the training data (its file, tokenizer or chat template)",
         "order": "the order of the rows (data.seq_len, data.packing, training.shuffle or training.seed)",
     }

@@ -21,6 +21,11 @@ def describe_run(
     method = "from scratch" if settings.model.init == "random" else "full fine-tune"
     if lora := blueprint.lora:
         method = f"LoRA rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
+        if lora.token_ids:
+            method += f", and the rows of {' '.join(model.tokenizer.decode([token]) for token in lora.token_ids)}"
+        if settings.lora.quantize_base:
+            method = f"Q{method}; base in {'double quantised ' * settings.lora.double_quantize}NF4"
+    kernels = ", ".join(f"{backend} {operation}" for operation, backend in program.kernels.items())
     source = "the built-in sample, model-written" if data.train == SAMPLE_DATA else data.train
     return {
         "Model": f"{settings.model.path or 'new'}: {model.arch.family}, {count(blueprint.base):,} parameters",
@@ -31,7 +36,7 @@ def describe_run(
         f"micro-steps; {-(-data.batch_size // devices)} rows on a device",
         "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
         f"{schedule.warmup_steps} warm-up steps",
-        "Devices": f"{devices} x {machine.target.kind}; {program.task.dtype.name}, {program.attention} attention, "
+        "Devices": f"{devices} x {machine.target.kind}; {program.task.dtype.name}, {kernels}, "
         f"remat {program.task.remat}",
         "Output": settings.training.output_dir,
     }
@@ -48,7 +53,7 @@ def logged_facts(machine: Machine, program: Program) -> dict[str, Any]:
         "trainable_params": count(blueprint.trainable),
         "total_steps": program.schedule.total_steps,
         "devices": [device.device_kind for device in machine.plan.devices],
-        "kernels": {"attention": program.attention},
+        "kernels": program.kernels,
         "precision": program.task.dtype.name,
         "remat": program.task.remat,
         "versions": {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES},

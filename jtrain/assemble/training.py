@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,21 +10,24 @@ from ml_collections import ConfigDict
 
 from jtrain import messages
 from jtrain.assemble import resume
+from jtrain.assemble.answers import make_answerer, prompt_ids
 from jtrain.assemble.data import training_rows, validation_rows
-from jtrain.assemble.model import export_dtype, first_weights, lora_spec, open_base, read_model
+from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
+from jtrain.assemble.model import ModelFiles, read_model
 from jtrain.assemble.outputs import RunOutputs, resolved_config
 from jtrain.assemble.program import Machine, Program, make_program
 from jtrain.assemble.summary import describe_run, logged_facts
+from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.keys import to_settings
-from jtrain.config.schema import TrainingSettings
+from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.data.feed import Feed
-from jtrain.data.rows import Work
+from jtrain.data.rows import Rows, Work
 from jtrain.errors import UserError
 from jtrain.events import Action, Hook, Tracker
-from jtrain.hf.tensors import TensorFiles
 from jtrain.hooks.cadence import every
 from jtrain.hooks.divergence import EndWhenDiverged
-from jtrain.models.blueprint import Blueprint
+from jtrain.models.blueprint import Blueprint, Weights
+from jtrain.models.generation import Sampling
 from jtrain.trackers.console import ConsoleProgress, print_summary
 from jtrain.trackers.log import TrainingLog
 from jtrain.train.checkpoints import Checkpoints
@@ -47,14 +50,15 @@ def fit(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[Tr
 def build(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[Tracker] = ()) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
     settings = to_settings(config)
-    training, batch_size = settings.training, settings.data.batch_size
-    lora = lora_spec(settings.lora)
     model = read_model(settings)
+    settings = settle_lora(settings, model)
+    require_trainable(settings, model)
+    training, batch_size = settings.training, settings.data.batch_size
     train_rows, val_rows = training_rows(settings, model), validation_rows(settings, model)
-    blueprint = Blueprint(model.arch, lora)
-    base = open_base(settings, model.source, blueprint)
+    prompts = _sample_prompts(settings, model, train_rows, val_rows)
+    token_ids = given_token_ids(settings, model)
+    base = open_base(settings, model, token_ids)
     base_dtype = export_dtype(model.config, base)
-    identity = resume.run_identity(settings, blueprint, base.fingerprint() if base else None, train_rows)
 
     with contextlib.ExitStack() as resources:
         directory = RunDirectory(training.output_dir)
@@ -66,6 +70,12 @@ def build(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
             )
+        if checkpoint:
+            token_ids = tuple(dict.fromkeys([*checkpoint.metadata["identity"]["token_ids"], *token_ids]))
+        elif base and settings.lora.rank:
+            token_ids = tuple(dict.fromkeys([*token_ids, *untrained_token_ids(model, base, train_rows)]))
+        blueprint = Blueprint(model.arch, lora_spec(settings.lora, token_ids))
+        identity = resume.run_identity(settings, blueprint, base.files.fingerprint() if base else None, train_rows)
         progress = resume.resumed_progress(checkpoint, identity, settings) if checkpoint else Progress()
 
         machine = Machine.local()
@@ -83,18 +93,27 @@ def build(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[
         program = make_program(settings, blueprint, machine, train_rows.width, total_steps, base_dtype)
         print_summary(describe_run(settings, model, machine, program, train_rows, val_rows))
         compiled = program.compile() if progress.step < total_steps else None
-        frozen = first_weights(program.frozen, blueprint, base, training.seed)
-        state = checkpoint.restore(program.state) if checkpoint else _first_state(program, base, training.seed)
+        load = functools.partial(
+            first_weights, blueprint=blueprint, base=base, adapter=model.adapter, seed=training.seed
+        )
+        frozen = load(program.frozen)
+        state = checkpoint.restore(program.state) if checkpoint else _first_state(program, load(program.state.weights))
 
         def step(state: TrainState, *data: Any) -> Any:
             assert compiled is not None
             return compiled(state, frozen, *data)
 
+        answer = make_answerer(settings, model, blueprint, machine, chat=train_rows.corpus.is_chat)
+
+        def sample(trainable: Weights) -> Iterator[tuple[str, str]]:
+            for prompt, ids in prompts.items():
+                yield prompt, "".join(answer(trainable | frozen, ids, Sampling(settings.tracking.sample_tokens)))
+
         validate = make_validator(program.task, machine.plan, frozen, val_rows, batch_size) if val_rows else None
-        job = Job(step, validate, feed, total_steps, functools.partial(_utilisation, blueprint, machine))
+        job = Job(step, validate, sample, feed, total_steps, functools.partial(_utilisation, blueprint, machine))
         facts = logged_facts(machine, program)
         outputs = RunOutputs(
-            directory, checkpoints, resolved, identity, facts, model, lora, base_dtype, train_rows, val_rows
+            directory, checkpoints, resolved, identity, facts, model, blueprint.lora, base_dtype, val_rows
         )
         hooks = [
             every(training.eval_interval or training.save_interval, Action.EVALUATE),
@@ -110,6 +129,13 @@ def build(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[
         return Trainer(job, state, progress, outputs, hooks, trackers, resources.pop_all())
 
 
+def _sample_prompts(settings: Settings, model: ModelFiles, train: Rows, val: Rows | None) -> dict[str, list[int]]:
+    prompts = settings.tracking.sample_prompts
+    if prompts and val is None:
+        messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
+    return {prompt: prompt_ids(model, prompt, chat=train.corpus.is_chat) for prompt in prompts}
+
+
 def _total_steps(training: TrainingSettings, feed: Feed, progress: Progress) -> int:
     if training.max_steps and not training.epochs:
         return training.max_steps
@@ -117,8 +143,7 @@ def _total_steps(training: TrainingSettings, feed: Feed, progress: Progress) -> 
     return min(by_epochs, training.max_steps or by_epochs)
 
 
-def _first_state(program: Program, base: TensorFiles | None, seed: int) -> TrainState:
-    weights = first_weights(program.state.weights, program.task.blueprint, base, seed)
+def _first_state(program: Program, weights: Weights) -> TrainState:
     shardings = jax.tree.map(lambda spec: spec.sharding, program.state.optimizer)
     return TrainState(weights, jax.jit(program.optimizer.init, out_shardings=shardings)(weights))
 

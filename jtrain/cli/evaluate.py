@@ -3,10 +3,12 @@
 import argparse
 from typing import Any
 
-from jtrain.cli.overrides import read_config, require_run_overrides
+from jtrain.cli.overrides import BASE_KEYS, VALIDATION_KEYS, read_config, require_only
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
+
+_HOW_KEYS = ("data.chat_template", "data.batch_size", "training.mixed_precision", "kernels.attention", "kernels.nf4")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,10 +21,11 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if arguments.run_dir and arguments.config:
         raise UserError("Give a run directory or --config, not both.")
     if arguments.run_dir:
-        require_run_overrides(overrides)
+        require_only(overrides, (*BASE_KEYS, *VALIDATION_KEYS, *_HOW_KEYS), "evaluating a run")
     settings = None if arguments.run_dir else to_settings(read_config(arguments.config, overrides))
 
     from jtrain.assemble import loaded
+    from jtrain.assemble.data import validation_rows
     from jtrain.train.run_directory import RunDirectory
 
     model = (
@@ -30,7 +33,10 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         if settings
         else loaded.trained_model(RunDirectory(arguments.run_dir), overrides)
     )
-    result = loaded.evaluate(model)
+    rows = validation_rows(model.settings, model.files)
+    if rows is None:
+        raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")
+    result = model.evaluate(rows, model.settings.data.batch_size)
     if arguments.json:
         print(to_json({"loss": result.loss, "perplexity": result.perplexity, "targets": result.targets}))
     else:

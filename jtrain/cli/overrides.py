@@ -10,10 +10,10 @@ from jtrain.config.loading import default_config, load_config, override
 from jtrain.errors import UserError
 
 _PREFIX = "--config."
-_OPEN_AFTER_TRAINING = (
-    *("data.val", "data.input_column", "data.output_column", "data.chat_template", "data.batch_size", "data.seq_len"),
-    *("kernels.attention", "model.path", "model.revision", "training.mixed_precision"),
-)
+
+BASE_KEYS = ("model.path", "model.revision")
+"""Where an adapter's base is now."""
+VALIDATION_KEYS = ("data.val", "data.input_column", "data.output_column", "data.seq_len")
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -53,8 +53,7 @@ def keys_help() -> str:
     return "\n".join(lines)
 
 
-def require_run_overrides(overrides: Mapping[str, Any]) -> None:
-    """Refuses keys that are settled once a run is trained."""
+def require_only(overrides: Mapping[str, Any], allowed: Sequence[str], purpose: str) -> None:
     for name in overrides:
-        if name not in _OPEN_AFTER_TRAINING:
-            raise UserError(f"{name} has no effect on a trained run. Leave it out.")
+        if name not in allowed:
+            raise UserError(f"{name} has no effect on {purpose}. These do: {', '.join(allowed)}.")

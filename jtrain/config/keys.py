@@ -1,11 +1,14 @@
 """The schema as a flat table of dotted keys, and the check of a value against it."""
 
+import ast
+import contextlib
 import dataclasses
 import math
 import numbers
 import os
+import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +16,7 @@ from jtrain.config.schema import Rules, Settings
 from jtrain.errors import UserError, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of texts"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,7 @@ class Key:
         if self.kind is bool:
             return _BOOLEANS[str(value).strip().lower()]
         if self.kind is tuple:
-            names = value.strip("[]() ").split(",") if isinstance(value, str) else value
-            return tuple(name for name in (str.strip(entry, "'\" ") for entry in names) if name)
+            return tuple(filter(str.strip, self._split(value) if isinstance(value, str) else value))
         if self.kind is str:
             text = os.fspath(value)
             if not text:
@@ -65,6 +67,14 @@ class Key:
         if not math.isfinite(number) or (self.kind is int and not number.is_integer()):
             raise ValueError
         return self.kind(number)
+
+    def _split(self, text: str) -> Sequence[str]:
+        """A list as Python or JSON writes it, or items between separators."""
+        if re.match(r"""\s*[\[(]\s*["')\]]""", text):
+            with contextlib.suppress(SyntaxError):
+                items = ast.literal_eval(text.strip())
+                return [items] if isinstance(items, str) else items
+        return [item.strip() for item in text.split(self.rules.separator)] if self.rules.separator else [text]
 
 
 def _keys_of(section: Any, prefix: str) -> Iterator[Key]:

@@ -19,6 +19,8 @@ class Rules:
     below: float | None = None
     aliases: tuple[str, ...] = ()
     is_path: bool = False
+    separator: str | None = ","
+    """Between the items of a list that is given as one text."""
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
@@ -57,6 +59,7 @@ class DataSettings:
         None, f"A `tokenizer.json`, its folder, or `{BYTE_TOKENIZER}`. Unset: the model's.", is_path=True
     )
     chat_template: str | None = key(None, "A Jinja file, Jinja text or `none`. Unset: the tokenizer's.", is_path=True)
+    add_tokens: tuple[str, ...] = key((), "Special tokens to add to the tokenizer. Their rows train, also under LoRA.")
     input_column: str | None = key(None, "The field with the prompt; on its own, the field with plain text.")
     output_column: str | None = key(None, "The field with the reply.")
     batch_size: int = key(8, "Rows in a micro-step, over all devices.", at_least=1)
@@ -118,6 +121,14 @@ class LoraSettings:
     target_modules: tuple[str, ...] = key(
         ("all_linear",), "Projections such as `q_proj`, or `all_linear`, `attention`, `qv`, `mlp`."
     )
+    use_rslora: bool = key(False, "Scale by `alpha / sqrt(rank)` instead.")
+    dropout: float = key(0.0, "Share of an adapter's inputs that are dropped.", at_least=0, below=1)
+    lora_plus_ratio: float = key(1.0, "LoRA+: B's learning rate as a multiple of A's.", above=0)
+    quantize_base: bool = key(False, "QLoRA: hold the frozen projections in 4-bit NF4.")
+    double_quantize: bool = key(False, "Hold NF4's scales in 8 bits: 4.13 bits a weight instead of 4.5.")
+    adapter: str | None = key(
+        None, "A PEFT adapter folder to start from. It sets rank, alpha and targets.", is_path=True
+    )
 
 
 @dataclass(frozen=True)
@@ -134,6 +145,13 @@ class KernelSettings:
     attention: str = key(
         "auto", "`auto` is Pallas on compute capability 8.0 and up, else XLA.", choices=("auto", "xla", "pallas")
     )
+    nf4: str = key("auto", "The same choice for products with a quantised base.", choices=("auto", "xla", "pallas"))
+
+
+@dataclass(frozen=True)
+class TrackingSettings:
+    sample_prompts: tuple[str, ...] = key((), "Prompts that the model answers at each validation.", separator=None)
+    sample_tokens: int = key(64, "The most tokens in such an answer.", at_least=1)
 
 
 @dataclass(frozen=True)
@@ -147,13 +165,14 @@ class Settings:
     lora: LoraSettings = LoraSettings()
     memory: MemorySettings = MemorySettings()
     kernels: KernelSettings = KernelSettings()
+    tracking: TrackingSettings = TrackingSettings()
 
     def __post_init__(self) -> None:
         if self.model.init == "pretrained" and not self.model.path:
             raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
         if self.model.revision and not self.model.path:
             raise UserError("model.revision needs a Hub id in model.path.")
-        if self.lora.rank and self.model.init == "random":
+        if (self.lora.rank or self.lora.adapter) and self.model.init == "random":
             raise UserError(
                 "LoRA adapts a saved model, and model.init=random has none that PEFT could load the adapter onto. "
                 "Set lora.rank=0, or set model.init=pretrained with a model.path."

@@ -39,9 +39,10 @@ class Feed:
         """A step never reaches into the next epoch, so an epoch's last one may be short."""
         epoch, first = divmod(cursor, len(self.rows))
         chosen = self._order(epoch)[first : first + self.rows_per_step]
-        layout = np.full(self.shape[:2], NO_ROW)
-        layout[np.divmod(np.arange(len(chosen)), self._batch_size)] = chosen
-        batch, work = self.rows.gather(layout)
+        layout, serials = np.full(self.shape[:2], NO_ROW), np.zeros(self.shape[:2], np.int64)
+        slots = np.divmod(np.arange(len(chosen)), self._batch_size)
+        layout[slots], serials[slots] = chosen, cursor + np.arange(len(chosen))
+        batch, work = self.rows.gather(layout, serials)
         return StepData(batch, -(-len(chosen) // self._batch_size), work, epoch + 1, cursor + len(chosen))
 
     def one_epoch(self) -> Iterator[StepData]:

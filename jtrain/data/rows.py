@@ -1,5 +1,6 @@
 """A corpus laid out in rows of one width."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Batch(NamedTuple):
     """Within the document."""
     targets: Any
     """The next token, or `NO_TARGET`."""
+    serials: Any
+    """One for each row, with no position axis: how many rows the run consumed before it. Random keys follow it."""
 
 
 class Work(NamedTuple):
@@ -58,10 +61,16 @@ class Rows:
     def __len__(self) -> int:
         return len(self._first_piece) - 1
 
-    def gather(self, rows: np.ndarray) -> tuple[Batch, Work]:
+    def first(self, count: int) -> "Rows":
+        rows = copy.copy(self)
+        rows._first_piece = self._first_piece[: count + 1]
+        return rows
+
+    def gather(self, rows: np.ndarray, serials: np.ndarray) -> tuple[Batch, Work]:
         """The rows with these numbers, in an array of any shape. `NO_ROW` gives padding."""
         shape = (*rows.shape, self.width)
-        batch = Batch(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, NO_TARGET, np.int32))
+        zeros = np.zeros(shape, np.int32)
+        batch = Batch(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32))
         tokens = pairs = 0
         for slot, row in np.ndenumerate(rows):
             if row == NO_ROW:

@@ -1,12 +1,14 @@
 """A tokenizer with its special tokens and chat template."""
 
 import functools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jtrain.data.chat import ChatTemplate
+from jtrain.data.examples import Conversation
 from jtrain.errors import UserError, first_line
 from jtrain.files import digest, read_json_object, read_text, write_json
 
@@ -31,6 +33,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.size: int = max(self.backend.get_vocab().values(), default=0) + 1
+        self.new_tokens: dict[int, list[int]] = {}
+        """Each token that `with_tokens` made, and the ids that its text had before."""
 
         # The post-processor adds a BOS, which chat templates write themselves, and trims the offsets that we need.
         probe = self.backend.encode("a")
@@ -68,6 +72,27 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        backend = tokenizers.Tokenizer.from_str(self._definition)
+        backend.add_special_tokens(list(tokens))
+        result = Tokenizer(backend.to_str(), self._config | {"chat_template": self.template_source}, "data.add_tokens")
+        numbered = ((result.encode(token)[0], token) for token in tokens)
+        result.new_tokens = {number: self.encode(token) for number, token in numbered if number >= self.size}
+        return result
+
+    def encode_prompt(self, prompt: str, *, chat: bool, system: str | None = None) -> list[int]:
+        """As a user's turn that awaits its reply, if there is a template and `chat` asks for it."""
+        if not chat or self.template is None:
+            return [*self.start_ids, *self.encode(prompt)]
+        turns = [*([("system", system)] if system is not None else []), ("user", prompt)]
+        conversation = Conversation([{"role": role, "content": content} for role, content in turns])
+        return self.encode(self.template.render(conversation, add_generation_prompt=True))
+
+    def decode_as_they_come(self, ids: Iterable[int]) -> Iterator[str]:
+        """Holds back the bytes of a character until it is whole."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return filter(None, (stream.step(self.backend, token) for token in ids))
 
     def fingerprint(self) -> str:
         return digest(self._definition, self._named, self.template_source)

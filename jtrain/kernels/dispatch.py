@@ -1,8 +1,10 @@
 """Choosing between an operation's backends, and making the chosen one prove itself."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,6 +20,11 @@ _TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 0.15}
 
 class KernelMismatch(Exception):
     """A kernel ran, and its result is wrong."""
+
+
+def matmul_precision(dtype: jnp.dtype) -> contextlib.AbstractContextManager:
+    """Left alone, a GPU rounds fp32 matmul inputs to ten bits."""
+    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
 def choose(

@@ -84,8 +84,6 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     for field, supported in (("hidden_act", "silu"), ("attention_dropout", 0), ("partial_rotary_factor", 1)):
         if config.get(field) not in (None, supported):
             raise UserError(f"{field}={config[field]!r} is not supported, only {supported!r}. Use another model.")
-    if config.get("quantization_config"):
-        raise UserError("the weights are quantised. Use the model's 16-bit release.")
     if _uses_sliding_window(config):
         raise UserError("sliding-window attention is not supported. Use a config with use_sliding_window false.")
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx, traverse_util
 
 from jtrain.models.architecture import Architecture
@@ -27,8 +26,12 @@ def is_adapter(name: str) -> bool:
     return ".adapter." in name
 
 
+def is_projection(name: str) -> bool:
+    return name.endswith("_proj.weight")
+
+
 def decays(name: str) -> bool:
-    return not name.endswith(("norm.weight", ".bias"))
+    return not name.endswith(("norm.weight", ".bias", ".adapter.rows"))
 
 
 class Blueprint:
@@ -39,15 +42,17 @@ class Blueprint:
         self.trainable = {name: shape for name, shape in self.shapes.items() if not lora or is_adapter(name)}
         self.frozen = {name: shape for name, shape in self.shapes.items() if name not in self.trainable}
         self.base = {name: shape for name, shape in self.shapes.items() if not is_adapter(name)}
-        self.head_name = "embed_tokens.weight" if arch.tied else "lm_head.weight"
+        head = "embed_tokens." if arch.tied else "lm_head."
+        self.trained_head = next((name for name in self.trainable if name.startswith(head)), None)
+        """The head's table, or its `TokenRows`, if either trains."""
 
     def model(self, weights: Weights) -> Decoder:
         return nnx.merge(self._graph, traverse_util.unflatten_dict(weights, sep="."))
 
     def initial(self, names: Iterable[str], key: jax.Array) -> Weights:
-        """New fp32 weights. Under `jit`, only the named ones are computed."""
+        """New weights. Under `jit`, only the named ones are computed."""
         weights = _flatten(nnx.state(self._create(key)))
-        return {name: weights[name].astype(jnp.float32) for name in names}
+        return {name: weights[name] for name in names}
 
     def _create(self, key: jax.Array) -> Decoder:
         model_key, lora_key = jax.random.split(key)

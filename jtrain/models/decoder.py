@@ -3,6 +3,7 @@
 Axes: b batch, t position, d model width.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -95,13 +96,19 @@ class Decoder(nnx.Module):
     def head(self) -> Embedding:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
-    def __call__(self, tokens_bt: Array, positions_bt: Array, attend: Attend, dtype: jnp.dtype, remat: str) -> Array:
+    def __call__(
+        self, tokens_bt: Array, positions_bt: Array, attend: Callable[..., Array], dtype: jnp.dtype, remat: str | None
+    ) -> Array:
+        """`attend` takes the layer's number, then `q`, `k` and `v`. `remat` is None when no gradient is taken."""
         rotation = Rotation.at(positions_bt, self.arch.head_dim, self.arch.rope_theta, self.arch.rope_scaling)
 
-        def apply_layer(x_btd: Array, layer: Layer) -> tuple[Array, None]:
-            return layer(x_btd, rotation, attend), None
+        def apply_layer(x_btd: Array, numbered: tuple[Array, Layer]) -> tuple[Array, None]:
+            number, layer = numbered
+            return layer(x_btd, rotation, functools.partial(attend, number)), None
 
-        policy = jax.checkpoint_policies.save_only_these_names(*SAVED_ACTIVATIONS[remat])
-        body = jax.checkpoint(apply_layer, policy=policy, prevent_cse=False)
-        x_btd, _ = jax.lax.scan(body, self.embed_tokens(tokens_bt, dtype), self.layers)
+        if remat:
+            policy = jax.checkpoint_policies.save_only_these_names(*SAVED_ACTIVATIONS[remat])
+            apply_layer = jax.checkpoint(apply_layer, policy=policy, prevent_cse=False)
+        x_btd = self.embed_tokens(tokens_bt, dtype)
+        x_btd, _ = jax.lax.scan(apply_layer, x_btd, (jnp.arange(self.arch.layers), self.layers))
         return self.norm(x_btd)

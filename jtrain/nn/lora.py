@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jtrain.errors import UserError, suggest
+from jtrain.nn.embedding import Embedding, TokenRows
 from jtrain.nn.linear import Linear, project
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -20,10 +22,14 @@ class LoraSpec:
     rank: int
     alpha: float
     targets: tuple[str, ...]
+    rank_stabilised: bool = False
+    dropout: float = 0.0
+    token_ids: tuple[int, ...] = ()
+    """Tokens whose rows train, in the embedding and in the head."""
 
     @property
     def scale(self) -> float:
-        return self.alpha / self.rank
+        return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
 
 
 def expand_targets(names: Iterable[str]) -> tuple[str, ...]:
@@ -49,9 +55,14 @@ class Lora(nnx.Module):
         self.a = nnx.Param(jax.random.uniform(key, (*layers, spec.rank, inputs), minval=-bound, maxval=bound))
         self.b = nnx.Param(jnp.zeros((*layers, outputs, spec.rank)))
         self.spec = spec
+        self.dropout_keys: Any = nnx.data(None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return project(project(x, self.a[...]) * self.spec.scale, self.b[...])
+    def __call__(self, x_btd: jax.Array) -> jax.Array:
+        scale, share = self.spec.scale, 1 - self.spec.dropout
+        if self.dropout_keys is not None:
+            kept_btd = jax.vmap(lambda key: jax.random.bernoulli(key, share, x_btd.shape[1:]))(self.dropout_keys)
+            x_btd, scale = jnp.where(kept_btd, x_btd, 0), scale / share
+        return project(project(x_btd, self.a[...]) * scale, self.b[...])
 
 
 def add_lora(model: nnx.Module, spec: LoraSpec, key: jax.Array) -> None:
@@ -59,3 +70,14 @@ def add_lora(model: nnx.Module, spec: LoraSpec, key: jax.Array) -> None:
     for index, (name, linear) in enumerate(projections):
         if name in spec.targets:
             linear.adapter = Lora(linear.weight.shape, spec, jax.random.fold_in(key, index))
+    for table in [module for _, module in nnx.iter_modules(model) if isinstance(module, Embedding) and spec.token_ids]:
+        table.adapter = TokenRows(table.weight[...], spec.token_ids)
+
+
+def turn_on_dropout(model: nnx.Module, keys_b: jax.Array) -> None:
+    """From a key for each row, so that a row's masks do not depend on its device or micro-step."""
+    adapters = [module for _, module in nnx.iter_modules(model) if isinstance(module, Lora)]
+    layers = adapters[0].a.shape[0]
+    keys = jax.vmap(lambda key: jax.random.split(key, (len(adapters), layers)), out_axes=-1)(keys_b)
+    for adapter, keys_lb in zip(adapters, keys, strict=True):
+        adapter.dropout_keys = keys_lb

@@ -10,7 +10,11 @@ from jtrain.config.schema import OptimizerSettings
 
 
 def make_optimizer(
-    settings: OptimizerSettings, schedule: optax.Schedule, grad_clip: float, decayed: Mapping[str, bool]
+    settings: OptimizerSettings,
+    schedule: optax.Schedule,
+    grad_clip: float,
+    decayed: Mapping[str, bool],
+    lora_plus_ratio: float,
 ) -> optax.GradientTransformation:
     """The links' names are part of the checkpoint format, and let links come and go between resumes."""
     if settings.name == "sgd":
@@ -22,7 +26,14 @@ def make_optimizer(
         decay = ("decay", optax.add_decayed_weights(settings.weight_decay, dict(decayed)))
         rule = [*rule, decay] if settings.name == "adamw" else [decay, *rule]
     clip = [("clip", optax.clip_by_global_norm(grad_clip))] if grad_clip else []
-    return optax.named_chain(*clip, *rule, ("rate", optax.scale_by_learning_rate(schedule)))
+    rule.append(("rate", optax.scale_by_learning_rate(schedule)))
+    if lora_plus_ratio != 1:
+        # After Adam, which would undo a scaling of the gradient.
+        groups = {name: "b" if name.endswith(".adapter.b") else "rest" for name in decayed}
+        rule.append(
+            ("lora_plus", optax.partition({"b": optax.scale(lora_plus_ratio), "rest": optax.identity()}, groups))
+        )
+    return optax.named_chain(*clip, *rule)
 
 
 def updates_applied(optimizer_state: Any) -> jax.Array:

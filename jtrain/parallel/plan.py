@@ -25,6 +25,10 @@ class ShardingPlan:
         """The shapes of weights or optimiser state, with their shardings."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype or x.dtype, sharding=self.replicated), shapes)
 
+    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Runs the same single-device code on every device."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=P(), out_specs=P(), check_vma=False)
+
     def sum_over_rows(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Runs `function(shared, batch)` as single-device code on each device's rows, and adds up the results."""
         return jax.shard_map(

@@ -36,6 +36,8 @@ class ConsoleProgress:
                 self._show_step(event)
             case "eval":
                 self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}")
+            case "sample":
+                self._print(printable(f"step {event['step']}: {event['prompt']!r} -> {event['text']!r}"))
             case "resume":
                 self._print(f"Resumed from step {event['step']}.")
             case "skip":

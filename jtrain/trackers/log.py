@@ -1,14 +1,24 @@
 """`training_log.jsonl`."""
 
+import contextlib
+import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from jtrain.events import Event
-from jtrain.files import to_json
+from jtrain.files import read_lines, to_json
 
 
 def is_logged(event: Event, interval: int) -> bool:
     """Everything but the steps between intervals."""
     return event["type"] != "step" or event["step"] % interval == 0 or event["step"] == event["total_steps"]
+
+
+def read_events(path: Path) -> Iterator[Event]:
+    """Leaves out a line that is still being written, or that a kill has torn."""
+    for line in read_lines(path) if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            yield json.loads(line)
 
 
 class TrainingLog:

@@ -36,6 +36,17 @@ class Progress:
     loss: float | None = None
     initial_val_loss: float | None = None
     val_loss: float | None = None
+    val_step: int | None = None
+
+    def facts(self) -> dict[str, Any]:
+        """What an exported model says about itself."""
+        val_loss = self.val_loss if self.val_step == self.step else None
+        return {
+            "step": self.step,
+            "tokens": self.tokens,
+            "initial_val_loss": self.initial_val_loss,
+            "val_loss": val_loss,
+        }
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Job:
     step: Callable[..., tuple[TrainState, Metrics]]
     """Takes the state, the batch, and its counts of micro-steps and targets."""
     validate: Callable[[Weights], Evaluation] | None
+    sample: Callable[[Weights], Iterator[tuple[str, str]]]
+    """The sample prompts, each with its answer."""
     feed: Feed
     total_steps: int
     utilisation: Callable[[Work, float], float | None]
@@ -66,9 +79,9 @@ class Outputs(Protocol):
 
     def has_final(self, step: int) -> bool: ...
 
-    def write_final(self, weights: Weights, step: int) -> None: ...
+    def write_final(self, weights: Weights, progress: Progress) -> None: ...
 
-    def offer_best(self, weights: Weights, step: int, val_loss: float) -> None: ...
+    def offer_best(self, weights: Weights, progress: Progress) -> None: ...
 
 
 class Trainer:
@@ -128,13 +141,16 @@ class Trainer:
             return self._evaluated[1]
         self._begin()
         evaluation = self._job.validate(self._state.weights)
-        self._evaluated, progress.val_loss = (progress.step, evaluation), _finite(evaluation.loss)
+        self._evaluated = progress.step, evaluation
+        progress.val_step, progress.val_loss = progress.step, _finite(evaluation.loss)
         if progress.step == 0:
             progress.initial_val_loss = progress.val_loss
         elif progress.val_loss is not None:
-            self._outputs.offer_best(self._state.weights, progress.step, progress.val_loss)
+            self._outputs.offer_best(self._state.weights, progress)
         fields = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity, "cumulative_tokens": progress.tokens}
         self._emit(make_event("eval", step=progress.step, **fields))
+        for prompt, text in self._job.sample(self._state.weights):
+            self._emit(make_event("sample", step=progress.step, prompt=prompt, text=text))
         return evaluation
 
     def save(self) -> None:
@@ -213,7 +229,7 @@ class Trainer:
             if self._job.validate:
                 self.evaluate()
             self.save()
-            self._outputs.write_final(self._state.weights, self._progress.step)
+            self._outputs.write_final(self._state.weights, self._progress)
             self._end("complete", "the last step is done" if is_last else "a hook stopped the run")
         elif signal:
             if self._progress.step:

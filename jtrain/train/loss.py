@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jtrain.data.rows import NO_TARGET
+from jtrain.nn.embedding import Head
 
 
 class Gradient(NamedTuple):
@@ -25,7 +26,7 @@ class Gradient(NamedTuple):
 
 
 def cross_entropy(
-    hidden_nd: Array, head_vd: Array, targets_n: Array, chunk: int, gradient: Gradient | None = None
+    hidden_nd: Array, head: Head, targets_n: Array, chunk: int, gradient: Gradient | None = None
 ) -> tuple[Array, Array | None]:
     """The summed cross-entropy, without z-loss, and the gradient of `hidden_nd` if one is asked for."""
     tokens, dtype = len(targets_n), hidden_nd.dtype
@@ -39,14 +40,13 @@ def cross_entropy(
     count = is_target.sum()
     rank_n = jnp.where(is_target, jnp.cumsum(is_target), count + jnp.cumsum(~is_target)) - 1
     order_n = jnp.zeros_like(rank_n).at[rank_n].set(jnp.arange(len(rank_n)), unique_indices=True)
-    head_vd = head_vd.astype(dtype)
 
     def add_chunk(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         total, d_sorted_nd = carry
         chosen_c = lax.dynamic_slice_in_dim(order_n, index * chunk, chunk)
         hidden_cd, targets_c = hidden_nd[chosen_c], targets_n[chosen_c]
         counts_c = targets_c != NO_TARGET
-        logits_cv = jnp.einsum("cd,vd->cv", hidden_cd, head_vd, preferred_element_type=jnp.float32)
+        logits_cv = head.logits(hidden_cd)
         log_sum_c = jax.nn.logsumexp(logits_cv, axis=1)
         right_c = jnp.take_along_axis(logits_cv, jnp.maximum(targets_c, 0)[:, None], axis=1)[:, 0]
         total += jnp.sum(log_sum_c - right_c, where=counts_c)
@@ -54,12 +54,12 @@ def cross_entropy(
             return total, None
 
         softmax_cv = jnp.exp(logits_cv - log_sum_c[:, None])
-        is_right_cv = jnp.arange(len(head_vd)) == targets_c[:, None]
+        is_right_cv = jnp.arange(logits_cv.shape[1]) == targets_c[:, None]
         d_logits_cv = softmax_cv * (1 + 2 * gradient.z_loss * log_sum_c[:, None]) - is_right_cv
         d_logits_cv = (d_logits_cv * (counts_c * gradient.scale)[:, None]).astype(dtype)
         if gradient.head is not None:
-            gradient.head[...] += jnp.einsum("cv,cd->vd", d_logits_cv, hidden_cd, preferred_element_type=jnp.float32)
-        return total, lax.dynamic_update_slice_in_dim(d_sorted_nd, d_logits_cv @ head_vd, index * chunk, 0)
+            gradient.head[...] += head.weight_gradient(d_logits_cv, hidden_cd)
+        return total, lax.dynamic_update_slice_in_dim(d_sorted_nd, head.hidden_gradient(d_logits_cv), index * chunk, 0)
 
     start = (jnp.zeros((), jnp.float32), None if gradient is None else jnp.zeros_like(hidden_nd))
     total, d_sorted_nd = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, start)

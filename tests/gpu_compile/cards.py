@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import support
 
-from jtrain.assemble.model import lora_spec
+from jtrain.assemble.lora import lora_spec
 from jtrain.assemble.program import Machine, make_program
 from jtrain.config.keys import to_settings
 from jtrain.kernels.target import Target

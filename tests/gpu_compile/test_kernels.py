@@ -1,10 +1,12 @@
 import cards
 import jax
 import pytest
+import support
 
 from jtrain.kernels.attention import pallas_triton
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.nf4.dispatch import load_nf4
 
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
@@ -41,6 +43,25 @@ def test_a_spill_would_be_noticed(monkeypatch):
 def test_the_real_step_has_the_kernels_and_no_spills(card):
     text = cards.program(card).compile(cards.NO_SPILLS).as_text()
     assert all(name in text for name in ATTENTION_KERNELS)
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("model", [support.QWEN_05B, support.QWEN_15B, support.QWEN_7B], ids=["0.5B", "1.5B", "7B"])
+def test_nf4_spills_no_registers_at_any_matrix_shape(card, model):
+    backend = load_nf4("pallas", cards.machine(card).target)
+
+    def products(codes, scales, x):
+        outs = [backend.forward(x[:tokens], codes, scales) for tokens in (1, 512)]
+        return outs, [backend.backward(out, codes, scales) for out in outs], backend.dequantise(codes, scales, x.dtype)
+
+    width, mlp = model["hidden_size"], model["intermediate_size"]
+    kv = width // model["num_attention_heads"] * model["num_key_value_heads"]
+    shapes = [
+        [jax.ShapeDtypeStruct(*array) for array in (((o, i // 2), "u1"), ((o, i // 64), "f4"), ((512, i), "bfloat16"))]
+        for o, i in ((width, width), (kv, width), (mlp, width), (width, mlp))
+    ]
+    compiled = cards.compile_function(card, lambda *all: [products(*one) for one in all], shapes, cards.NO_SPILLS)
+    assert all(f"nf4_{name}" in compiled.as_text() for name in ("forward", "backward", "dequantise"))
 
 
 def test_the_real_step_fits_a_t4_without_them():

@@ -11,14 +11,12 @@ import support
 import torch
 import transformers
 
-from jtrain.assemble.loaded import untrained_model
-from jtrain.assemble.model import first_weights
-from jtrain.config.keys import to_settings
+from jtrain.assemble.loaded import folder_model
+from jtrain.assemble.program import Machine
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.target import Target
-from jtrain.parallel.plan import ShardingPlan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -93,15 +91,13 @@ def tokenised(conversations):
 
 
 def our_logits(folder, ids):
-    stored = untrained_model(to_settings({"model": {"path": folder}}))
-    shapes = ShardingPlan(jax.devices()[:1]).placed(stored.blueprint.shapes)
-    weights = first_weights(shapes, stored.blueprint, stored.base, 0)
+    stored = folder_model(str(folder), {})
 
     @jax.jit
     def run(weights, tokens, positions):
-        attention = load_attention("xla", Target("cpu", None))
-        attend = functools.partial(attention, segments=Segments.from_positions(positions))
-        hidden = stored.blueprint.model(weights)(tokens, positions, attend, jnp.float32, "none")
-        return hidden[0] @ weights[stored.blueprint.head_name].T
+        attention, model = load_attention("xla", Target("cpu", None)), stored.blueprint.model(weights)
+        segments = Segments.from_positions(positions)
+        hidden = model(tokens, positions, lambda layer, *qkv: attention(*qkv, segments), jnp.float32, None)
+        return model.head.as_head(jnp.float32).logits(hidden[0])
 
-    return np.asarray(run(weights, np.array([ids]), np.arange(len(ids))[None]))
+    return np.asarray(run(stored.load(Machine.local()), np.array([ids]), np.arange(len(ids))[None]))

@@ -64,7 +64,7 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
     @jax.jit
     def run_both(positions: jax.Array, ends: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         before = ((shape.batch - 1, 0), (shape.length - window, 0), (0, 0), (0, 0))
-        with jax.default_matmul_precision("highest" if shape.dtype == jnp.float32 else "default"):
+        with dispatch.matmul_precision(shape.dtype):
             actual = differentiate(attention, positions, *(jnp.pad(x, before, constant_values=1) for x in ends))
         exact = (x.astype(jnp.float32) for x in ends)
         return actual, differentiate(reference.attention, positions[-1:, -window:], *exact)

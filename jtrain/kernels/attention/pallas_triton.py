@@ -19,6 +19,7 @@ from jax.experimental.pallas import triton
 
 from jtrain.kernels.attention.flash import MASKED_MAXIMUM
 from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.triton_dot import dot
 
 Carry = TypeVar("Carry")
 Ref = Any
@@ -132,11 +133,6 @@ def _query_program_specs(q: Array, k: Array, tiling: Tiling) -> tuple[pl.BlockSp
     )
 
 
-def _dot(a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
-
-
 def _walk(visit: Callable[..., Carry], carry: Carry, size: int, reach: tuple, visible: tuple) -> Carry:
     """Visits the blocks that touch the tokens `reach`, unmasked where they lie within the tokens `visible`."""
     first, last = lax.div(reach[0], size), lax.div(reach[1] + size - 1, size)
@@ -163,7 +159,7 @@ def _walk_keys(
     def visit_block(j: Array, carry: Carry, masked: bool) -> Carry:
         window = pl.ds(j * tiling.walked, tiling.walked)
         k = k_ref[window, :]
-        scores = _dot(q, k.T) * (scale * _LOG2_E)
+        scores = dot(q, k.T) * (scale * _LOG2_E)
         if masked:
             keys = (j * tiling.walked + jnp.arange(tiling.walked))[None, :]
             scores = jnp.where((starts[:, None] <= keys) & (keys <= queries[:, None]), scores, -jnp.inf)
@@ -180,7 +176,7 @@ def _forward_kernel(
         out, maximum, total = carry
         new_maximum = jnp.maximum(maximum, scores.max(1))
         weights, decay = jnp.exp2(scores - new_maximum[:, None]), jnp.exp2(maximum - new_maximum)
-        out = out * decay[:, None] + _dot(weights.astype(k.dtype), v_ref[window, :])
+        out = out * decay[:, None] + dot(weights.astype(k.dtype), v_ref[window, :])
         return out, new_maximum, total * decay + weights.sum(1)
 
     zeros = jnp.zeros(tiling.own, jnp.float32)
@@ -195,8 +191,8 @@ def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
     d_out, lse, delta = d_out_ref[...], lse_ref[...], delta_ref[...]
 
     def visit(window: Any, k: Array, scores: Array, dq: Array) -> Array:
-        d_scores = jnp.exp2(scores - lse[:, None]) * (_dot(d_out, v_ref[window, :].T) - delta[:, None])
-        return dq + _dot(d_scores.astype(k.dtype), k)
+        d_scores = jnp.exp2(scores - lse[:, None]) * (dot(d_out, v_ref[window, :].T) - delta[:, None])
+        return dq + dot(d_scores.astype(k.dtype), k)
 
     dq = _walk_keys(visit, jnp.zeros(q_ref.shape, jnp.float32), q_ref[...], k_ref, starts_ref, tiling, scale)
     dq_ref[...] = (dq * scale).astype(dq_ref.dtype)
@@ -213,13 +209,13 @@ def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
         dk, dv = carry
         window = pl.ds(i * tiling.walked, tiling.walked)
         q, d_out = q_ref[window, head, :], d_out_ref[window, head, :]
-        scores = _dot(k, q.T) * (scale * _LOG2_E)
+        scores = dot(k, q.T) * (scale * _LOG2_E)
         if masked:
             queries = (i * tiling.walked + jnp.arange(tiling.walked))[None, :]
             scores = jnp.where((keys[:, None] <= queries) & (queries < ends[:, None]), scores, -jnp.inf)
         weights = jnp.exp2(scores - lse_ref[head, window][None, :])
-        d_scores = weights * (_dot(v, d_out.T) - delta_ref[head, window][None, :])
-        return dk + _dot(d_scores.astype(q.dtype), q), dv + _dot(weights.astype(q.dtype), d_out)
+        d_scores = weights * (dot(v, d_out.T) - delta_ref[head, window][None, :])
+        return dk + dot(d_scores.astype(q.dtype), q), dv + dot(weights.astype(q.dtype), d_out)
 
     def visit_head(head: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         return _walk(functools.partial(visit, head), carry, tiling.walked, reach, visible)

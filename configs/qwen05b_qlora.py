@@ -1,0 +1,16 @@
+"""QLoRA on Qwen2.5-Coder-0.5B. Pass --config.data.train=FILE to use your own data."""
+
+from ml_collections import ConfigDict
+
+import jtrain
+
+
+def get_config() -> ConfigDict:
+    config = jtrain.default_config()
+    config.model.path = "Qwen/Qwen2.5-Coder-0.5B"
+    config.data.train = "jtrain:sample"
+    config.data.update(batch_size=4, seq_len=1024)
+    config.lora.update(rank=16, quantize_base=True, double_quantize=True)
+    config.optimizer.lr = 2e-4
+    config.training.output_dir = "runs/qwen05b_qlora"
+    return config

@@ -1,0 +1,37 @@
+"""From a prompt's text to the model's answer."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jtrain.assemble.model import ModelFiles
+from jtrain.assemble.program import Machine, compute_dtype
+from jtrain.config.schema import Settings
+from jtrain.errors import UserError
+from jtrain.models.blueprint import Blueprint, Weights
+from jtrain.models.generation import Generator, Sampling
+
+
+def prompt_ids(model: ModelFiles, prompt: str, *, chat: bool, system: str | None = None) -> list[int]:
+    try:
+        (prompt + (system or "")).encode()
+    except UnicodeEncodeError:
+        raise UserError("The prompt is not Unicode text. Check the terminal's encoding.") from None
+    ids = model.tokenizer.encode_prompt(prompt, chat=chat, system=system) or [model.tokenizer.eos_id]
+    if len(ids) >= model.arch.max_positions:
+        raise UserError(f"The prompt has {len(ids)} tokens, and the model {model.arch.max_positions} positions in all.")
+    return ids
+
+
+def make_answerer(
+    settings: Settings, model: ModelFiles, blueprint: Blueprint, machine: Machine, *, chat: bool
+) -> Callable[[Weights, list[int], Sampling], Iterator[str]]:
+    tokenizer = model.tokenizer
+    generator = Generator(blueprint, machine.plan, compute_dtype(settings, machine.target), tokenizer.size)
+    stop_ids = {tokenizer.eos_id, *np.ravel(model.generation_config.get("eos_token_id", [])).tolist()}
+    stop_ids.update(tokenizer.end_of_turn_ids() if chat else ())
+
+    def answer(weights: Weights, prompt: list[int], sampling: Sampling) -> Iterator[str]:
+        return tokenizer.decode_as_they_come(generator.continuation(weights, prompt, stop_ids, sampling))
+
+    return answer

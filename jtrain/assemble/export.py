@@ -1,0 +1,80 @@
+"""From a run to an adapter, a model, or the two merged."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jtrain import messages
+from jtrain.assemble.data import validation_rows
+from jtrain.assemble.folders import FolderWriter
+from jtrain.assemble.loaded import folder_model, trained_model
+from jtrain.errors import UserError
+from jtrain.hf.merge import merged_tensors
+from jtrain.hf.weights import file_tensors
+from jtrain.models.blueprint import count
+from jtrain.parallel.plan import ShardingPlan
+from jtrain.train.loop import Progress
+from jtrain.train.reports import Evaluation
+from jtrain.train.run_directory import RunDirectory, read_stamp
+
+_CHECK_FLOPS = 1e13  # a minute or two on two cores
+_ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "kernels.nf4": "auto"}
+
+
+class Export:
+    def __init__(self, directory: RunDirectory, overrides: Mapping[str, Any], best: bool) -> None:
+        self._run = self._model = trained_model(directory, _ON_CPU | dict(overrides))
+        assert self._run.checkpoint is not None
+        saved = self._run.checkpoint.metadata
+        self._facts = Progress(**saved["progress"]).facts()
+        if best:
+            if not directory.best.is_dir():
+                raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
+            where = {name: value for name, value in overrides.items() if name.startswith("model.")}
+            self._facts, self._model = read_stamp(directory.best), folder_model(str(directory.best), where)
+        config = saved["config"] | {"model": dataclasses.asdict(self._run.settings.model)}
+        self._writer = FolderWriter(directory.assets, config, saved["identity"]["base"], saved["precision"])
+        self._shapes = ShardingPlan(jax.devices()[:1]).placed(self._model.blueprint.trainable)
+        self.lora, self.step = self._run.blueprint.lora, self._facts["step"]
+        self.is_quantised = self._run.settings.lora.quantize_base
+
+    def write_adapter(self, destination: Path) -> None:
+        assert self.lora is not None
+        self._writer.write_adapter(destination, self._model.weights(self._shapes), self.lora, self._facts)
+
+    def write_model(self, destination: Path, dtype: np.dtype | None, dequantised: bool) -> None:
+        """`dequantised` merges a QLoRA adapter into the base that it was trained against."""
+        model, dtype = self._model, dtype or self._run.dtype
+        named: Iterator[tuple[str, np.ndarray]]
+        if self.lora and model.base:
+            double = model.settings.lora.double_quantize if self.is_quantised and dequantised else None
+            named = merged_tensors(model.blueprint, model.base, model.weights(self._shapes), double)
+        else:
+            arrays = (model.weights({name: spec}) for name, spec in self._shapes.items())
+            named = (pair for array in arrays for pair in file_tensors(array))
+        self._writer.write_model(destination, named, dtype, self._facts)
+
+    def losses_around_merge(self, merged: Path, most_rows: int | None) -> tuple[Evaluation, Evaluation] | None:
+        """On the first rows of the validation data: by default, as many as a CPU manages in a few minutes."""
+        try:
+            rows = validation_rows(self._run.settings, self._run.files)
+        except UserError as error:
+            messages.warn(f"The merge is not checked. {error}")
+            return None
+        if rows is None:
+            messages.note("The merge is not checked, because the run has no validation data. Pass --config.data.val.")
+            return None
+        size = sum(path.stat().st_size for path in merged.glob("*.safetensors"))
+        if 1.5 * size > psutil.virtual_memory().available:
+            messages.warn(f"The merge is not checked, because its {size / 2**30:.1f} GiB do not fit in memory.")
+            return None
+        affordable = int(_CHECK_FLOPS / (2 * count(self._run.blueprint.base) * rows.width))
+        if (limit := most_rows or max(affordable, 1)) < len(rows):
+            messages.note(f"Checking the merge on {limit} of the {len(rows)} validation rows; see --val-rows.")
+            rows = rows.first(limit)
+        return self._model.evaluate(rows, batch_size=1), folder_model(str(merged), {}).evaluate(rows, batch_size=1)

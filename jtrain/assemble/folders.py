@@ -1,0 +1,70 @@
+"""A trained model as a folder: `final/`, `best/`, or what `export` makes."""
+
+import contextlib
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jtrain
+from jtrain.errors import TrainingError, first_line
+from jtrain.files import read_json_object
+from jtrain.hf import tensors
+from jtrain.hf.adapter import write_adapter
+from jtrain.hf.export import write_model_config
+from jtrain.hf.model_card import write_model_card
+from jtrain.hf.rounding import rounded
+from jtrain.models.blueprint import Weights
+from jtrain.nn.lora import LoraSpec
+from jtrain.train.run_directory import stamped_folder
+
+_LABELS = {
+    "step": "Steps",
+    "tokens": "Tokens",
+    "initial_val_loss": "Validation loss before",
+    "val_loss": "Validation loss",
+}
+
+
+@dataclass(frozen=True)
+class FolderWriter:
+    assets: Path
+    config: Mapping[str, Any]
+    """The run's, resolved."""
+    base_fingerprint: str | None
+    precision: str
+    """Of the run's arithmetic."""
+
+    def write_model(
+        self, destination: Path, named: Iterable[tuple[str, np.ndarray]], dtype: np.dtype, facts: Mapping[str, Any]
+    ) -> None:
+        # A full run in bf16 computed with the nearest values, so those are the model that was validated.
+        # A dequantised base lies between bf16's values anyway.
+        lora = self.config["lora"]
+        stochastic = not lora["quantize_base"] if lora["rank"] else self.precision != "bfloat16"
+        with self._folder(destination, facts, is_adapter=False) as folder:
+            write_model_config(folder, read_json_object(folder / "config.json"), dtype)
+            tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))
+
+    def write_adapter(self, destination: Path, weights: Weights, spec: LoraSpec, facts: Mapping[str, Any]) -> None:
+        model, lora = self.config["model"], self.config["lora"]
+        base = {"base": self.base_fingerprint} | {key: lora[key] for key in ("quantize_base", "double_quantize")}
+        with self._folder(destination, {**facts, **base}, is_adapter=True) as folder:
+            (folder / "config.json").unlink()  # transformers would take the folder for a whole model
+            write_adapter(folder, weights, spec, model["path"], model["revision"])
+
+    @contextlib.contextmanager
+    def _folder(self, destination: Path, facts: Mapping[str, Any], is_adapter: bool) -> Iterator[Path]:
+        shown = {label: facts.get(name) for name, label in _LABELS.items()} | {"jtrain": jtrain.__version__}
+        try:
+            with stamped_folder(destination, **facts) as folder:
+                shutil.copytree(self.assets, folder, dirs_exist_ok=True)
+                write_model_card(folder, self.config, shown, is_adapter)
+                yield folder
+        except OSError as error:
+            raise TrainingError(
+                f"Writing {destination} failed: {first_line(error)}\nCheck the free space, then run the same command."
+            ) from error

@@ -1,0 +1,116 @@
+"""PEFT's LoRA adapters, in and out."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jtrain.errors import UserError
+from jtrain.files import read_json_object, write_json
+from jtrain.hf import tensors
+from jtrain.hf.weights import file_shapes, file_tensors
+from jtrain.models.blueprint import Weights
+from jtrain.nn.lora import LoraSpec, expand_targets
+
+CONFIG_FILE = "adapter_config.json"
+
+_SUFFIXES = {
+    ".adapter.a": ".lora_A.weight",
+    ".adapter.b": ".lora_B.weight",
+    ".adapter.rows": ".token_adapter.trainable_tokens_delta",  # whole rows, despite the name
+}
+# Each changes what the adapter computes.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *("layers_to_transform", "layer_replication", "target_parameters", "alora_invocation_tokens", "arrow_config"),
+)
+_CHANGES_ITS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def _peft_name(file_name: str) -> str:
+    ours = next(suffix for suffix in _SUFFIXES if file_name.endswith(suffix))
+    return f"base_model.model.{file_name.removesuffix(ours)}{_SUFFIXES[ours]}"
+
+
+def write_adapter(folder: Path, weights: Weights, spec: LoraSpec, base: str, revision: str | None) -> None:
+    named = {_peft_name(name): tensor for name, tensor in file_tensors(weights)}
+    tensors.write_file(folder / "adapter_model.safetensors", named)
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": spec.rank,
+        "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
+        "lora_dropout": spec.dropout,
+        "use_rslora": spec.rank_stabilised,
+        "target_modules": spec.targets,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if tables := [name.partition(".")[0] for name in weights if name.endswith(".adapter.rows")]:
+        config["trainable_token_indices"] = dict.fromkeys(tables, spec.token_ids)
+    write_json(folder / CONFIG_FILE, config)
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / CONFIG_FILE).is_file():
+            raise UserError(f"There is no {folder / CONFIG_FILE}. Give the folder of a PEFT adapter.")
+        config = read_json_object(folder / CONFIG_FILE)
+        if unsupported := _unsupported_feature(config):
+            raise UserError(
+                f"{folder} is not plain LoRA: it has {unsupported}={config.get(unsupported)!r}. "
+                "Merge it with PEFT, and give the result as the model."
+            )
+        self.files = tensors.TensorFiles(folder, "adapter_model")
+        self.base: str | None = config.get("base_model_name_or_path")
+        self.revision: str | None = config.get("revision")
+        # From the tensors, because the config may name them with a pattern.
+        targets = {match[1] for name in self.files.entries if (match := re.search(r"\.(\w+_proj)\.lora_A\.", name))}
+        try:
+            rank, alpha, token_ids = int(config["r"]), float(config["lora_alpha"]), _token_ids(config)
+            self.spec = LoraSpec(rank, alpha, expand_targets(targets), bool(config.get("use_rslora")), 0.0, token_ids)
+        except (KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{folder} needs r and lora_alpha in its {CONFIG_FILE}, the same trainable tokens in each table, and "
+                "LoRA weights for a layer's projections. Merge it with PEFT, and give the result as the model."
+            ) from None
+
+    def check(self, shapes: Weights) -> None:
+        """Refuses an adapter whose tensors are not exactly these."""
+        wanted = {_peft_name(name): shape for name, shape in file_shapes(shapes).items()}
+        found = {name: entry.shape for name, entry in self.files.entries.items()}
+        # Rows may train in one table and not in the other.
+        wanted = {
+            name: s for name, s in wanted.items() if name in found or not name.endswith(_SUFFIXES[".adapter.rows"])
+        }
+        if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+            name = differing[0]
+            raise UserError(
+                f"The adapter in {self.folder} does not fit this model: its {name} is {found.get(name, 'missing')}, "
+                f"where the model needs {wanted.get(name, 'none')}. It names {self.base} as its base: check model.path."
+            )
+
+    def has(self, file_name: str) -> bool:
+        return _peft_name(file_name) in self.files.entries
+
+    def read(self, file_name: str) -> np.ndarray:
+        return self.files.read(_peft_name(file_name))
+
+
+def _unsupported_feature(config: dict[str, Any]) -> str | None:
+    found = {name: config.get(name) for name in _UNSUPPORTED} | {
+        "peft_type": config.get("peft_type") != "LORA",
+        "bias": config.get("bias", "none") != "none",
+        "init_lora_weights": str(config.get("init_lora_weights")).startswith(_CHANGES_ITS_BASE),
+    }
+    return next((name for name, present in found.items() if present), None)
+
+
+def _token_ids(config: dict[str, Any]) -> tuple[int, ...]:
+    indices = config.get("trainable_token_indices") or []
+    (ids,) = {tuple(map(int, ids)) for ids in (indices.values() if isinstance(indices, dict) else [indices])}
+    return ids

@@ -1,0 +1,95 @@
+"""The storage format, which is also bitsandbytes'."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+BLOCK = 64
+"""Consecutive values of a row that share a scale."""
+GROUP = 256
+"""Scales that share a scale of their own, under double quantisation."""
+
+# fmt: off
+LEVELS = np.array([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+], np.float32)
+# fmt: on
+
+# The 8-bit levels of Dettmers' dynamic quantisation: seven decades, each with twice the levels of the one below.
+_MAGNITUDES = np.concatenate([10.0 ** (k - 6) * (0.1 + 0.9 * (np.arange(2**k) + 0.5) / 2**k) for k in range(7)])
+SCALE_LEVELS = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES, [1]]).astype(np.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Nf4:
+    """An `[out, in]` matrix. Stacked layers add a leading axis to each array."""
+
+    codes: Any
+    """`[out, in / 2]`: two indices into `LEVELS` in each byte, the first in the high half."""
+    scales: Any
+    """`[out, in / BLOCK]`: each block's largest magnitude; under double quantisation, an index into `SCALE_LEVELS`."""
+    group_scales: Any = None
+    mean_scale: Any = None
+    backend: Any = dataclasses.field(default=None, metadata={"static": True})
+    """What multiplies by it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+    @property
+    def is_double(self) -> bool:
+        return self.group_scales is not None
+
+    def block_scales(self) -> jax.Array:
+        if not self.is_double:
+            return self.scales
+        spread = jnp.repeat(self.group_scales, GROUP)[: self.scales.size].reshape(self.scales.shape)
+        return jnp.asarray(SCALE_LEVELS)[self.scales] * spread + self.mean_scale
+
+
+def _normalise(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each value as a share of the largest magnitude on the last axis, and those magnitudes."""
+    largest = jnp.abs(blocks).max(-1)
+    return blocks * jnp.where(largest > 0, 1 / largest, 0)[..., None], largest
+
+
+def _boundaries(levels: np.ndarray) -> np.ndarray:
+    return (levels[1:] + levels[:-1]) / 2
+
+
+@functools.partial(jax.jit, static_argnames="double")
+def quantise(weight_oi: Any, double: bool) -> Nf4:
+    shares, scales = _normalise(weight_oi.astype(jnp.float32).reshape(len(weight_oi), -1, BLOCK))
+    # A sum of comparisons fuses into one pass; a search would make index arrays as large as the matrix.
+    codes = functools.reduce(jnp.add, [(shares > edge).astype(jnp.uint8) for edge in _boundaries(LEVELS)])
+    pairs = codes.reshape(len(weight_oi), -1, 2)
+    single = Nf4(pairs[..., 0] << 4 | pairs[..., 1], scales)
+    return quantise_scales(single) if double else single
+
+
+@jax.jit
+def quantise_scales(weight: Nf4) -> Nf4:
+    count, mean = weight.scales.size, weight.scales.mean()
+    shares, group_scales = _normalise(jnp.pad(weight.scales.ravel() - mean, (0, -count % GROUP)).reshape(-1, GROUP))
+    indices = jnp.searchsorted(_boundaries(SCALE_LEVELS), shares.ravel()[:count]).astype(jnp.uint8)
+    return Nf4(weight.codes, indices.reshape(weight.scales.shape), group_scales, mean)
+
+
+def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    """The fp32 matrix, from `codes` and `block_scales()`."""
+    levels = jnp.asarray(LEVELS)[jnp.stack([codes >> 4, codes & 15], -1)]
+    return (levels.reshape(*scales.shape, BLOCK) * scales[..., None]).reshape(len(codes), -1)
+
+
+@jax.jit
+def dequantise(weight: Nf4) -> jax.Array:
+    return decode(weight.codes, weight.block_scales())

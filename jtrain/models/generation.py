@@ -1,0 +1,84 @@
+"""Sampling a token at a time, with a cache of keys and values."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jtrain.kernels.dispatch import matmul_precision
+from jtrain.models.blueprint import Blueprint, Weights
+from jtrain.parallel.plan import ShardingPlan
+
+_PROMPT_CHUNK = 64
+_CAPACITY_MULTIPLE = 256  # so that prompts of similar length share compiled code
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+
+    def choose(self, logits_v: np.ndarray, random: np.random.Generator) -> int:
+        if self.temperature == 0:
+            return int(logits_v.argmax())
+        weights = np.exp((logits_v.astype(np.float64) - logits_v.max()) / self.temperature)
+        order = np.argsort(-weights)
+        running = np.cumsum(weights[order])
+        kept = running[np.searchsorted(running, self.top_p * running[-1])]  # up to the token that crosses top_p
+        return int(order[np.searchsorted(running, random.random() * kept)])
+
+
+class Generator:
+    def __init__(self, blueprint: Blueprint, plan: ShardingPlan, dtype: jnp.dtype, known_tokens: int) -> None:
+        """Ids from `known_tokens` on are never chosen: a table may have more rows than the tokenizer has tokens."""
+        self._blueprint, self._plan, self._dtype, self._known_tokens = blueprint, plan, dtype, known_tokens
+        self._advance = jax.jit(plan.on_each_device(self._read), donate_argnums=1)
+
+    def continuation(
+        self, weights: Weights, prompt: Sequence[int], stop_ids: Collection[int], sampling: Sampling
+    ) -> Iterator[int]:
+        """The tokens after `prompt`, up to but without a stop token."""
+        arch, random = self._blueprint.arch, np.random.default_rng(sampling.seed)
+        new_tokens = min(sampling.max_new_tokens, arch.max_positions - len(prompt))
+        capacity = -(-(len(prompt) + new_tokens) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
+        shape = (2, arch.layers, capacity, arch.kv_heads, arch.head_dim)
+        cache = jnp.zeros(shape, self._dtype, device=self._plan.replicated)
+        for start in range(0, len(prompt), _PROMPT_CHUNK):
+            chunk = np.array(prompt[start : start + _PROMPT_CHUNK], np.int32)
+            # What the padding writes to the cache is overwritten before anything can see it.
+            padded = np.pad(chunk, (0, _PROMPT_CHUNK - len(chunk)))
+            cache, logits = self._advance(weights, cache, padded, start, len(chunk) - 1)
+        for position in range(len(prompt), len(prompt) + new_tokens):
+            token = sampling.choose(np.asarray(logits)[: self._known_tokens], random)
+            if token in stop_ids:
+                return
+            yield token
+            cache, logits = self._advance(weights, cache, np.array([token], np.int32), position, 0)
+
+    def _read(self, weights: Weights, cache: Array, tokens_t: Array, start: Array, last: Array) -> tuple[Array, Array]:
+        """Adds `tokens_t` to the cache from position `start`, and scores what follows the one at index `last`."""
+        model, cache_ref = self._blueprint.model(weights), jax.new_ref(cache)
+        positions_t = start + jnp.arange(len(tokens_t))
+        with matmul_precision(self._dtype):
+            attend = _cached_attention(cache_ref, positions_t)
+            hidden_btd = model(tokens_t[None], positions_t[None], attend, self._dtype, remat=None)
+            logits_cv = model.head.as_head(self._dtype).logits(lax.dynamic_slice_in_dim(hidden_btd[0], last, 1))
+        return jax.freeze(cache_ref), logits_cv[0]
+
+
+def _cached_attention(cache_ref: jax.Ref, positions_t: Array) -> Callable[..., Array]:
+    def attend(layer: Array, q_bthd: Array, k_btgd: Array, v_btgd: Array) -> Array:
+        _, length, _, head_dim = q_bthd.shape
+        window = jax.ds(positions_t[0], length)
+        cache_ref[0, layer, window], cache_ref[1, layer, window] = k_btgd[0], v_btgd[0]
+        q_tgrd = q_bthd.reshape(length, k_btgd.shape[2], -1, head_dim)
+        scores = jnp.einsum("tgrd,kgd->grtk", q_tgrd, cache_ref[0, layer], preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(scores * head_dim**-0.5, where=jnp.arange(scores.shape[-1]) <= positions_t[:, None])
+        return jnp.einsum("grtk,kgd->tgrd", weights.astype(q_bthd.dtype), cache_ref[1, layer]).reshape(q_bthd.shape)
+
+    return attend

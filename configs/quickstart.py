@@ -13,6 +13,6 @@ def get_config() -> ConfigDict:
     config.data.seq_len = 512
     config.lora.rank = 16
     config.optimizer.lr = 1e-3
-    config.tracking.sample_prompts = ["How do I reverse a string?"]
+    config.tracking.sample_prompts = ["How do I make a string upper case?"]
     config.training.output_dir = "runs/quickstart"
     return config

@@ -16,7 +16,7 @@ from jtrain.assemble.loaded import folder_model, trained_model
 from jtrain.errors import UserError
 from jtrain.hf.merge import merged_tensors
 from jtrain.hf.weights import file_tensors
-from jtrain.models.blueprint import count
+from jtrain.models.blueprint import count, size_in_bytes
 from jtrain.parallel.plan import ShardingPlan
 from jtrain.train.loop import Progress
 from jtrain.train.reports import Evaluation
@@ -69,9 +69,9 @@ class Export:
         if rows is None:
             messages.note("The merge is not checked, because the run has no validation data. Pass --config.data.val.")
             return None
-        size = sum(path.stat().st_size for path in merged.glob("*.safetensors"))
-        if 1.5 * size > psutil.virtual_memory().available:
-            messages.warn(f"The merge is not checked, because its {size / 2**30:.1f} GiB do not fit in memory.")
+        size = size_in_bytes(self._run.blueprint.base)
+        if 1.25 * size > psutil.virtual_memory().available:
+            messages.warn(f"The merge is not checked, because its {size / 2**30:.1f} GiB in fp32 do not fit in memory.")
             return None
         affordable = int(_CHECK_FLOPS / (2 * count(self._run.blueprint.base) * rows.width))
         if (limit := most_rows or max(affordable, 1)) < len(rows):

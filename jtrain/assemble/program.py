@@ -92,8 +92,9 @@ def held_shapes(
 ) -> tuple[Weights, dict[str, str]]:
     """How weights that do not train are held, and the kernels that this needs."""
     dtype, plan = compute_dtype(settings, machine.target), machine.plan
-    # Matrices need no more bits than their file has, nor than the arithmetic uses.
-    matrix_dtype = stored_dtype if dtype == jnp.float32 else dtype
+    # A matrix needs no more bits than its file has. But a CPU would widen it anew in every call, which is slow.
+    saves_memory = machine.target.is_gpu or settings.lora.quantize_base
+    matrix_dtype = stored_dtype if dtype == jnp.float32 and saves_memory else dtype
     held = {name: plan.placed(shape, matrix_dtype if decays(name) else jnp.float32) for name, shape in shapes.items()}
     if not settings.lora.quantize_base:
         return held, {}

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,9 +54,9 @@ def load_corpus(path: Path, columns: Columns, tokenizer: Tokenizer, vocab_size: 
         except OSError as error:
             raise UserError(f"Cannot write {folder}: {error.strerror}. Free space, or set JTRAIN_CACHE_DIR.") from None
     summary = read_json_object(folder / "summary.json")
-    arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
+    arrays: dict[str, Any] = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
     del summary["sizes"]
-    return Corpus(**summary | arrays)
+    return Corpus(**arrays, **summary)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

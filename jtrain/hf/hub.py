@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 
 from jtrain.errors import UserError, first_line
 
@@ -21,6 +23,11 @@ _SMALL_FILES = [
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
+class _NoProgress(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """Weights are fetched last, so that a mistake in the data shows before a long download."""
@@ -31,7 +38,9 @@ class ModelSource:
     """Of a Hub model; None for a folder."""
 
     def fetch_weights(self) -> Path:
-        return self.folder if self.commit is None else _download(self.name, self.commit, _WEIGHT_FILES)
+        if self.commit is None or (self.folder / "model.safetensors").exists():
+            return self.folder
+        return _download(self.name, self.commit, _WEIGHT_FILES)
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
@@ -44,13 +53,13 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         raise UserError(f"model.path: {folder} is a file. Give the folder that holds it and its config.json.")
     if not _HUB_ID.fullmatch(name):
         raise UserError(f"model.path: there is no folder {name}, and it is not a Hub id such as Qwen/Qwen2.5-0.5B.")
-    folder = _download(name, revision, _SMALL_FILES)
+    folder = _download(name, revision, _SMALL_FILES, tqdm_class=_NoProgress)
     return ModelSource(name, folder, folder.name)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
     try:
-        return Path(str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)))
+        return Path(str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **options)))
     except hub_errors.GatedRepoError:
         remedy = "It is gated: accept its terms on the Hub, then run `hf auth login`."
     except hub_errors.RevisionNotFoundError:

@@ -84,8 +84,9 @@ def test_qlora_on_smollm2_tracks_peft(make_config, tmp_path):
 
     assert main(["export", str(result.output_dir), str(tmp_path / "merged"), "--merge", "--dtype=float32"]) == 0
     adapted = peft.PeftModel.from_pretrained(dequantised(peer.load(smol), True), result.output_dir / "final")
-    for model in (adapted, peer.load(tmp_path / "merged")):
-        assert peer.loss(model, records[10:]).item() == pytest.approx(result.val_loss, abs=1e-4)
+    # On a CPU, bitsandbytes does not always take the nearest level for an 8-bit scale, so its base differs a little.
+    for model, tolerance in ((adapted, 1e-3), (peer.load(tmp_path / "merged"), 1e-5)):
+        assert peer.loss(model, records[10:]).item() == pytest.approx(result.val_loss, abs=tolerance)
 
 
 @pytest.mark.parametrize("tied", [True, False])

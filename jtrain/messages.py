@@ -1,9 +1,11 @@
-"""Remarks to the user. They go to standard error, so that standard output can be parsed."""
+"""Remarks to the user. Notes, warnings and errors go to standard error, so that standard output can be parsed."""
 
 import re
 import sys
+from collections.abc import Mapping
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_muted = False
 
 
 def printable(text: str) -> str:
@@ -11,8 +13,25 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def mute(muted: bool) -> None:
+    """For all processes of a run but one. Errors are still shown."""
+    global _muted
+    _muted = muted
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def print_table(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts))
+    if not _muted:
+        print("".join(f"{name:<{width}}  {printable(text)}\n" for name, text in facts.items()), flush=True)
+
+
 def _say(label: str, text: str) -> None:
-    print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
+    if not _muted or label == "error":
+        print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def note(text: str) -> None:

@@ -8,7 +8,7 @@ import jax
 import psutil
 
 from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.program import Machine
+from jtrain.assemble.machine import Machine
 from jtrain.models.blueprint import size_in_bytes
 
 

@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -6,7 +7,8 @@ import jax
 import pytest
 import support
 
-from jtrain.assemble.program import Machine
+import jtrain
+from jtrain.assemble.machine import Machine
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -32,7 +34,9 @@ def _one_device_unless_asked():
 
 @pytest.fixture
 def use_devices(monkeypatch):
-    return lambda count: monkeypatch.setattr(Machine, "local", lambda: Machine.of(jax.devices()[:count]))
+    return lambda count, hosts=1: monkeypatch.setattr(
+        Machine, "local", lambda: Machine.of(jax.devices()[:count], hosts)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +48,23 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return support.write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", support.ragged_records(10))
+
+
+@pytest.fixture(scope="session")
+def one_device_run(base, tmp_path_factory):
+    """Five uneven rows in micro-steps of 3 and 2, which no mesh divides, with a gradient that is clipped."""
+    folder = tmp_path_factory.mktemp("one_device")
+    train, val = (support.write_jsonl(folder / f"{n}.jsonl", support.ragged_records(n, seed=n)) for n in (5, 3))
+    shape = {"data__batch_size": 3, "training__gradient_accumulation": 2, "training__epochs": 3}
+
+    @functools.cache
+    def run(method):
+        # A larger epsilon keeps Adam from blowing up the rounding error in gradients that are really zero.
+        changes = shape | support.METHODS[method] | {"data__val": val, "optimizer__eps": 1e-5}
+        jtrain.fit(config := support.make_config(base, train, folder / method, **changes))
+        return config
+
+    return run
 
 
 @pytest.fixture

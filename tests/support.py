@@ -1,5 +1,6 @@
 """Tiny models, data and runs."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jtrain
+from jtrain.config.keys import KEYS, flatten
 from jtrain.config.loading import override
 from jtrain.data.tokenizer import byte_tokenizer
 
@@ -47,6 +49,16 @@ QWEN_7B = QWEN_15B | {
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
     "tie_word_embeddings": False,
+}
+
+METHODS = {
+    "full": {"optimizer__weight_decay": 0.1, "tracking__sample_prompts": "hi", "tracking__sample_tokens": 4},
+    "qlora": {
+        "lora__rank": 4,
+        "lora__quantize_base": True,
+        "lora__double_quantize": True,
+        "data__add_tokens": "<|im_end|>",
+    },
 }
 
 
@@ -139,9 +151,14 @@ def make_config(model, data, output_dir, **changes):
     return config
 
 
-def flags(config):
-    from jtrain.config.keys import KEYS, flatten
+def variant(config, output_dir, **changes):
+    config = copy.deepcopy(config)
+    override(config, {name.replace("__", "."): value for name, value in changes.items()})
+    config.training.output_dir = str(output_dir)
+    return config
 
+
+def flags(config):
     return [f"--config.{name}={value}" for name, value in flatten(config.to_dict()) if value != KEYS[name].default]
 
 

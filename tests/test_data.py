@@ -158,17 +158,16 @@ def test_a_damaged_cache_is_rebuilt(read, tmp_path, monkeypatch):
 
 def test_packed_records_do_not_predict_each_other(read):
     rows = Rows(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order, "")
-    batch, work = rows.gather(np.array([0]), np.array([0]))
+    batch = rows.gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
-    assert work.targets == 6
+    assert rows.work([0]) == (8, 6 + 15)
 
 
 def test_padding_is_masked_by_position_when_it_is_also_eos(read):
     assert BYTES.pad_id == BYTES.eos_id
-    batch, work = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]), np.array([0]))
+    batch = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[6, BYTES.eos_id] + [NO_TARGET] * 6]
-    assert (work.tokens, work.targets) == (3, 2)
 
 
 def test_a_conversation_that_does_not_fit_is_dropped_and_counted(read):
@@ -186,7 +185,11 @@ def test_each_target_is_trained_once_an_epoch(seed, tmp_path):
     documents = np.split(np.arange(400), np.sort(random.choice(np.arange(2, 399, 2), 15, replace=False)))
     path = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": ids.tolist()} for ids in documents])
     rows = Rows(load_corpus(path, Columns(), BYTES, 400), width, (None, pack_in_order, pack_tightly)[seed % 3], "")
-    feed, cursor, orders = Feed(rows, batch_size, accumulation, seed=seed, row_multiple=devices), 0, {1: [], 2: []}
+    feed, cursor, orders = (
+        Feed(rows, batch_size, accumulation, seed=seed, devices=devices, own=range(devices)),
+        0,
+        {1: [], 2: []},
+    )
     for _ in range(feed.steps_until(2)):
         step = feed.at(cursor)
         is_target = step.batch.targets != NO_TARGET

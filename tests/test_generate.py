@@ -6,7 +6,7 @@ import support
 from support import chat, flags, write_jsonl
 
 from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.program import Machine
+from jtrain.assemble.machine import Machine
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.main import main
 from jtrain.models.generation import Generator, Sampling

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles
-from jtrain.assemble.program import Machine, compute_dtype
+from jtrain.assemble.program import compute_dtype
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
-from jtrain.models.blueprint import Blueprint, Weights
+from jtrain.models.blueprint import Blueprint
 from jtrain.models.generation import Generator, Sampling
+from jtrain.nn.names import Weights
 
 
 def prompt_ids(model: ModelFiles, prompt: str, *, chat: bool, system: str | None = None) -> list[int]:

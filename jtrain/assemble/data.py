@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jtrain import messages
 from jtrain.assemble.model import ModelFiles
+from jtrain.assemble.program import require_positions
 from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.corpus import load_corpus
 from jtrain.data.examples import Columns
@@ -32,11 +33,7 @@ def validation_rows(settings: Settings, model: ModelFiles) -> Rows | None:
 
 def _rows(split: str, name: str, settings: Settings, model: ModelFiles, pack: Packer | None) -> Rows:
     data = settings.data
-    if data.seq_len > model.arch.max_positions:
-        raise UserError(
-            f"data.seq_len ({data.seq_len}) is more than the model's {model.arch.max_positions} positions. "
-            "Lower it, or raise model.architecture.max_position_embeddings."
-        )
+    require_positions(settings, model.arch)
     path = _SAMPLE_FOLDER / f"{split}.jsonl" if name == SAMPLE_DATA else Path(name).expanduser()
     if not path.is_file():
         problem = "is not a plain file" if path.exists() else "does not exist"

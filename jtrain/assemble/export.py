@@ -45,7 +45,7 @@ class Export:
 
     def write_adapter(self, destination: Path) -> None:
         assert self.lora is not None
-        self._writer.write_adapter(destination, self._model.weights(self._shapes), self.lora, self._facts)
+        self._writer.write_adapter(destination, file_tensors(self._model.weights(self._shapes)), self.lora, self._facts)
 
     def write_model(self, destination: Path, dtype: np.dtype | None, dequantised: bool) -> None:
         """`dequantised` merges a QLoRA adapter into the base that it was trained against."""

@@ -17,7 +17,6 @@ from jtrain.hf.adapter import write_adapter
 from jtrain.hf.export import write_model_config
 from jtrain.hf.model_card import write_model_card
 from jtrain.hf.rounding import rounded
-from jtrain.models.blueprint import Weights
 from jtrain.nn.lora import LoraSpec
 from jtrain.train.run_directory import stamped_folder
 
@@ -49,12 +48,14 @@ class FolderWriter:
             write_model_config(folder, read_json_object(folder / "config.json"), dtype)
             tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))
 
-    def write_adapter(self, destination: Path, weights: Weights, spec: LoraSpec, facts: Mapping[str, Any]) -> None:
+    def write_adapter(
+        self, destination: Path, named: Iterable[tuple[str, np.ndarray]], spec: LoraSpec, facts: Mapping[str, Any]
+    ) -> None:
         model, lora = self.config["model"], self.config["lora"]
         base = {"base": self.base_fingerprint} | {key: lora[key] for key in ("quantize_base", "double_quantize")}
         with self._folder(destination, {**facts, **base}, is_adapter=True) as folder:
             (folder / "config.json").unlink()  # transformers would take the folder for a whole model
-            write_adapter(folder, weights, spec, model["path"], model["revision"])
+            write_adapter(folder, dict(named), spec, model["path"], model["revision"])
 
     @contextlib.contextmanager
     def _folder(self, destination: Path, facts: Mapping[str, Any], is_adapter: bool) -> Iterator[Path]:

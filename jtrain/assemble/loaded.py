@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from jtrain.assemble.lora import given_token_ids, lora_spec, settle_lora
+from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles, read_model
-from jtrain.assemble.program import Machine, held_shapes, make_task
+from jtrain.assemble.program import held_shapes, make_task
 from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.keys import flatten, to_settings
 from jtrain.config.loading import default_config, override
@@ -21,7 +22,8 @@ from jtrain.errors import UserError
 from jtrain.hf.adapter import CONFIG_FILE, Adapter
 from jtrain.hf.hub import find_model
 from jtrain.hf.pretrained import Pretrained
-from jtrain.models.blueprint import Blueprint, Weights, is_adapter
+from jtrain.models.blueprint import Blueprint
+from jtrain.nn.names import Weights, is_adapter
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, read_stamp
@@ -69,7 +71,7 @@ class StoredModel:
         return self.weights(shapes | machine.plan.placed(adapters))
 
     def evaluate(self, rows: Rows, batch_size: int) -> Evaluation:
-        machine = Machine.local()
+        machine = Machine.local().sharded(self.settings.sharding)
         weights = self.load(machine)
         task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), "full")
         return make_validator(task, machine.plan, weights, rows, batch_size)({})

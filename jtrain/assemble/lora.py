@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jtrain import messages
-from jtrain.assemble.model import ModelFiles
+from jtrain.assemble.model import ModelFiles, ModelOutline
 from jtrain.config.schema import LoraSettings, Settings
 from jtrain.data.rows import Rows
 from jtrain.errors import UserError
@@ -21,7 +21,7 @@ from jtrain.nn.untrained_rows import untrained_rows
 from jtrain.train.run_directory import read_stamp
 
 
-def settle_lora(settings: Settings, model: ModelFiles) -> Settings:
+def settle_lora(settings: Settings, model: ModelOutline) -> Settings:
     """Fills in the keys that an adapter, or a base that is stored quantised, decides."""
     lora = settings.lora
     expand_targets(lora.target_modules)
@@ -31,12 +31,12 @@ def settle_lora(settings: Settings, model: ModelFiles) -> Settings:
         lora = dataclasses.replace(
             lora, quantize_base=True, double_quantize=lora.double_quantize or model.stored_double
         )
-    if lora.quantize_base:
-        _require_quantisable(model.arch)
+    if lora.quantize_base and (obstacle := nf4_obstacle(model.arch)):
+        raise UserError(f"{obstacle} Unset lora.quantize_base.")
     return dataclasses.replace(settings, lora=lora)
 
 
-def _require_quantisable(arch: Architecture) -> None:
+def nf4_obstacle(arch: Architecture) -> str | None:
     for name, width, multiple in (
         ("hidden_size", arch.width, BLOCK),
         ("intermediate_size", arch.mlp_width, BLOCK),
@@ -44,7 +44,8 @@ def _require_quantisable(arch: Architecture) -> None:
         ("the width of all key heads", arch.kv_heads * arch.head_dim, 16),  # the smallest tile of a GPU's matmul
     ):
         if width % multiple:
-            raise UserError(f"NF4 needs {name} to be a multiple of {multiple}, not {width}. Unset lora.quantize_base.")
+            return f"NF4 needs {name} to be a multiple of {multiple}, not {width}."
+    return None
 
 
 def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
@@ -62,7 +63,7 @@ def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
     return dataclasses.replace(lora, **theirs)  # type: ignore[arg-type]
 
 
-def require_trainable(settings: Settings, model: ModelFiles) -> None:
+def require_trainable(settings: Settings, model: ModelOutline) -> None:
     lora = settings.lora
     if lora.quantize_base and not lora.rank:
         cause = "lora.quantize_base is on" if model.stored_double is None else f"{settings.model.path} is quantised"

@@ -26,53 +26,67 @@ _NEW_QWEN2 = {
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    """Everything about a model but its weights."""
+class ModelOutline:
+    """What `config.json` and an adapter's config say."""
 
     source: ModelSource | None
     config: dict[str, Any]
-    generation_config: dict[str, Any]
     arch: Architecture
-    tokenizer: Tokenizer
     adapter: Adapter | None
     stored_double: bool | None
     """Whether the stored weights are double quantised; None if they are dense."""
 
 
-def read_model(settings: Settings) -> ModelFiles:
+@dataclass(frozen=True)
+class ModelFiles(ModelOutline):
+    """Everything about a model but its weights."""
+
+    generation_config: dict[str, Any]
+    tokenizer: Tokenizer
+
+
+def read_outline(settings: Settings) -> ModelOutline:
+    """Reads no tokenizer, unless a new model takes its vocabulary from it."""
     model = settings.model
     adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
     source = find_model(model.path, model.revision) if model.path else None
     config_file = Path(model.config).expanduser() if model.config else source.folder / "config.json" if source else None
     if config_file and not config_file.is_file():
         raise UserError(f"There is no {config_file}. Point model.path at a model folder, or set model.config.")
-    config = read_json_object(config_file) if config_file else None
+    if config_file:
+        config = read_json_object(config_file)
+    else:  # left unset, transformers would take 32 key heads
+        config = _NEW_QWEN2 | {"num_key_value_heads": model.architecture.num_attention_heads}
+        if model.architecture.vocab_size is None:
+            config["vocab_size"] = _read_tokenizer(settings, source, adapter).size
     overrides = {name: value for name, value in dataclasses.asdict(model.architecture).items() if value is not None}
-    origin = str(config_file or "model.architecture")
-    if config is not None:  # before the tokenizer, so that an unsupported model is reported as that
-        parse_architecture(with_overrides(config, overrides), origin)
-    stored_double = is_double_quantised(config, origin) if config and model.init == "pretrained" else None
+    config, origin = with_overrides(config, overrides), str(config_file or "model.architecture")
+    arch = parse_architecture(config, origin)
+    stored_double = is_double_quantised(config, origin) if model.init == "pretrained" else None
+    return ModelOutline(source, config, arch, adapter, stored_double)
+
+
+def read_model(settings: Settings) -> ModelFiles:
+    outline = read_outline(settings)
+    source, adapter, rows = outline.source, outline.adapter, outline.arch.vocab_size
     tokenizer = _read_tokenizer(settings, source, adapter)
     if settings.data.add_tokens:
         tokenizer = tokenizer.with_tokens(settings.data.add_tokens)
-    if config is None:
-        config = _NEW_QWEN2 | {"vocab_size": tokenizer.size, "eos_token_id": tokenizer.eos_id}
-        config["num_key_value_heads"] = model.architecture.num_attention_heads  # transformers would take 32
-    config = with_overrides(config, overrides)
     own_rows = {*tokenizer.new_tokens, *(adapter.spec.token_ids if adapter else ())}
-    while config["vocab_size"] in own_rows:
-        config["vocab_size"] += 1
-    arch = parse_architecture(config, origin)
-    if tokenizer.size > arch.vocab_size:
+    while rows in own_rows:
+        rows += 1
+    if tokenizer.size > rows:
         raise UserError(
-            f"The tokenizer has {tokenizer.size} tokens, but the model has rows for {arch.vocab_size}. "
+            f"The tokenizer has {tokenizer.size} tokens, but the model has rows for {rows}. "
             "Set data.tokenizer to the model's own, or raise model.architecture.vocab_size for a new model."
         )
-    generation = {name: config[name] for name in ("bos_token_id", "eos_token_id") if config.get(name) is not None}
+    config = {"eos_token_id": tokenizer.eos_id, **outline.config, "vocab_size": rows}
+    generation = {name: config.get(name) for name in ("bos_token_id", "eos_token_id")}
     if source and (source.folder / "generation_config.json").is_file():
         generation |= read_json_object(source.folder / "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}
-    return ModelFiles(source, config, generation, arch, tokenizer, adapter, stored_double)
+    arch = dataclasses.replace(outline.arch, vocab_size=rows)
+    return ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
 
 
 def _read_tokenizer(settings: Settings, source: ModelSource | None, adapter: Adapter | None) -> Tokenizer:

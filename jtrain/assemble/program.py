@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import psutil
 
+from jtrain.assemble.machine import Machine
 from jtrain.config.schema import Settings
 from jtrain.data.rows import Batch
 from jtrain.errors import UserError
@@ -19,36 +18,19 @@ from jtrain.kernels.attention.dispatch import AttentionShape, choose_attention
 from jtrain.kernels.nf4.dispatch import choose_nf4
 from jtrain.kernels.nf4.format import quantise
 from jtrain.kernels.target import Target
-from jtrain.models.activations import activation_bytes
-from jtrain.models.blueprint import Blueprint, Weights, decays, is_projection, size_in_bytes
-from jtrain.models.decoder import SAVED_ACTIVATIONS
+from jtrain.models.architecture import Architecture
+from jtrain.models.blueprint import Blueprint
+from jtrain.nn.names import Weights, decays, is_projection
+from jtrain.optim.loss_scale import LossScale
 from jtrain.optim.optimizer import make_optimizer
 from jtrain.optim.schedule import Schedule
-from jtrain.parallel.plan import ShardingPlan
+from jtrain.parallel.plan import Role, ShardingPlan
 from jtrain.train.language_task import LanguageTask
 from jtrain.train.step import TrainState, make_train_step
 
-_USABLE_SHARE = 0.85  # leaves room for fragmentation and for what the estimate misses
 _WARMUP_SHARE = 0.03
-
-
-@dataclass(frozen=True)
-class Machine:
-    plan: ShardingPlan
-    target: Target
-    device_bytes: int
-    present: bool
-    """False when compiling for cards that are not here."""
-
-    @classmethod
-    def local(cls) -> "Machine":
-        return cls.of(jax.devices())
-
-    @classmethod
-    def of(cls, devices: Sequence[Any]) -> "Machine":
-        limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-        host_share = psutil.virtual_memory().total * 2 // 3 // len(devices)
-        return cls(ShardingPlan(devices), Target.of(devices[0]), limit or host_share, present=True)
+# No atomic sums, and no kernels chosen by timing.
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 @dataclass(frozen=True)
@@ -63,21 +45,32 @@ class Program:
     """Shapes and shardings, like `frozen` and `batch`."""
     frozen: Weights
     batch: Batch
+    compiler_options: dict[str, Any]
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        step = make_train_step(self.task, self.optimizer, self.schedule, self.plan)
+        step = make_train_step(self.task, self.optimizer, self.schedule, self.plan, self.state)
         count = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.plan.replicated)
         platform = "cuda" if Target.of(self.plan.devices[0]).is_gpu else self.plan.devices[0].platform
         with jax.sharding.use_abstract_mesh(self.plan.mesh.abstract_mesh):
-            traced = step.trace(self.state, self.frozen, self.batch, count, count)
-            return traced.lower(lowering_platforms=(platform,)).compile(options)
+            traced = step.trace(self.state, self.frozen, self.batch, count)
+            return traced.lower(lowering_platforms=(platform,)).compile(self.compiler_options | (options or {}))
 
 
 def compute_dtype(settings: Settings, target: Target) -> jnp.dtype:
     requested = settings.training.mixed_precision
     if requested == "bf16" and target.is_gpu and not target.has_bf16:
         raise UserError(f"A {target.kind} has no bf16 arithmetic. Set training.mixed_precision=auto.")
-    return jnp.dtype(jnp.bfloat16 if requested == "bf16" or (requested == "auto" and target.has_bf16) else jnp.float32)
+    if requested == "auto":
+        requested = "bf16" if target.has_bf16 else "fp16" if target.is_gpu else "fp32"
+    return jnp.dtype({"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}[requested])
+
+
+def require_positions(settings: Settings, arch: Architecture) -> None:
+    if settings.data.seq_len > arch.max_positions:
+        raise UserError(
+            f"data.seq_len ({settings.data.seq_len}) is more than the model's {arch.max_positions} positions. "
+            "Lower it, or raise model.architecture.max_position_embeddings."
+        )
 
 
 def make_schedule(settings: Settings, total_steps: int) -> Schedule:
@@ -95,19 +88,21 @@ def held_shapes(
     # A matrix needs no more bits than its file has. But a CPU would widen it anew in every call, which is slow.
     saves_memory = machine.target.is_gpu or settings.lora.quantize_base
     matrix_dtype = stored_dtype if dtype == jnp.float32 and saves_memory else dtype
-    held = {name: plan.placed(shape, matrix_dtype if decays(name) else jnp.float32) for name, shape in shapes.items()}
+    held = {
+        name: jax.ShapeDtypeStruct(x.shape, matrix_dtype if decays(name) else x.dtype) for name, x in shapes.items()
+    }
     if not settings.lora.quantize_base:
-        return held, {}
+        return plan.placed(held), {}
     projections = {name: shape for name, shape in shapes.items() if is_projection(name)}
     sizes = sorted({array.shape[1:] for array in projections.values()}) if machine.present else None
     kernel, backend = choose_nf4(settings.kernels.nf4, machine.target, sizes, dtype)
     quantise_layers = jax.vmap(functools.partial(quantise, double=settings.lora.double_quantize))
     for name, shape in projections.items():
-        held[name] = dataclasses.replace(plan.placed(jax.eval_shape(quantise_layers, shape)), backend=backend)
-    return held, {"nf4": kernel}
+        held[name] = dataclasses.replace(jax.eval_shape(quantise_layers, shape), backend=backend)
+    return plan.placed(held), {"nf4": kernel}
 
 
-def _loss_chunk(target: Target, remat: str) -> int:
+def loss_chunk(target: Target, remat: str) -> int:
     """Each chunk reads the whole head, so larger ones are faster where there is room."""
     return 256 if not target.is_gpu else 512 if remat == "full" else 2048
 
@@ -120,31 +115,24 @@ def make_task(
     device_rows = -(-batch_shape[0] // len(machine.plan.devices))
     shape = AttentionShape(device_rows, batch_shape[1], arch.heads, arch.kv_heads, arch.head_dim, dtype)
     name, attention = choose_attention(settings.kernels.attention, machine.target, shape if machine.present else None)
-    chunk = _loss_chunk(machine.target, remat)
+    chunk = loss_chunk(machine.target, remat)
     return LanguageTask(blueprint, attention, dtype, remat, chunk, training.z_loss, training.seed), {"attention": name}
 
 
 def make_program(
     settings: Settings, blueprint: Blueprint, machine: Machine, width: int, total_steps: int, base_dtype: np.dtype
 ) -> Program:
-    """`width` is the length of a row, and `base_dtype` the type in which pretrained weights are stored."""
+    """`width` is the length of a row, and `base_dtype` the type of the stored weights. `memory.remat` is not `auto`."""
     plan, training = machine.plan, settings.training
     device_rows = -(-settings.data.batch_size // len(plan.devices))
     schedule = make_schedule(settings, total_steps)
     decayed = {name: decays(name) for name in blueprint.trainable}
     optimizer = make_optimizer(settings.optimizer, schedule, training.grad_clip, decayed, settings.lora.lora_plus_ratio)
-    state = plan.placed(TrainState(blueprint.trainable, jax.eval_shape(optimizer.init, blueprint.trainable)))
+    moments = plan.placed(jax.eval_shape(optimizer.init, blueprint.trainable), Role.OPTIMIZER)
+    state = TrainState(plan.placed(blueprint.trainable), moments, plan.placed(jax.eval_shape(LossScale.first)))
     frozen, frozen_kernels = held_shapes(settings, blueprint.frozen, machine, base_dtype)
     rows = (training.gradient_accumulation, device_rows * len(plan.devices))
     batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=plan.rows) for s in [(*rows, width)] * 3 + [rows]))
-
-    def fits(remat: str) -> bool:
-        itemsize, chunk = compute_dtype(settings, machine.target).itemsize, _loss_chunk(machine.target, remat)
-        activations = activation_bytes(blueprint.arch, device_rows * width, itemsize, remat, chunk)
-        return size_in_bytes((state, state.weights, frozen)) + activations <= _USABLE_SHARE * machine.device_bytes
-
-    remat = settings.memory.remat
-    if remat == "auto":
-        remat = next(filter(fits, SAVED_ACTIVATIONS), "full")
-    task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), remat)
-    return Program(task, kernels | frozen_kernels, schedule, optimizer, plan, state, frozen, batch)
+    task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), settings.memory.remat)
+    options = _DETERMINISTIC if training.deterministic and machine.target.is_gpu else {}
+    return Program(task, kernels | frozen_kernels, schedule, optimizer, plan, state, frozen, batch, options)

@@ -22,7 +22,7 @@ def run_identity(settings: Settings, blueprint: Blueprint, base_fingerprint: str
     data, training, optimizer = settings.data, settings.training, settings.optimizer
     identity = {
         "shapes": {name: array.shape for name, array in blueprint.trainable.items()},
-        "moments": "adam" if optimizer.name != "sgd" else "momentum" if optimizer.momentum else "none",
+        "moments": optimizer.moments,
         "base": base_fingerprint,
         "architecture": dataclasses.asdict(blueprint.arch),
         "lora_scale": blueprint.lora.scale if blueprint.lora else None,

@@ -4,18 +4,20 @@ import importlib.metadata
 from typing import Any
 
 import jtrain
+from jtrain.assemble.fitting import Fitted
 from jtrain.assemble.model import ModelFiles
-from jtrain.assemble.program import Machine, Program
 from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.rows import Rows
+from jtrain.messages import gib
 from jtrain.models.blueprint import count
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
 
 
 def describe_run(
-    settings: Settings, model: ModelFiles, machine: Machine, program: Program, train: Rows, val: Rows | None
+    settings: Settings, model: ModelFiles, fitted: Fitted, train: Rows, val: Rows | None
 ) -> dict[str, str]:
+    machine, program = fitted.workload.machine, fitted.program
     blueprint, data, schedule = program.task.blueprint, settings.data, program.schedule
     devices = len(machine.plan.devices)
     method = "from scratch" if settings.model.init == "random" else "full fine-tune"
@@ -25,6 +27,7 @@ def describe_run(
             method += f", and the rows of {' '.join(model.tokenizer.decode([token]) for token in lora.token_ids)}"
         if settings.lora.quantize_base:
             method = f"Q{method}; base in {'double quantised ' * settings.lora.double_quantize}NF4"
+    sharding = f", ZeRO stage {machine.plan.stage} over {machine.plan.shards}" if devices > 1 else ""
     kernels = ", ".join(f"{backend} {operation}" for operation, backend in program.kernels.items())
     source = "the built-in sample, model-written" if data.train == SAMPLE_DATA else data.train
     return {
@@ -36,8 +39,8 @@ def describe_run(
         f"micro-steps; {-(-data.batch_size // devices)} rows on a device",
         "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
         f"{schedule.warmup_steps} warm-up steps",
-        "Devices": f"{devices} x {machine.target.kind}; {program.task.dtype.name}, {kernels}, "
-        f"remat {program.task.remat}",
+        "Devices": f"{devices} x {machine.target.kind}{sharding}; {program.task.dtype.name}, {kernels}",
+        "Memory": f"remat {program.task.remat}; {gib(fitted.peak_bytes)} of {gib(machine.device_bytes)} on a device",
         "Output": settings.training.output_dir,
     }
 
@@ -46,7 +49,8 @@ def _describe_rows(rows: Rows) -> str:
     return f"{rows.records:,} records, {rows.tokens:,} tokens in {len(rows):,} rows of {rows.width:,}"
 
 
-def logged_facts(machine: Machine, program: Program) -> dict[str, Any]:
+def logged_facts(fitted: Fitted) -> dict[str, Any]:
+    machine, program = fitted.workload.machine, fitted.program
     blueprint = program.task.blueprint
     return {
         "num_params": count(blueprint.base),
@@ -56,5 +60,6 @@ def logged_facts(machine: Machine, program: Program) -> dict[str, Any]:
         "kernels": program.kernels,
         "precision": program.task.dtype.name,
         "remat": program.task.remat,
+        "peak_bytes": fitted.peak_bytes,
         "versions": {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }

@@ -15,7 +15,8 @@ from jtrain.hf.pretrained import Pretrained
 from jtrain.hf.tensors import FLOAT_TYPES
 from jtrain.hf.weights import load_weights
 from jtrain.kernels.nf4.format import Nf4
-from jtrain.models.blueprint import Blueprint, Weights, is_adapter
+from jtrain.models.blueprint import Blueprint
+from jtrain.nn.names import Weights, is_adapter
 
 _ROWS = ".adapter.rows"
 

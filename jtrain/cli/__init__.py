@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 import jtrain
-from jtrain.cli import evaluate, export, generate, train
+from jtrain.cli import evaluate, export, generate, plan, train
 from jtrain.cli.overrides import keys_help, split_overrides
 
-_COMMANDS = {"train": train, "eval": evaluate, "generate": generate, "export": export}
+_COMMANDS = {"train": train, "eval": evaluate, "generate": generate, "export": export, "plan": plan}
 
 
 def run(argv: Sequence[str]) -> int:

@@ -8,7 +8,14 @@ from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
 
-_HOW_KEYS = ("data.chat_template", "data.batch_size", "training.mixed_precision", "kernels.attention", "kernels.nf4")
+_HOW_KEYS = (
+    "data.chat_template",
+    "data.batch_size",
+    "training.mixed_precision",
+    "kernels.attention",
+    "kernels.nf4",
+    "sharding.zero_stage",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +33,10 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
 
     from jtrain.assemble import loaded
     from jtrain.assemble.data import validation_rows
+    from jtrain.parallel import launch
     from jtrain.train.run_directory import RunDirectory
 
+    launch.start()
     model = (
         loaded.untrained_model(settings)
         if settings

@@ -7,7 +7,7 @@ from jtrain import messages
 from jtrain.cli.overrides import BASE_KEYS, require_only
 from jtrain.errors import UserError
 
-_KEYS = (*BASE_KEYS, "data.chat_template", "training.mixed_precision", "kernels.nf4")
+_KEYS = (*BASE_KEYS, "data.chat_template", "training.mixed_precision", "kernels.nf4", "sharding.zero_stage")
 _FOLDER_KEYS = ("lora.quantize_base", "lora.double_quantize", "training.allow_changed_inputs")
 
 
@@ -39,10 +39,12 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     _check(arguments)
 
     from jtrain.assemble import answers, loaded
-    from jtrain.assemble.program import Machine
+    from jtrain.assemble.machine import Machine
     from jtrain.models.generation import Sampling
+    from jtrain.parallel import launch
     from jtrain.train.run_directory import RunDirectory
 
+    launch.start()
     directory = RunDirectory(arguments.model)
     if directory.holds_run():
         require_only(overrides, _KEYS, "generating from a run")
@@ -59,7 +61,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         raise UserError("--system needs a chat template, and none is in use. Put its text into --prompt.")
     prompt = answers.prompt_ids(model.files, arguments.prompt, chat=chat, system=arguments.system)
 
-    machine = Machine.local()
+    machine = Machine.local().sharded(model.settings.sharding)
     answer = answers.make_answerer(model.settings, model.files, model.blueprint, machine, chat=chat)
     sampling = Sampling(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.seed)
     for piece in answer(model.load(machine), prompt, sampling):

@@ -20,6 +20,11 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     config = read_config(arguments.config, overrides)
     to_settings(config)
     result = jtrain.fit(config)
+
+    from jtrain.parallel.processes import is_primary
+
+    if not is_primary():
+        return 128 + result.signal if result.signal else 0
     if result.signal:
         print("Run the same command to resume.")
         return 128 + result.signal

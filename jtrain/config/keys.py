@@ -123,6 +123,15 @@ def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def with_values(section: Any, values: Mapping[str, Any]) -> Any:
+    """Frozen settings with some dotted keys changed."""
+    changes: dict[str, Any] = {}
+    for name, value in values.items():
+        field, dot, rest = name.partition(".")
+        changes[field] = with_values(changes.get(field, getattr(section, field)), {rest: value}) if dot else value
+    return dataclasses.replace(section, **changes)
+
+
 def to_settings(config: Any) -> Settings:
     """Checks a `ConfigDict` or nested dict, and freezes it."""
     values = parse_tree(config if isinstance(config, Mapping) else config.to_dict())

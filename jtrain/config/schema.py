@@ -81,11 +81,24 @@ class OptimizerSettings:
     weight_decay: float = key(0.0, "Decoupled in `adamw`, else an L2 term. Never on norms or biases.", at_least=0)
     momentum: float = key(0.0, "Momentum of `sgd`.", at_least=0, below=1)
 
+    @property
+    def moments(self) -> int:
+        """Arrays of state for each weight."""
+        return 2 if self.name != "sgd" else 1 if self.momentum else 0
+
     def __post_init__(self) -> None:
         for name in ("beta1", "beta2", "eps") if self.name == "sgd" else ("momentum",):
             default = getattr(OptimizerSettings, name)
             if getattr(self, name) != default:
                 raise UserError(f"optimizer.{name} has no effect on {self.name}. Leave it at {default}.")
+
+
+@dataclass(frozen=True)
+class DistributedSettings:
+    world_size: int | None = key(None, "Number of processes. Unset: the launcher's, or one.", at_least=1)
+    rank: int | None = key(None, "This process's number, from 0.", at_least=0)
+    local_rank: int | None = key(None, "The one GPU of its host that it takes. Unset: all that it sees.", at_least=0)
+    coordinator_addr: str | None = key(None, "`HOST:PORT`, on the host of rank 0.")
 
 
 @dataclass(frozen=True)
@@ -102,16 +115,20 @@ class TrainingSettings:
     grad_clip: float = key(1.0, "Largest global gradient norm; 0 turns clipping off.", at_least=0)
     gradient_accumulation: int = key(1, "Micro-steps in a step.", at_least=1)
     mixed_precision: str = key(
-        "auto", "Type of the arithmetic; `auto` is bf16 on a GPU that has it.", choices=("auto", "fp32", "bf16")
+        "auto",
+        "Type of the arithmetic; `auto` is bf16 on a GPU that has it, fp16 on others, and fp32 on a CPU.",
+        choices=("auto", "fp32", "bf16", "fp16"),
     )
     z_loss: float = key(0.0, "Weight of the squared log-sum-exp of the logits.", at_least=0)
     seed: int = key(0, "Seeds new weights and the order of rows.", at_least=0, below=2**32)
     shuffle: bool = key(True, "Shuffle the rows in each epoch. Off: the file's order.")
+    deterministic: bool = key(False, "Make a GPU repeat its results bit for bit, at some cost in speed. A CPU does.")
     log_interval: int = key(1, "Steps between logged steps.", at_least=1)
     save_interval: int = key(500, "Steps between checkpoints; 0 saves only on stopping.", at_least=0)
     max_checkpoints: int = key(2, "Checkpoints to keep; 0 keeps all.", at_least=0)
     eval_interval: int = key(0, "Steps between validations; 0 means `save_interval`.", at_least=0)
     allow_changed_inputs: bool = key(False, "Resume although the data, its order or the base model has changed.")
+    distributed: DistributedSettings = DistributedSettings()
 
 
 @dataclass(frozen=True)
@@ -129,6 +146,14 @@ class LoraSettings:
     adapter: str | None = key(
         None, "A PEFT adapter folder to start from. It sets rank, alpha and targets.", is_path=True
     )
+
+
+@dataclass(frozen=True)
+class ShardingSettings:
+    zero_stage: int = key(
+        0, "Shard the optimiser's state (1), gradients too (2), weights too (3).", at_least=0, below=4
+    )
+    within_host: bool = key(False, "Shard within each host and replicate between hosts: less traffic, more memory.")
 
 
 @dataclass(frozen=True)
@@ -163,6 +188,7 @@ class Settings:
     optimizer: OptimizerSettings = OptimizerSettings()
     training: TrainingSettings = TrainingSettings()
     lora: LoraSettings = LoraSettings()
+    sharding: ShardingSettings = ShardingSettings()
     memory: MemorySettings = MemorySettings()
     kernels: KernelSettings = KernelSettings()
     tracking: TrackingSettings = TrackingSettings()

@@ -11,7 +11,7 @@ from jtrain.data.rows import NO_ROW, Batch, Rows, Work
 
 class StepData(NamedTuple):
     batch: Batch
-    """`[micro-step, row, position]`."""
+    """`[micro-step, row, position]`, of this process's devices."""
     micro_steps: int
     """Those that hold a row: fewer than all at the end of an epoch."""
     work: Work
@@ -21,12 +21,16 @@ class StepData(NamedTuple):
 
 
 class Feed:
-    def __init__(self, rows: Rows, batch_size: int, accumulation: int, *, seed: int | None, row_multiple: int) -> None:
-        """No `seed`, no shuffling. Empty rows pad each micro-step to a multiple of `row_multiple`."""
+    def __init__(
+        self, rows: Rows, batch_size: int, accumulation: int, *, seed: int | None, devices: int, own: range
+    ) -> None:
+        """No `seed`, no shuffling. Empty rows pad a micro-step to a multiple of `devices`; only `own` ones are read."""
         self.rows = rows
         self._batch_size, self._accumulation, self._seed = batch_size, accumulation, seed
         self.rows_per_step = batch_size * accumulation
-        self.shape = (accumulation, -(-batch_size // row_multiple) * row_multiple, rows.width)
+        device_rows = -(-batch_size // devices)
+        self._shape = (accumulation, devices * device_rows)
+        self._own = np.s_[:, own.start * device_rows : own.stop * device_rows]
         self._order = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
@@ -39,10 +43,10 @@ class Feed:
         """A step never reaches into the next epoch, so an epoch's last one may be short."""
         epoch, first = divmod(cursor, len(self.rows))
         chosen = self._order(epoch)[first : first + self.rows_per_step]
-        layout, serials = np.full(self.shape[:2], NO_ROW), np.zeros(self.shape[:2], np.int64)
+        layout, serials = np.full(self._shape, NO_ROW), np.zeros(self._shape, np.int64)
         slots = np.divmod(np.arange(len(chosen)), self._batch_size)
         layout[slots], serials[slots] = chosen, cursor + np.arange(len(chosen))
-        batch, work = self.rows.gather(layout, serials)
+        batch, work = self.rows.gather(layout[self._own], serials[self._own]), self.rows.work(chosen)
         return StepData(batch, -(-len(chosen) // self._batch_size), work, epoch + 1, cursor + len(chosen))
 
     def one_epoch(self) -> Iterator[StepData]:

@@ -32,7 +32,6 @@ class Batch(NamedTuple):
 
 class Work(NamedTuple):
     tokens: int
-    targets: int
     attended_pairs: int
 
 
@@ -66,12 +65,11 @@ class Rows:
         rows._first_piece = self._first_piece[: count + 1]
         return rows
 
-    def gather(self, rows: np.ndarray, serials: np.ndarray) -> tuple[Batch, Work]:
+    def gather(self, rows: np.ndarray, serials: np.ndarray) -> Batch:
         """The rows with these numbers, in an array of any shape. `NO_ROW` gives padding."""
         shape = (*rows.shape, self.width)
         zeros = np.zeros(shape, np.int32)
         batch = Batch(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32))
-        tokens = pairs = 0
         for slot, row in np.ndenumerate(rows):
             if row == NO_ROW:
                 continue
@@ -83,6 +81,9 @@ class Rows:
                 batch.positions[slot][column : column + length] = np.arange(length)
                 batch.targets[slot][column : column + length - 1] = np.where(is_target, ids[1:], NO_TARGET)
                 column += length
-                pairs += length * (length + 1) // 2
-            tokens += column
-        return batch, Work(tokens, int(np.count_nonzero(batch.targets != NO_TARGET)), pairs)
+        return batch
+
+    def work(self, rows: np.ndarray) -> Work:
+        """From the lengths alone, so that no tokens are read."""
+        lengths = np.concatenate([self._lengths[self._first_piece[row] : self._first_piece[row + 1]] for row in rows])
+        return Work(int(lengths.sum()), int(np.sum(lengths * (lengths + 1) // 2)))

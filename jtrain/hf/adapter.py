@@ -1,6 +1,7 @@
 """PEFT's LoRA adapters, in and out."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from jtrain.errors import UserError
 from jtrain.files import read_json_object, write_json
 from jtrain.hf import tensors
-from jtrain.hf.weights import file_shapes, file_tensors
-from jtrain.models.blueprint import Weights
+from jtrain.hf.weights import file_shapes
 from jtrain.nn.lora import LoraSpec, expand_targets
+from jtrain.nn.names import Weights
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -33,8 +34,10 @@ def _peft_name(file_name: str) -> str:
     return f"base_model.model.{file_name.removesuffix(ours)}{_SUFFIXES[ours]}"
 
 
-def write_adapter(folder: Path, weights: Weights, spec: LoraSpec, base: str, revision: str | None) -> None:
-    named = {_peft_name(name): tensor for name, tensor in file_tensors(weights)}
+def write_adapter(
+    folder: Path, trained: Mapping[str, np.ndarray], spec: LoraSpec, base: str, revision: str | None
+) -> None:
+    named = {_peft_name(name): tensor for name, tensor in trained.items()}
     tensors.write_file(folder / "adapter_model.safetensors", named)
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -49,7 +52,7 @@ def write_adapter(folder: Path, weights: Weights, spec: LoraSpec, base: str, rev
         "bias": "none",
         "inference_mode": True,
     }
-    if tables := [name.partition(".")[0] for name in weights if name.endswith(".adapter.rows")]:
+    if tables := [name.split(".")[-3] for name in trained if name.endswith(".adapter.rows")]:
         config["trainable_token_indices"] = dict.fromkeys(tables, spec.token_ids)
     write_json(folder / CONFIG_FILE, config)
 

@@ -7,7 +7,8 @@ import numpy as np
 from jtrain.hf.pretrained import Pretrained
 from jtrain.hf.weights import file_shapes, file_tensors
 from jtrain.kernels.nf4.format import dequantise
-from jtrain.models.blueprint import Blueprint, Weights, is_projection
+from jtrain.models.blueprint import Blueprint
+from jtrain.nn.names import Weights, is_projection
 
 
 def merged_tensors(

@@ -12,7 +12,7 @@ from jtrain.hf import bitsandbytes
 from jtrain.hf.tensors import FLOAT_TYPES, TensorFiles
 from jtrain.hf.weights import TABLES, file_shapes
 from jtrain.kernels.nf4.format import Nf4, dequantise, quantise, quantise_scales
-from jtrain.models.blueprint import Weights, is_projection, is_stacked
+from jtrain.nn.names import Weights, is_projection, is_stacked
 
 _REMEDY = "Check that config.json, model.config and model.architecture belong to these weights."
 

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from jtrain.models.blueprint import Weights, is_stacked
+from jtrain.nn.names import Weights, is_stacked
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -31,9 +33,21 @@ def file_shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
     }
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _set_layer(stack: jax.Array, layer: int, tensor: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(stack, tensor.astype(stack.dtype), layer, 0)
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _set_layer(stack: jax.Array, layer: int, tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
+    stack = jax.lax.dynamic_update_index_in_dim(stack, tensor.astype(stack.dtype), layer, 0)
+    return jax.lax.with_sharding_constraint(stack, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _whole(array: jax.Array, layer: int | None, replicated: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
+
+
+def _put(tensor: Any, sharding: NamedSharding) -> jax.Array:
+    """Sends each device its shard and nothing more."""
+    on_host = np.asarray(tensor)
+    return jax.make_array_from_callback(on_host.shape, sharding, lambda index: on_host[index])
 
 
 def load_weights(read: Reader, wanted: Weights) -> Weights:
@@ -42,18 +56,24 @@ def load_weights(read: Reader, wanted: Weights) -> Weights:
     for name, spec in wanted.items():
         sources = file_names(name, spec.shape)
         if not is_stacked(name):
-            weights[name] = jax.device_put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
+            weights[name] = _put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
             continue
         parts, structure = jax.tree.flatten(spec)  # a quantised matrix has several
         stacks = [jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts]
         for layer, source in enumerate(sources):
-            pairs = zip(stacks, jax.tree.leaves(read(source, spec)), strict=True)
-            stacks = jax.block_until_ready([_set_layer(stack, layer, tensor) for stack, tensor in pairs])
+            for index, (part, tensor) in enumerate(zip(parts, jax.tree.leaves(read(source, spec)), strict=True)):
+                shard = _put(tensor, NamedSharding(part.sharding.mesh, P(*list(part.sharding.spec)[1:])))
+                stacks[index] = _set_layer(stacks[index], layer, shard, part.sharding).block_until_ready()
         weights[name] = jax.tree.unflatten(structure, stacks)
     return weights
 
 
 def file_tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-    for name, array in weights.items():
+    """Gathers a tensor at a time, so every process must run through it."""
+    for name, array in sorted(weights.items()):
         for layer, file_name in enumerate(file_names(name, array.shape)):
-            yield file_name, np.asarray(array[layer] if is_stacked(name) else array)
+            if not is_stacked(name) and array.is_fully_addressable:
+                yield file_name, np.asarray(array)  # joined on the host: a device may have no room for a whole table
+            else:
+                replicated = NamedSharding(array.sharding.mesh, P())
+                yield file_name, np.asarray(_whole(array, layer if is_stacked(name) else None, replicated))

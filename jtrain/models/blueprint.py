@@ -1,8 +1,4 @@
-"""A model without its numbers: the structure, and the name, shape and role of each array.
-
-Outside the model, weights are flat dicts such as `{"layers.mlp.up_proj.weight": array}`. They cost JAX least to
-dispatch, and their names are the checkpoint format.
-"""
+"""A model without its numbers: the structure, and the name, shape and role of each array."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,25 +9,7 @@ from flax import nnx, traverse_util
 from jtrain.models.architecture import Architecture
 from jtrain.models.decoder import Decoder
 from jtrain.nn.lora import LoraSpec, add_lora
-
-Weights = dict[str, Any]
-
-
-def is_stacked(name: str) -> bool:
-    """Whether the array's first axis is the layer."""
-    return name.startswith("layers.")
-
-
-def is_adapter(name: str) -> bool:
-    return ".adapter." in name
-
-
-def is_projection(name: str) -> bool:
-    return name.endswith("_proj.weight")
-
-
-def decays(name: str) -> bool:
-    return not name.endswith(("norm.weight", ".bias", ".adapter.rows"))
+from jtrain.nn.names import Weights, is_adapter
 
 
 class Blueprint:

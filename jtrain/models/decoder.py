@@ -14,10 +14,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.models.architecture import Architecture
-from jtrain.nn.embedding import Embedding
+from jtrain.nn.embedding import Embedding, Head
 from jtrain.nn.linear import Linear
 from jtrain.nn.norm import RMSNorm
 from jtrain.nn.rope import Rotation
+from jtrain.parallel.zero import fetch
 
 Attend = Callable[[Array, Array, Array], Array]
 
@@ -49,8 +50,9 @@ class SelfAttention(nnx.Module):
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return self.o_proj(attend(rotation.apply(q), rotation.apply(k), v).reshape(batch, length, -1))
+            q, k = self.q_norm(q, q.dtype), self.k_norm(k, k.dtype)
+        mixed = attend(rotation.apply(q), rotation.apply(k), v).reshape(batch, length, -1)
+        return self.o_proj.without_overflow(mixed, x_btd.dtype)
 
 
 class Mlp(nnx.Module):
@@ -64,7 +66,7 @@ class Mlp(nnx.Module):
         gate, up = (
             checkpoint_name(linear(x_btd), "gate_up").astype(jnp.float32) for linear in (self.gate_proj, self.up_proj)
         )
-        return self.down_proj((jax.nn.silu(gate) * up).astype(x_btd.dtype))
+        return self.down_proj.without_overflow(jax.nn.silu(gate) * up, x_btd.dtype)
 
 
 class Layer(nnx.Module):
@@ -75,9 +77,10 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.mlp = Mlp(arch, mlp_key)
 
-    def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend) -> Array:
-        x_btd = checkpoint_name(x_btd + self.self_attn(self.input_layernorm(x_btd), rotation, attend), "residual")
-        return x_btd + self.mlp(self.post_attention_layernorm(x_btd))
+    def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend, dtype: jnp.dtype) -> Array:
+        x_btd += self.self_attn(self.input_layernorm(x_btd, dtype), rotation, attend)
+        x_btd = checkpoint_name(x_btd, "residual")
+        return x_btd + self.mlp(self.post_attention_layernorm(x_btd, dtype))
 
 
 class Decoder(nnx.Module):
@@ -92,9 +95,8 @@ class Decoder(nnx.Module):
         self.lm_head = None if arch.tied else Embedding(arch.vocab_size, arch.width, std=arch.init_std, key=head_key)
         self.arch = arch
 
-    @property
-    def head(self) -> Embedding:
-        return self.embed_tokens if self.lm_head is None else self.lm_head
+    def head(self, dtype: jnp.dtype) -> Head:
+        return fetch(self.embed_tokens if self.lm_head is None else self.lm_head, dtype).as_head(dtype)
 
     def __call__(
         self, tokens_bt: Array, positions_bt: Array, attend: Callable[..., Array], dtype: jnp.dtype, remat: str | None
@@ -104,11 +106,13 @@ class Decoder(nnx.Module):
 
         def apply_layer(x_btd: Array, numbered: tuple[Array, Layer]) -> tuple[Array, None]:
             number, layer = numbered
-            return layer(x_btd, rotation, functools.partial(attend, number)), None
+            # Fetched inside the recomputed part, so that the backward pass fetches it again instead of keeping it.
+            return fetch(layer, dtype)(x_btd, rotation, functools.partial(attend, number), dtype), None
 
         if remat:
             policy = jax.checkpoint_policies.save_only_these_names(*SAVED_ACTIVATIONS[remat])
             apply_layer = jax.checkpoint(apply_layer, policy=policy, prevent_cse=False)
-        x_btd = self.embed_tokens(tokens_bt, dtype)
+        # Qwen2's residual stream has values that fp16 cannot hold.
+        x_btd = fetch(self.embed_tokens, dtype)(tokens_bt, jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype)
         x_btd, _ = jax.lax.scan(apply_layer, x_btd, (jnp.arange(self.arch.layers), self.layers))
-        return self.norm(x_btd)
+        return self.norm(x_btd, dtype)

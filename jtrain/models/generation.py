@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec as P
 
 from jtrain.kernels.dispatch import matmul_precision
-from jtrain.models.blueprint import Blueprint, Weights
-from jtrain.parallel.plan import ShardingPlan
+from jtrain.models.blueprint import Blueprint
+from jtrain.nn.names import Weights
+from jtrain.parallel.plan import Role, ShardingPlan
+from jtrain.parallel.zero import deferred
 
 _PROMPT_CHUNK = 64
 _CAPACITY_MULTIPLE = 256  # so that prompts of similar length share compiled code
@@ -37,7 +40,7 @@ class Generator:
     def __init__(self, blueprint: Blueprint, plan: ShardingPlan, dtype: jnp.dtype, known_tokens: int) -> None:
         """Ids from `known_tokens` on are never chosen: a table may have more rows than the tokenizer has tokens."""
         self._blueprint, self._plan, self._dtype, self._known_tokens = blueprint, plan, dtype, known_tokens
-        self._advance = jax.jit(plan.on_each_device(self._read), donate_argnums=1)
+        self._advance = jax.jit(self._read_on_each_device, donate_argnums=1)
 
     def continuation(
         self, weights: Weights, prompt: Sequence[int], stop_ids: Collection[int], sampling: Sampling
@@ -60,6 +63,12 @@ class Generator:
             yield token
             cache, logits = self._advance(weights, cache, np.array([token], np.int32), position, 0)
 
+    def _read_on_each_device(self, weights: Weights, *arguments: Array) -> tuple[Array, Array]:
+        def read(own: Weights, arguments: tuple) -> tuple[Array, Array]:
+            return self._read(deferred(self._plan, weights, own), *arguments)
+
+        return self._plan.per_device(read, (self._plan.specs(weights, Role.WEIGHT), P()), P())(weights, arguments)
+
     def _read(self, weights: Weights, cache: Array, tokens_t: Array, start: Array, last: Array) -> tuple[Array, Array]:
         """Adds `tokens_t` to the cache from position `start`, and scores what follows the one at index `last`."""
         model, cache_ref = self._blueprint.model(weights), jax.new_ref(cache)
@@ -67,7 +76,7 @@ class Generator:
         with matmul_precision(self._dtype):
             attend = _cached_attention(cache_ref, positions_t)
             hidden_btd = model(tokens_t[None], positions_t[None], attend, self._dtype, remat=None)
-            logits_cv = model.head.as_head(self._dtype).logits(lax.dynamic_slice_in_dim(hidden_btd[0], last, 1))
+            logits_cv = model.head(self._dtype).logits(lax.dynamic_slice_in_dim(hidden_btd[0], last, 1))
         return jax.freeze(cache_ref), logits_cv[0]
 
 

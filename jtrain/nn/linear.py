@@ -9,6 +9,8 @@ from flax import nnx
 from jtrain.kernels.nf4 import matmul as nf4
 from jtrain.kernels.nf4.format import Nf4
 
+_LARGEST_FP16_INPUT = 16.0  # leaves a factor of 4,000 for the sum over a row
+
 
 def project(x: jax.Array, weight_oi: jax.Array | Nf4) -> jax.Array:
     """`x @ weight.T` in the type of `x`. Weights are `[out, in]`, as in Hugging Face's files."""
@@ -26,9 +28,19 @@ class Linear(nnx.Module):
         self.adapter: Any = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self._add_bias(self._product(x))
+
+    def without_overflow(self, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """For an `x` or a result that may pass fp16's 65,504. Under fp16, large rows are scaled, and fp32 comes out."""
+        if dtype != jnp.float16:
+            return self(x.astype(dtype))
+        largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True)).astype(jnp.float32)
+        scale = jnp.maximum(largest / _LARGEST_FP16_INPUT, 1)
+        return self._add_bias(self._product((x / scale).astype(dtype)) * scale)
+
+    def _product(self, x: jax.Array) -> jax.Array:
         y = project(x, self.weight.get_value())
-        if self.bias is not None:
-            y += self.bias[...].astype(y.dtype)
-        if self.adapter is not None:
-            y += self.adapter(x)
-        return y
+        return y if self.adapter is None else y + self.adapter(x)
+
+    def _add_bias(self, y: jax.Array) -> jax.Array:
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)

@@ -74,10 +74,9 @@ def add_lora(model: nnx.Module, spec: LoraSpec, key: jax.Array) -> None:
         table.adapter = TokenRows(table.weight[...], spec.token_ids)
 
 
-def turn_on_dropout(model: nnx.Module, keys_b: jax.Array) -> None:
+def turn_on_dropout(model: nnx.Module, layers: int, keys_b: jax.Array) -> None:
     """From a key for each row, so that a row's masks do not depend on its device or micro-step."""
     adapters = [module for _, module in nnx.iter_modules(model) if isinstance(module, Lora)]
-    layers = adapters[0].a.shape[0]
     keys = jax.vmap(lambda key: jax.random.split(key, (len(adapters), layers)), out_axes=-1)(keys_b)
     for adapter, keys_lb in zip(adapters, keys, strict=True):
         adapter.dropout_keys = keys_lb

@@ -10,7 +10,7 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(width))
         self.eps = eps
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
         exact = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + self.eps)
-        return (exact * scale * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+        return (exact * scale * self.weight[...].astype(jnp.float32)).astype(dtype)

@@ -2,33 +2,44 @@
 
 from typing import Any, NamedTuple
 
-import jax
-from jax.experimental import topologies
+from jtrain.errors import UserError, first_line
 
 
 class Card(NamedTuple):
     kind: str
     capability: tuple[int, int]
     multiprocessors: int
-    memory_mib: int
+    memory_gib: float
+    """What CUDA can allocate, which is less than the label says."""
     gigabytes_per_second: int
     shared_bytes_per_block: int
 
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
+
 
 CARDS = {
-    "t4": Card("Tesla T4", (7, 5), 40, 15360, 320, 65536),
-    "l4": Card("NVIDIA L4", (8, 9), 58, 23034, 300, 101376),
-    "a100": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 40960, 1555, 166912),
-    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 81559, 3352, 232448),
+    "t4": Card("Tesla T4", (7, 5), 40, 14.5, 320, 65536),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 22.0, 300, 101376),
+    "a100": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 39.4, 1555, 166912),
+    "a100-80gb": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 79.1, 2039, 166912),
+    "rtx4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 23.5, 1008, 101376),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 79.1, 3352, 232448),
+    "h200": Card("NVIDIA H200", (9, 0), 132, 139.7, 4800, 232448),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 178.3, 8000, 232448),
 }
 
 
-def absent_devices(card: Card, count: int = 1) -> list[Any]:
+def absent_devices(card: Card, hosts: int, per_host: int) -> list[Any]:
     """Devices that a mesh can be compiled for, but not run on. Needs the extra `plan`."""
+    import jax  # not above: the command line lists the cards
+    from jax.experimental import topologies
+
     major, minor = card.capability
     fields = {
         "core_count": card.multiprocessors,
-        "device_memory_size": card.memory_mib << 20,
+        "device_memory_size": card.memory_bytes,
         "memory_bandwidth": card.gigabytes_per_second * 10**9,
         "shared_memory_per_block_optin": card.shared_bytes_per_block,
         "shared_memory_per_core": card.shared_bytes_per_block + 1024,
@@ -53,4 +64,12 @@ def absent_devices(card: Card, count: int = 1) -> list[Any]:
         f'platform_name: "CUDA" device_description_str: "{card.kind}" dnn_version_info {{ major: 9 minor: 10 }}'
     )
     jax.devices()  # loads the CUDA plugin
-    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}").devices
+    try:
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=target, topology=f"1x{hosts}x{per_host}"
+        ).devices
+    except (RuntimeError, NotImplementedError) as error:
+        raise UserError(
+            f"Compiling for a GPU needs XLA's CUDA compiler ({first_line(error)}). It runs on Linux with no "
+            "driver: install the extra plan, with `pip install '.[plan]'` in jtrain's folder."
+        ) from None

@@ -1,6 +1,7 @@
-"""Where each array lives, and every collective."""
+"""Where each array lives."""
 
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,33 +9,69 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-_AXIS = "data"
+from jtrain.nn.names import is_stacked
+
+REPLICA, SHARD = AXES = ("replica", "shard")
+
+
+class Role(enum.IntEnum):
+    """What an array is for. The value is the ZeRO stage from which it is sharded."""
+
+    OPTIMIZER = 1
+    ACCUMULATOR = 2
+    WEIGHT = 3
 
 
 class ShardingPlan:
-    """Data parallelism: each device has all weights and a share of the rows. One device is a mesh of one."""
+    """Each device has a share of the rows, and from its stage on, a share of each role. One device is a mesh of one."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self.devices = list(devices)
-        self.mesh = Mesh(np.array(devices), (_AXIS,))
+    def __init__(self, devices: Any, stage: int = 0, replicas: int = 1) -> None:
+        """The devices form `replicas` consecutive groups, each of which holds a whole copy."""
+        self.devices, self.stage = list(devices), stage
+        self.mesh = Mesh(np.array(self.devices).reshape(replicas, -1), AXES)
+        self.shards: int = self.mesh.shape[SHARD]
         self.replicated = NamedSharding(self.mesh, P())
-        self.rows = NamedSharding(self.mesh, P(None, _AXIS))
+        self.rows = NamedSharding(self.mesh, P(None, AXES))
         """Of a batch, whose first axis is the micro-step."""
 
-    def placed(self, shapes: Any, dtype: Any = None) -> Any:
-        """The shapes of weights or optimiser state, with their shardings."""
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype or x.dtype, sharding=self.replicated), shapes)
+    def split_axis(self, name: str, shape: tuple[int, ...], role: Role) -> int | None:
+        """Counted from the end, so that it holds for one layer too. Vectors are not worth a collective of their own."""
+        if self.stage < role or self.shards == 1 or len(shape) - is_stacked(name) < 2:
+            return None
+        return next((axis for axis in (-2, -1) if shape[axis] % self.shards == 0), None)
 
-    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Runs the same single-device code on every device."""
-        return jax.shard_map(function, mesh=self.mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    def specs(self, tree: Any, role: Role) -> Any:
+        """For weights, or for any tree that holds dicts of arrays by the weights' names."""
 
-    def sum_over_rows(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Runs `function(shared, batch)` as single-device code on each device's rows, and adds up the results."""
-        return jax.shard_map(
-            lambda shared, batch: jax.lax.psum(function(shared, batch), _AXIS),
-            mesh=self.mesh,
-            in_specs=(P(), self.rows.spec),
-            out_specs=P(),
-            check_vma=False,
-        )
+        def spec(path: tuple, array: Any) -> P:
+            name = next((key.key for key in reversed(path) if isinstance(key, jax.tree_util.DictKey)), "")
+            axis = self.split_axis(name, array.shape, role)
+            return P() if axis is None else P(*[None] * (array.ndim + axis), SHARD)
+
+        return jax.tree.map_with_path(spec, tree)
+
+    def shardings(self, tree: Any, role: Role) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree, role))
+
+    def placed(self, shapes: Any, role: Role = Role.WEIGHT) -> Any:
+        """The shapes with their shardings."""
+        shardings = self.shardings(shapes, role)
+        return jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), shapes, shardings)
+
+    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Runs `function` as single-device code on each device's share."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def own_devices(self) -> range:
+        """This process's places in `devices`."""
+        places = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
+        return range(places[0], places[-1] + 1)
+
+    def put_rows(self, batch: Any) -> Any:
+        """The whole batch on the mesh, from this process's rows of it."""
+        return jax.make_array_from_process_local_data(self.rows, batch)
+
+
+def device_bytes(placed: Any) -> int:
+    """What one device holds of arrays or shapes that have shardings."""
+    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(placed))

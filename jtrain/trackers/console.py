@@ -1,9 +1,8 @@
-"""The start-up summary and the progress bar; plain lines when the output is not a terminal."""
+"""The progress bar; plain lines when the output is not a terminal."""
 
 import datetime
 import statistics
 from collections import deque
-from collections.abc import Mapping
 
 import rich.console
 import rich.progress
@@ -12,11 +11,6 @@ import rich.table
 from jtrain.events import Event
 from jtrain.messages import printable
 from jtrain.trackers.log import is_logged
-
-
-def print_summary(facts: Mapping[str, str]) -> None:
-    width = max(map(len, facts))
-    print("".join(f"{name:<{width}}  {printable(text)}\n" for name, text in facts.items()), flush=True)
 
 
 def _clock(seconds: float) -> str:

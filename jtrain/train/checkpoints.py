@@ -16,6 +16,7 @@ from orbax.checkpoint import v1 as ocp
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.files import digest, file_digest, read_json_object, write_json
+from jtrain.parallel import processes
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -52,11 +53,15 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest that is intact. Nothing on disk is changed."""
+        found = processes.on_primary(self._find_intact)
+        return Checkpoint(self._folder / str(found[0]), found[1]) if found else None
+
+    def _find_intact(self) -> tuple[int, dict[str, Any]] | None:
         self._damaged = []
         for step in reversed(self.steps()):
             folder = self._folder / str(step)
             try:
-                return Checkpoint(folder, _verify(folder))
+                return step, _verify(folder)
             except _Damaged as damage:
                 messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for an earlier one.")
                 self._damaged.append(folder)
@@ -82,7 +87,7 @@ class Checkpoints:
         assert self._writing is None
         partial = self._folder / f".{step}.partial"
         try:
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)
             response = ocp.save_async(partial / "arrays", _by_path(state))
         except Exception as error:
             raise self._failure(step, error) from error
@@ -101,7 +106,9 @@ class Checkpoints:
         return step
 
     def _commit(self, response: Any, partial: Path, step: int, metadata: dict[str, Any]) -> None:
-        response.result()
+        response.result()  # of all processes
+        if not processes.is_primary():
+            return
         paths = sorted(path for path in partial.rglob("*") if path.is_file())
         files = {path.relative_to(partial).as_posix(): [path.stat().st_size, file_digest(path)] for path in paths}
         manifest = {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files}

@@ -19,7 +19,8 @@ from jtrain.data.rows import Work
 from jtrain.errors import UserError, first_line
 from jtrain.events import Action, Event, Hook, Tracker, make_event
 from jtrain.hooks.signals import StopSignals
-from jtrain.models.blueprint import Weights
+from jtrain.nn.names import Weights
+from jtrain.parallel import processes
 from jtrain.train.checkpoints import Checkpoints
 from jtrain.train.reports import Evaluation, Result, StepReport
 from jtrain.train.step import Metrics, TrainState
@@ -51,15 +52,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Job:
-    step: Callable[..., tuple[TrainState, Metrics]]
-    """Takes the state, the batch, and its counts of micro-steps and targets."""
+    step: Callable[[TrainState, StepData], tuple[TrainState, Metrics]]
     validate: Callable[[Weights], Evaluation] | None
     sample: Callable[[Weights], Iterator[tuple[str, str]]]
     """The sample prompts, each with its answer."""
     feed: Feed
     total_steps: int
-    utilisation: Callable[[Work, float], float | None]
-    """MFU, given a step's seconds."""
+    utilisation: Callable[[Work, int, float], float | None]
+    """MFU, given a step's targets and seconds."""
+    explaining_memory: Callable[[], contextlib.AbstractContextManager]
+    """Turns running out of memory into advice."""
 
 
 class Outputs(Protocol):
@@ -118,7 +120,7 @@ class Trainer:
             self.result = self._result("complete")
             return
         self.result = None
-        with StopSignals() as signals:
+        with StopSignals() as signals, job.explaining_memory():
             self._begin()
             if progress.step == 0 and job.validate:
                 self.evaluate()
@@ -158,6 +160,7 @@ class Trainer:
         self._begin()
         self._start_saving()
         self._collect_checkpoint(wait=True)
+        processes.barrier()
 
     def close(self) -> None:
         """Waits for a checkpoint that is being written, and frees the run directory and the device's memory."""
@@ -193,11 +196,10 @@ class Trainer:
 
     def _step(self, data: StepData) -> tuple[StepReport, StepData]:
         progress, job, started = self._progress, self._job, time.perf_counter()
-        self._state, metrics = job.step(
-            self._state, data.batch, np.int32(data.micro_steps), np.int32(data.work.targets)
-        )
+        self._state, metrics = job.step(self._state, data)
         upcoming = job.feed.at(data.next_cursor)  # while the device is busy
-        metrics = jax.device_get(metrics)
+        while (metrics := jax.device_get(metrics)).retry:
+            self._state, metrics = job.step(self._state, data)
         seconds = time.perf_counter() - started
         progress.step, progress.cursor = progress.step + 1, data.next_cursor
         progress.tokens += data.work.tokens
@@ -210,9 +212,9 @@ class Trainer:
             lr=float(metrics.lr),
             grad_norm=float(metrics.grad_norm),
             tokens=data.work.tokens,
-            targets=data.work.targets,
+            targets=int(metrics.targets),
             tok_s=data.work.tokens / seconds,
-            mfu=job.utilisation(data.work, seconds),
+            mfu=job.utilisation(data.work, int(metrics.targets), seconds),
             elapsed_s=self._elapsed(),
             skipped=not metrics.applied,
         )
@@ -221,15 +223,18 @@ class Trainer:
     def _act(self, signal: int | None) -> None:
         """Does what hooks asked for, and ends the run if it is over."""
         self._collect_checkpoint(wait=False)
+        signal = self._agree(signal)
         is_last = self._progress.step >= self._job.total_steps
         if self._job.validate and (is_last or (Action.EVALUATE in self._requested and not signal)):
             self.evaluate()
+            signal = self._agree(signal)
         requested, self._requested = self._requested, Action(0)
         if is_last or Action.STOP in requested:
             if self._job.validate:
                 self.evaluate()
             self.save()
             self._outputs.write_final(self._state.weights, self._progress)
+            processes.barrier()  # no process reports success before the one that writes
             self._end("complete", "the last step is done" if is_last else "a hook stopped the run")
         elif signal:
             if self._progress.step:
@@ -237,6 +242,12 @@ class Trainer:
             self._end("interrupted", f"signal {signal}", signal)
         elif Action.SAVE in requested:
             self._start_saving()
+
+    def _agree(self, signal: int | None) -> int | None:
+        """What any process is asked to do, all do."""
+        actions, signals = processes.gather_numbers(self._requested.value, signal or 0).T
+        self._requested = Action(int(np.bitwise_or.reduce(actions)))
+        return int(signals.max()) or None
 
     def _start_saving(self) -> None:
         progress = self._progress

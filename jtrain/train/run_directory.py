@@ -2,16 +2,22 @@
 
 import contextlib
 import fcntl
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.files import read_json_object, replacing_folder, write_json
+from jtrain.parallel import processes
 
 FORMAT_VERSION = 1
 _STAMP = "jtrain.json"
+_SHARING_SECONDS = 10
 
 
 class RunDirectory:
@@ -40,6 +46,31 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
+        """Takes the directory for this run, whose processes must all see the same one."""
+        with contextlib.ExitStack() as held:
+            processes.on_primary(lambda: held.enter_context(self._lock()))
+            if jax.process_count() > 1:
+                self._require_shared()
+            yield
+
+    def _require_shared(self) -> None:
+        probe = self.path / f".shared-{processes.on_primary(lambda: uuid.uuid4().hex)}"
+        processes.on_primary(probe.touch)
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+            with contextlib.suppress(OSError):
+                next(self.path.iterdir(), None)  # makes a network file system forget that it was missing
+        seen = processes.gather(probe.exists())
+        processes.on_primary(probe.unlink)
+        if not all(seen):
+            raise UserError(
+                f"The storage is not shared: process {seen.index(False)} does not see what process 0 writes to "
+                "training.output_dir. Put it on a file system that all hosts mount."
+            )
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
         """Creates the directory and locks it. Refuses one where we would overwrite what is not ours."""
         ours = (self.config, self.log, self.checkpoints, self.assets, self.final, self.best)
         if self.holds_run():

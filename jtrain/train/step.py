@@ -6,19 +6,27 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec as P
 
-from jtrain.models.blueprint import Weights
+from jtrain.nn.names import Weights
+from jtrain.optim.loss_scale import LossScale
 from jtrain.optim.optimizer import updates_applied
-from jtrain.parallel.plan import ShardingPlan
+from jtrain.parallel.plan import Role, ShardingPlan
+from jtrain.parallel.zero import Accumulator, deferred, sum_over_devices
 
 
 class Task(Protocol):
-    """Single-device code for one micro-batch. Both methods return the loss summed over its targets."""
+    """Single-device code, which calls `zero.fetch` on weights before it uses them. Losses are sums over targets."""
 
-    def loss(self, trainable: Weights, frozen: Weights, batch: Any) -> Array: ...
+    @property
+    def dtype(self) -> jnp.dtype: ...
 
-    def add_gradient(self, trainable: Weights, frozen: Weights, batch: Any, scale: Array, sums: Weights) -> Array:
-        """Adds `scale` times the gradient to `sums`, which has a `jax.Ref` for each trainable array."""
+    def count_targets(self, batch: Any) -> Array: ...
+
+    def loss(self, weights: Weights, batch: Any) -> Array: ...
+
+    def add_gradient(self, accumulator: Accumulator, batch: Any, scale: Array) -> Array:
+        """Adds `scale` times the gradient of one micro-batch, and returns its loss."""
         ...
 
 
@@ -27,57 +35,86 @@ class TrainState(NamedTuple):
 
     weights: Weights
     optimizer: Any
+    loss_scale: LossScale
+    """Used under fp16. It is always there, so that a run can change its precision."""
 
 
 class Metrics(NamedTuple):
     loss: Array
+    targets: Array
     grad_norm: Array
     lr: Array
     applied: Array
+    retry: Array
+    """The gradient overflowed fp16, and the same batch should be given again."""
 
 
 def make_train_step(
-    task: Task, optimizer: optax.GradientTransformation, schedule: optax.Schedule, plan: ShardingPlan
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    schedule: optax.Schedule,
+    plan: ShardingPlan,
+    shapes: TrainState,
 ) -> Any:
-    def accumulate(shared: tuple[Weights, Weights, Array, Array], batch: Any) -> tuple[Array, Weights]:
-        trainable, frozen, micro_steps, scale = shared
-        sums = {name: jax.new_ref(jnp.zeros_like(array)) for name, array in trainable.items()}
+    scales_loss = task.dtype == jnp.float16
 
-        def add_micro_step(index: Any, loss: Array) -> Array:
-            return loss + task.add_gradient(trainable, frozen, jax.tree.map(lambda x: x[index], batch), scale, sums)
+    def mean_gradient(trainable: Weights, frozen: Weights, batch: Any, micro_steps: Array, factor: Array) -> Any:
+        whole_shapes = trainable | frozen
 
-        loss = jnp.zeros((), jnp.float32)
-        if len(jax.tree.leaves(batch)[0]) == 1:
-            loss = add_micro_step(0, loss)
-        else:
-            loss = jax.lax.fori_loop(0, micro_steps, add_micro_step, loss)
-        return loss, {name: jax.freeze(ref) for name, ref in sums.items()}
+        def accumulate(trainable: Weights, frozen: Weights, batch: Any, micro_steps: Array, factor: Array) -> Any:
+            # One divisor for the whole step, so that every target weighs the same however the rows are dealt out.
+            targets = sum_over_devices(task.count_targets(batch))
+            share = 1 / jnp.maximum(targets, 1)
+            accumulator = Accumulator(plan, whole_shapes, trainable, frozen)
 
-    def train_step(
-        state: TrainState, frozen: Weights, batch: Any, micro_steps: Array, targets: Array
-    ) -> tuple[TrainState, Metrics]:
-        # One divisor for the whole step, so that every target weighs the same however the rows are dealt out.
-        scale = 1 / jnp.maximum(targets, 1)
-        loss, gradient = plan.sum_over_rows(accumulate)((state.weights, frozen, micro_steps, scale), batch)
-        updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.weights)
-        updated = TrainState(optax.apply_updates(state.weights, updates), optimizer_state)
+            def add_micro_step(index: Any, loss: Array) -> Array:
+                return loss + task.add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * factor)
 
+            loss = jnp.zeros((), jnp.float32)
+            if len(jax.tree.leaves(batch)[0]) == 1:
+                loss = add_micro_step(0, loss)
+            else:
+                loss = jax.lax.fori_loop(0, micro_steps, add_micro_step, loss)
+            return sum_over_devices(loss) * share, targets, accumulator.total()
+
+        in_specs = (*plan.specs((trainable, frozen), Role.WEIGHT), plan.rows.spec, P(), P())
+        out_specs = (P(), P(), plan.specs(trainable, Role.OPTIMIZER))
+        return plan.per_device(accumulate, in_specs, out_specs)(trainable, frozen, batch, micro_steps, factor)
+
+    def train_step(state: TrainState, frozen: Weights, batch: Any, micro_steps: Array) -> tuple[TrainState, Metrics]:
+        factor = state.loss_scale.factor if scales_loss else jnp.float32(1)
+        loss, targets, gradient = mean_gradient(state.weights, frozen, batch, micro_steps, factor)
+        gradient = jax.tree.map(lambda x: x / factor, gradient)
         norm = optax.tree.norm(gradient)
         applied = jnp.isfinite(loss) & jnp.isfinite(norm)
-        metrics = Metrics(loss * scale, norm, schedule(updates_applied(state.optimizer)), applied)
-        return jax.tree.map(lambda new, old: jnp.where(applied, new, old), updated, state), metrics
 
-    shared = plan.replicated
-    return jax.jit(
-        train_step, donate_argnums=0, in_shardings=(shared, shared, plan.rows, shared, shared), out_shardings=shared
-    )
+        # Each device updates its own share. Below stage 3, the output's sharding then gathers the weights.
+        as_optimizer = plan.shardings(state.weights, Role.OPTIMIZER)
+        weights = jax.lax.with_sharding_constraint(state.weights, as_optimizer)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
+        old, new = (weights, state.optimizer), (optax.apply_updates(weights, updates), optimizer_state)
+        weights, optimizer_state = jax.tree.map(lambda new, old: jnp.where(applied, new, old), new, old)
+        weights = jax.lax.with_sharding_constraint(weights, as_optimizer)
+
+        loss_scale, retry = state.loss_scale, jnp.bool_(False)
+        if scales_loss:
+            loss_scale, retry = loss_scale.after(jnp.isfinite(loss), jnp.isfinite(norm))
+        metrics = Metrics(loss, targets, norm, schedule(updates_applied(state.optimizer)), applied, retry)
+        return TrainState(weights, optimizer_state, loss_scale), metrics
+
+    out_shardings = jax.tree.map(lambda shape: shape.sharding, shapes), plan.replicated
+    return jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
 
 
 def make_eval_step(task: Task, plan: ShardingPlan) -> Any:
-    def loss(weights: tuple[Weights, Weights], batch: Any) -> Array:
-        return task.loss(*weights, jax.tree.map(lambda x: x[0], batch))
+    @jax.jit
+    def eval_step(weights: Weights, batch: Any) -> tuple[Array, Array]:
+        """The summed loss and the number of targets."""
 
-    def eval_step(trainable: Weights, frozen: Weights, batch: Any) -> Array:
-        return plan.sum_over_rows(loss)((trainable, frozen), batch)
+        def local(own: Weights, batch: Any) -> tuple[Array, Array]:
+            loss = task.loss(deferred(plan, weights, own), jax.tree.map(lambda x: x[0], batch))
+            return sum_over_devices((loss, task.count_targets(batch)))
 
-    return jax.jit(eval_step, in_shardings=(plan.replicated, plan.replicated, plan.rows))
+        return plan.per_device(local, (plan.specs(weights, Role.WEIGHT), plan.rows.spec), P())(weights, batch)
+
+    return eval_step

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.program import Machine
+from jtrain.assemble.machine import Machine
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.segments import Segments
@@ -98,6 +98,6 @@ def our_logits(folder, ids):
         attention, model = load_attention("xla", Target("cpu", None)), stored.blueprint.model(weights)
         segments = Segments.from_positions(positions)
         hidden = model(tokens, positions, lambda layer, *qkv: attention(*qkv, segments), jnp.float32, None)
-        return model.head.as_head(jnp.float32).logits(hidden[0])
+        return model.head(jnp.float32).logits(hidden[0])
 
     return np.asarray(run(stored.load(Machine.local()), np.array([ids]), np.arange(len(ids))[None]))

@@ -12,7 +12,7 @@ from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
 from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.program import Machine
+from jtrain.assemble.machine import Machine
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
 from jtrain.models.generation import Generator, Sampling

@@ -1,0 +1,103 @@
+"""What to change when a step does not fit."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import jax
+
+from jtrain import messages
+from jtrain.assemble.fitting import Changes, Fitted, Workload, compile_step
+from jtrain.assemble.lora import nf4_obstacle
+from jtrain.errors import TrainingError, UserError, first_line
+from jtrain.messages import gib
+from jtrain.models.decoder import SAVED_ACTIVATIONS
+
+_MOST_TRIALS = 4
+_AFTER_FAILURE = 0.9  # of the peak that ran out of memory
+_SHORTEST_ROW = 256
+
+
+def require_fit(fitted: Fitted) -> None:
+    machine = fitted.workload.machine
+    if fitted.peak_bytes <= machine.device_bytes:
+        return
+    need = f"The step needs {gib(fitted.peak_bytes)} on each device, and {gib(machine.device_bytes)} are usable."
+    if machine.target.is_gpu:
+        raise UserError(f"{need}\n{advise(fitted)}")
+    messages.warn(f"{need} {advise(fitted, budget=machine.device_bytes)}")  # a host can swap
+
+
+@contextlib.contextmanager
+def explaining_memory(fitted: Fitted) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        # Compiling may itself need the memory that has just run out, so the advice is estimated.
+        raise TrainingError(
+            f"The device ran out of memory in a step of {gib(fitted.peak_bytes)}: {first_line(error)}\n"
+            f"Check that nothing else is using it. {advise(fitted, budget=int(_AFTER_FAILURE * fitted.peak_bytes))}"
+        ) from error
+
+
+def advise(fitted: Fitted, *, budget: int | None = None) -> str:
+    """The smallest change that fits, proven by compiling it. With a `budget` of one's own, it is only estimated."""
+    workload = dataclasses.replace(fitted.workload, machine=dataclasses.replace(fitted.workload.machine, present=False))
+    too_large, trials = workload.estimate(), 0
+    missed = 0 if budget is None else fitted.peak_bytes - too_large
+    for changes in _changes_by_cost(workload):
+        candidate = workload.changed(changes)
+        estimate = candidate.estimate()
+        if estimate >= too_large or estimate + missed > (budget or workload.budget):
+            continue
+        flags = " ".join(f"--config.{name}={str(value).lower()}" for name, value in changes.items())
+        if budget is not None or trials == _MOST_TRIALS:
+            return f"Try {flags}, which is estimated at {gib(estimate + missed)}."
+        trial, trials = compile_step(candidate), trials + 1
+        if trial.fits:
+            return f"It fits, in {gib(trial.peak_bytes)}, with {flags}"
+        too_large, missed = estimate, (trial.peak_bytes - estimate) * trials // _MOST_TRIALS
+    return "No setting makes it fit. Use a smaller model, larger cards, or more of them with sharding.zero_stage=3."
+
+
+def _changes_by_cost(workload: Workload) -> Iterator[Changes]:
+    """First those that leave the run's meaning alone, then other methods, then shorter rows."""
+    lengths: list[Changes] = [{}]
+    while (width := workload.width >> len(lengths)) >= _SHORTEST_ROW:
+        lengths.append({"data.seq_len": width})
+    harmless = sorted(itertools.product(*_harmless_changes(workload)), key=lambda parts: sum(map(bool, parts)))
+    for length, method in itertools.product(lengths, _cheaper_methods(workload)):
+        most_frugal = functools.reduce(dict.__or__, (options[-1] for options in _harmless_changes(workload)))
+        if workload.changed(most_frugal | method | length).estimate() <= workload.budget:
+            yield from (functools.reduce(dict.__or__, parts) | method | length for parts in harmless)
+
+
+def _harmless_changes(workload: Workload) -> list[list[Changes]]:
+    """For each of three settings, no change and then ever larger ones. Changing the last is tried first."""
+    settings, devices = workload.settings, len(workload.machine.plan.devices)
+    rows, batch_size = settings.data.batch_size * settings.training.gradient_accumulation, settings.data.batch_size
+    sizes = {-(-size // devices): size for size in range(1, batch_size) if rows % size == 0}
+    smaller = [sizes[n] for n in sorted(sizes, reverse=True) if n < -(-batch_size // devices)]
+    batches = [{"data.batch_size": size, "training.gradient_accumulation": rows // size} for size in smaller]
+    names = list(SAVED_ACTIVATIONS)
+    remats = [{"memory.remat": name} for name in names[names.index(settings.memory.remat) + 1 :]]
+    stages: list[Changes] = [
+        {"sharding.zero_stage": n} for n in range(settings.sharding.zero_stage + 1, 4) if devices > 1
+    ]
+    if settings.sharding.within_host and workload.machine.hosts > 1:
+        stages.append((stages[-1] if stages else {}) | {"sharding.within_host": False})
+    return [[{}, *options] for options in (remats, batches, stages)]
+
+
+def _cheaper_methods(workload: Workload) -> list[Changes]:
+    lora = workload.settings.lora
+    if workload.settings.model.init == "random":
+        return [{}]
+    adapters: Changes = {} if lora.rank else {"lora.rank": 16}
+    wanted = ("quantize_base", "double_quantize") if nf4_obstacle(workload.arch) is None else ()
+    quantised = {f"lora.{name}": True for name in wanted if not getattr(lora, name)}
+    return [{}, *([adapters] if adapters else []), *([adapters | quantised] if quantised else [])]

@@ -1,0 +1,57 @@
+"""Compile the training step for a named card, with no GPU, weights or data, and say whether it fits."""
+
+import argparse
+import os
+from typing import Any
+
+from jtrain.cli.overrides import read_config
+from jtrain.config.keys import to_settings
+from jtrain.errors import UserError
+from jtrain.files import to_json
+from jtrain.messages import gib, print_table
+from jtrain.parallel.cards import CARDS
+
+_DEVICES_IN_A_HOST = 8
+_MOST_DEVICES = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a .py or .yaml config")
+    parser.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
+    parser.add_argument("--devices", type=int, default=1, metavar="N", help="cards in all; default: 1")
+    parser.add_argument("--hosts", type=int, metavar="N", help="default: one for each 8 cards")
+    parser.add_argument("--json", action="store_true", help="print one JSON object: peak_bytes, fits, kernels, ...")
+
+
+def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
+    settings, devices = to_settings(read_config(arguments.config, overrides)), arguments.devices
+    if not 1 <= devices <= _MOST_DEVICES:
+        raise UserError(f"--devices must be from 1 to {_MOST_DEVICES}.")
+    hosts = -(-devices // _DEVICES_IN_A_HOST) if arguments.hosts is None else arguments.hosts
+    if hosts < 1 or devices % hosts:
+        raise UserError(f"{devices} cards cannot be spread evenly over {hosts} hosts. Set --hosts.")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a card that is here is left alone
+
+    from jtrain.assemble.planning import make_plan
+
+    plan = make_plan(settings, arguments.gpu, devices, hosts)
+    if arguments.json:
+        print(to_json(plan))
+        return 0
+    parts = {"weights": "weights_bytes", "optimiser": "optimizer_bytes", "gradients and activations": "other_bytes"}
+    room = f"{gib(plan['usable_bytes'])} of the card's {gib(plan['card_bytes'])} are left after the runtime's share"
+    print_table(
+        {
+            "Machine": f"{devices} x {plan['card']}" + (f" on {hosts} hosts" if hosts > 1 else ""),
+            "Step": f"{plan['precision']}, remat {plan['remat']}, ZeRO stage {plan['zero_stage']}",
+            "Kernels": ", ".join(f"{backend} {operation}" for operation, backend in plan["kernels"].items()),
+            "Collectives": ", ".join(f"{count} {kind}" for kind, count in plan["collectives"].items()) or "none",
+            "Peak": f"{gib(plan['peak_bytes'])} on each device (compiled, not measured)",
+            **{f"  {label}": gib(plan[field]) for label, field in parts.items()},
+            "Fits": f"{'yes' if plan['fits'] else 'no'}: {room}",
+        }
+    )
+    if plan["advice"]:
+        print(f"{plan['advice']}\n")
+    print("Assumed:", *plan["assumptions"], sep="\n- ")
+    return 0

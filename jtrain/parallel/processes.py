@@ -1,0 +1,68 @@
+"""Agreement between the processes of a run. Every process must make the same calls in the same order."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jtrain.errors import TrainingError, UserError
+
+Value = TypeVar("Value")
+
+
+def is_primary() -> bool:
+    """Whether this is the process that writes."""
+    return jax.process_index() == 0
+
+
+def gather_numbers(*numbers: int) -> np.ndarray:
+    """`[process, number]`. It returns only once all processes have called it."""
+    own = np.array(numbers, np.int32)
+    return own[None] if jax.process_count() == 1 else multihost_utils.process_allgather(own)
+
+
+def barrier() -> None:
+    gather_numbers(0)
+
+
+def gather(value: Any) -> list[Any]:
+    """Each process's JSON value."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    width = 1 << int(gather_numbers(len(text)).max()).bit_length()  # few sizes, so few compiles
+    return [
+        json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(text.ljust(width), "u1"))
+    ]
+
+
+def on_primary(function: Callable[[], Value]) -> Value:
+    """Runs `function` in one process, and gives all of them its JSON result or its error."""
+    if jax.process_count() == 1:
+        return function()
+    errors = {kind.__name__: kind for kind in (UserError, TrainingError)}
+    try:
+        outcome: Any = (None, function() if is_primary() else None)
+    except (UserError, TrainingError) as error:
+        outcome = (type(error).__name__, str(error))
+    kind, result = gather(outcome)[0]
+    if kind:
+        raise errors[kind](result)
+    return result
+
+
+def primary_first(function: Callable[[], Value]) -> Value:
+    """Runs `function` everywhere, but lets one process fill the caches before the others start."""
+    results: list[Value] = []
+    on_primary(lambda: results.append(function()))
+    return results[0] if results else function()
+
+
+def require_same(facts: dict[str, Any], remedy: str) -> None:
+    first, *others = gather(facts)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if other.get(name) != first[name]]:
+            raise UserError(f"Process {rank} differs from process 0 in {', '.join(differing)}. {remedy}")

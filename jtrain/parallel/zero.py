@@ -1,0 +1,133 @@
+"""ZeRO's collectives (Rajbhandari et al. 2020), for code that runs inside `ShardingPlan.per_device`.
+
+| Stage | Weights | Gradients                                  |
+|-------|---------|--------------------------------------------|
+| 0     | whole   | summed once a step                         |
+| 1     | whole   | scattered once a step                      |
+| 2     | whole   | scattered as each layer's appears          |
+| 3     | sharded | the same; a layer is gathered when needed  |
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jtrain.nn.names import Weights
+from jtrain.parallel.plan import AXES, REPLICA, SHARD, Role, ShardingPlan
+
+Tree = TypeVar("Tree")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Deferred:
+    """Stands in for a weight until `fetch`, so that a scan over layers can slice it first."""
+
+    value: Array
+    sink: Array | None
+    """A shard-shaped dummy that receives the gradient."""
+    axis: int = dataclasses.field(metadata={"static": True})
+    is_whole: bool = dataclasses.field(metadata={"static": True})
+
+
+def fetch(module: Tree, dtype: jnp.dtype) -> Tree:
+    """`module` with whole weights. `dtype` is what they will be used in, and so all that needs to travel."""
+
+    def whole(leaf: Any) -> Any:
+        if not isinstance(leaf, _Deferred):
+            return leaf
+        if leaf.sink is None:  # frozen, and so already held in its narrowest type
+            return _gather(leaf.value, leaf.axis)
+        value = lax.stop_gradient(leaf.value)
+        if not leaf.is_whole:
+            value = _gather(value.astype(dtype), leaf.axis).astype(value.dtype)
+        return _divert_gradient(leaf.axis, value, leaf.sink)
+
+    return jax.tree.map(whole, module, is_leaf=lambda leaf: isinstance(leaf, _Deferred))
+
+
+def _gather(shard: Array, axis: int) -> Array:
+    return lax.all_gather(shard, SHARD, axis=shard.ndim + axis, tiled=True)
+
+
+def _scatter(whole: Array, axis: int) -> Array:
+    return lax.psum_scatter(whole, SHARD, scatter_dimension=whole.ndim + axis, tiled=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _divert_gradient(axis: int, whole: Array, sink: Array) -> Array:
+    return whole
+
+
+_divert_gradient.defvjp(lambda axis, whole, sink: (whole, None), lambda axis, _, d: (None, _scatter(d, axis)))
+
+
+def deferred(plan: ShardingPlan, shapes: Weights, local: Weights) -> Weights:
+    """A device's `local` weights, made ready for `fetch`. `shapes` has their global shapes."""
+
+    def defer(name: str, shape: Any, value: Array) -> Any:
+        axis = plan.split_axis(name, shape.shape, Role.WEIGHT)
+        return value if axis is None else _Deferred(value, None, axis, is_whole=False)
+
+    return {name: jax.tree.map(functools.partial(defer, name), shapes[name], local[name]) for name in local}
+
+
+class Accumulator:
+    """One device's sums of gradients over a step's micro-steps.
+
+    A task differentiates with respect to `inputs`, computes with `weights(inputs)`, and adds the result to `sums`.
+    """
+
+    def __init__(self, plan: ShardingPlan, shapes: Weights, trainable: Weights, frozen: Weights) -> None:
+        self._plan, self._shapes, self._trainable = plan, shapes, trainable
+        self._frozen = deferred(plan, shapes, frozen)
+        axes = {name: plan.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
+        self._axes = {name: axis for name, axis in axes.items() if axis is not None}
+        self.sums = {name: jax.new_ref(self._zeros(name)) for name in trainable}
+
+    def _zeros(self, name: str) -> Array:
+        shape = list(self._shapes[name].shape)
+        if name in self._axes:
+            shape[self._axes[name]] //= self._plan.shards
+        return jnp.zeros(shape, jnp.float32)
+
+    @property
+    def inputs(self) -> Weights:
+        return self._trainable | {name: self._zeros(name) for name in self._axes}
+
+    def weights(self, inputs: Weights) -> Weights:
+        is_whole = self._plan.stage < Role.WEIGHT
+        split = {name: _Deferred(self._trainable[name], inputs[name], a, is_whole) for name, a in self._axes.items()}
+        return self._frozen | inputs | split
+
+    @contextlib.contextmanager
+    def whole_sum(self, name: str | None) -> Iterator[Any]:
+        """A `jax.Ref` of the weight's whole shape, for a gradient that is made by hand."""
+        if name is None or name not in self._axes:
+            yield name and self.sums[name]
+            return
+        whole = jax.new_ref(jnp.zeros(self._shapes[name].shape, jnp.float32))
+        yield whole
+        self.sums[name][...] += _scatter(jax.freeze(whole), self._axes[name])
+
+    def total(self) -> Weights:
+        """The sum over all devices, sharded as the optimiser's state is."""
+
+        def reduce(name: str, local: Array) -> Array:
+            axis = self._plan.split_axis(name, self._shapes[name].shape, Role.OPTIMIZER)
+            if axis is None:
+                return lax.psum(local, AXES)
+            return lax.psum(local if name in self._axes else _scatter(local, axis), REPLICA)
+
+        return {name: reduce(name, jax.freeze(ref)) for name, ref in self.sums.items()}
+
+
+def sum_over_devices(values: Tree) -> Tree:
+    return lax.psum(values, AXES)

@@ -33,7 +33,7 @@ def logits(folder, ids, tensors=None):
         x = x + linear(mixed.reshape(length, -1), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         gate = linear(h, f"{layer}.mlp.gate_proj")
-        x = x + linear(gate / (1 + np.exp(-gate)) * linear(h, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
+        x = x + linear(gate * (1 + np.tanh(gate / 2)) / 2 * linear(h, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
     return norm(x, "model.norm") @ weights.get("lm_head.weight", weights["model.embed_tokens.weight"]).T
 
 

@@ -187,3 +187,9 @@ def assert_same_tensors(actual, expected, atol=0.0):
     assert actual.keys() == expected.keys() and actual
     for name in expected:
         np.testing.assert_allclose(actual[name], expected[name], atol=atol, rtol=0, err_msg=name)
+
+
+def assert_same_run(config, reference):
+    for field in ("loss", "grad_norm", "targets", "tokens"):
+        assert logged(config, field) == pytest.approx(logged(reference, field), abs=1e-5)
+    assert_same_tensors(final_tensors(config), final_tensors(reference), atol=1e-5)

@@ -6,16 +6,10 @@ import jax
 import numpy as np
 import pytest
 import support
-from support import assert_same_tensors, events, final_tensors, logged
+from support import assert_same_run, assert_same_tensors, events
 
 import jtrain
 from jtrain.parallel.plan import ShardingPlan, device_bytes
-
-
-def assert_same_run(config, reference):
-    for field in ("loss", "grad_norm", "targets", "tokens"):
-        assert logged(config, field) == pytest.approx(logged(reference, field), abs=1e-5)
-    assert_same_tensors(final_tensors(config), final_tensors(reference), atol=1e-5)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

@@ -31,6 +31,8 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if hosts < 1 or devices % hosts:
         raise UserError(f"{devices} cards cannot be spread evenly over {hosts} hosts. Set --hosts.")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a card that is here is left alone
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # training must not get an executable that was never tuned
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs errors about a step that does not fit
 
     from jtrain.assemble.planning import make_plan
 

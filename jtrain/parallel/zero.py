@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jtrain.nn.names import Weights
+from jtrain.nn.names import Weights, is_stacked
 from jtrain.parallel.plan import AXES, REPLICA, SHARD, Role, ShardingPlan
 
 Tree = TypeVar("Tree")
@@ -127,6 +127,29 @@ class Accumulator:
             return lax.psum(local if name in self._axes else _scatter(local, axis), REPLICA)
 
         return {name: reduce(name, jax.freeze(ref)) for name, ref in self.sums.items()}
+
+
+def write_back(plan: ShardingPlan, weights: Weights, updated: Weights) -> Weights:
+    """Brings `updated`, which is sharded as the optimiser's state is, into the place of `weights`. On global arrays.
+
+    At stages 1 and 2 that is a gather, done a layer at a time and in place: all at once, it would need a second copy.
+    """
+    axes = {name: plan.split_axis(name, x.shape, Role.OPTIMIZER) for name, x in weights.items()}
+    split = {name: axis for name, axis in axes.items() if axis is not None and plan.stage < Role.WEIGHT}
+    if not split:
+        return updated
+
+    def gather_all(old: Weights, own: Weights) -> Weights:
+        def gather_layer(layer: Array, stacks: Weights) -> Weights:
+            return {name: stack.at[layer].set(_gather(own[name][layer], split[name])) for name, stack in stacks.items()}
+
+        stacks = {name: old[name] for name in split if is_stacked(name)}
+        if stacks:
+            stacks = lax.fori_loop(0, len(next(iter(stacks.values()))), gather_layer, stacks)
+        return own | {name: _gather(own[name], axis) for name, axis in split.items() if name not in stacks} | stacks
+
+    whole, sharded = plan.specs(weights, Role.WEIGHT), plan.specs(weights, Role.OPTIMIZER)
+    return plan.per_device(gather_all, (whole, sharded), whole)(weights, updated)
 
 
 def sum_over_devices(values: Tree) -> Tree:

@@ -12,7 +12,7 @@ from jtrain.nn.names import Weights
 from jtrain.optim.loss_scale import LossScale
 from jtrain.optim.optimizer import updates_applied
 from jtrain.parallel.plan import Role, ShardingPlan
-from jtrain.parallel.zero import Accumulator, deferred, sum_over_devices
+from jtrain.parallel.zero import Accumulator, deferred, sum_over_devices, write_back
 
 
 class Task(Protocol):
@@ -88,13 +88,12 @@ def make_train_step(
         norm = optax.tree.norm(gradient)
         applied = jnp.isfinite(loss) & jnp.isfinite(norm)
 
-        # Each device updates its own share. Below stage 3, the output's sharding then gathers the weights.
-        as_optimizer = plan.shardings(state.weights, Role.OPTIMIZER)
-        weights = jax.lax.with_sharding_constraint(state.weights, as_optimizer)
+        # From stage 1 on, each device updates only its own share.
+        weights = jax.lax.with_sharding_constraint(state.weights, plan.shardings(state.weights, Role.OPTIMIZER))
         updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
         old, new = (weights, state.optimizer), (optax.apply_updates(weights, updates), optimizer_state)
         weights, optimizer_state = jax.tree.map(lambda new, old: jnp.where(applied, new, old), new, old)
-        weights = jax.lax.with_sharding_constraint(weights, as_optimizer)
+        weights = write_back(plan, state.weights, weights)
 
         loss_scale, retry = state.loss_scale, jnp.bool_(False)
         if scales_loss:

@@ -4,21 +4,19 @@ import jax
 import jax.numpy as jnp
 import support
 
-from jtrain.assemble.lora import lora_spec
-from jtrain.assemble.program import Machine, make_program
+from jtrain.assemble.fitting import Workload
+from jtrain.assemble.machine import Machine
 from jtrain.config.keys import to_settings
-from jtrain.kernels.target import Target
 from jtrain.models.architecture import parse_architecture
-from jtrain.models.blueprint import Blueprint
-from jtrain.parallel.cards import CARDS, absent_devices
-from jtrain.parallel.plan import ShardingPlan
+from jtrain.parallel.cards import CARDS
+
+jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what was compiled for an absent card
 
 NO_SPILLS = {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
 
 
-def machine(card, count=1):
-    devices = absent_devices(CARDS[card], count)
-    return Machine(ShardingPlan(devices), Target.of(devices[0]), CARDS[card].memory_mib << 20, present=False)
+def machine(card, count=1, hosts=1):
+    return Machine.absent(CARDS[card], count, hosts)
 
 
 def compile_function(card, function, shapes, options=None):
@@ -28,7 +26,8 @@ def compile_function(card, function, shapes, options=None):
         return traced.lower(lowering_platforms=("cuda",)).compile(options)
 
 
-def program(card, model=support.QWEN_05B, **changes):
-    settings = to_settings(support.make_config("unused", "unused", "unused", **{"data__seq_len": 1024} | changes))
-    blueprint = Blueprint(parse_architecture(model, ""), lora_spec(settings.lora))
-    return make_program(settings, blueprint, machine(card), settings.data.seq_len, 100, jnp.dtype(jnp.bfloat16))
+def workload(machine, model=support.QWEN_05B, **changes):
+    usual = {"data__seq_len": 1024, "memory__remat": "full"}
+    settings = to_settings(support.make_config("unused", "unused", "unused", **usual | changes))
+    arch, width = parse_architecture(model, ""), settings.data.seq_len
+    return Workload(settings, arch, (), machine.sharded(settings.sharding), width, 100, jnp.dtype(jnp.bfloat16))

@@ -7,6 +7,7 @@ from jtrain.kernels.attention import pallas_triton
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.nf4.dispatch import load_nf4
+from jtrain.parallel.executable import peak_bytes
 
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
@@ -41,7 +42,7 @@ def test_a_spill_would_be_noticed(monkeypatch):
 
 @pytest.mark.parametrize("card", ["h100", "a100", "l4"])
 def test_the_real_step_has_the_kernels_and_no_spills(card):
-    text = cards.program(card).compile(cards.NO_SPILLS).as_text()
+    text = cards.workload(cards.machine(card), memory__remat="none").program().compile(cards.NO_SPILLS).as_text()
     assert all(name in text for name in ATTENTION_KERNELS)
 
 
@@ -65,6 +66,6 @@ def test_nf4_spills_no_registers_at_any_matrix_shape(card, model):
 
 
 def test_the_real_step_fits_a_t4_without_them():
-    compiled = cards.program("t4").compile()
+    compiled = cards.workload(cards.machine("t4")).program().compile()
     assert not any(name in compiled.as_text() for name in ATTENTION_KERNELS)
-    assert compiled.memory_analysis().peak_memory_in_bytes < 14 << 30
+    assert peak_bytes(compiled) < 10 << 30

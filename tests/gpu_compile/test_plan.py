@@ -1,0 +1,76 @@
+import dataclasses
+import json
+
+import cards
+import pytest
+import support
+
+from jtrain.assemble.advice import require_fit
+from jtrain.assemble.fitting import compile_step
+from jtrain.errors import UserError
+from jtrain.main import main
+
+GIB = 2**30
+FULL = "--config.memory.remat=full"
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def plan(config, model, *arguments):
+        (tmp_path / "config.json").write_text(json.dumps(model | {"torch_dtype": "bfloat16"}))
+        source = [f"--config={support.ROOT}/configs/{config}.py", f"--config.model.path={tmp_path}"]
+        assert main(["plan", *source, *arguments]) == 0
+        shown = capsys.readouterr().out
+        return json.loads(shown) if "--json" in arguments else shown
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("config", "model", "arguments", "most_gib", "backend"),
+    [
+        ("qwen05b", support.QWEN_05B, "--gpu=l4 --config.data.batch_size=8", 8.5, "pallas"),
+        (
+            "qwen05b",
+            support.QWEN_05B,
+            "--gpu=l4 --config.data.batch_size=8 --config.training.gradient_accumulation=4",
+            8.75,
+            "pallas",
+        ),
+        ("qwen7b_qlora", support.QWEN_7B, "--gpu=l4", 7.0, "pallas"),
+        ("qwen7b_qlora", support.QWEN_7B, "--gpu=t4", 12.0, "xla"),
+        ("qwen7b_zero3", support.QWEN_7B, "--gpu=h100 --devices=8", 24.0, "pallas"),
+    ],
+    ids=["0.5B", "0.5B accumulating", "7B QLoRA", "7B QLoRA on a T4", "7B on 8 cards"],
+)
+def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
+    result = plan(config, model, FULL, "--json", *arguments.split())
+    assert (
+        result["fits"] and result["weights_bytes"] + result["optimizer_bytes"] < result["peak_bytes"] <= most_gib * GIB
+    )
+    assert set(result["kernels"].values()) == {backend}
+    assert bool(result["collectives"]) == ("--devices" in arguments)
+
+
+@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200"])
+def test_the_other_cards(card, plan):
+    shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={card}")
+    assert "pallas attention, pallas nf4" in shown and "remat none" in shown and "yes" in shown
+
+
+def test_the_advice_keeps_the_run_the_same_if_it_can_and_really_fits(plan):
+    job = "qwen05b", support.QWEN_05B, "--json", "--gpu=t4", "--config.data.batch_size=128"
+    refused = plan(*job)
+    assert (refused["fits"], refused["remat"]) == (False, "full")
+    flags = refused["advice"].partition(" with ")[2].split()
+    assert flags == ["--config.data.batch_size=32", "--config.training.gradient_accumulation=4"]
+    assert plan(*job, FULL, *flags)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "advice"), [(1, r"lora\.rank=16$"), (8, r"with --config\.sharding\.zero_stage=2$")]
+)
+def test_training_refuses_a_step_that_cannot_fit(devices, advice):
+    machine = dataclasses.replace(cards.machine("l4", devices), device_bytes=12 * GIB)
+    with pytest.raises(UserError, match=advice):
+        require_fit(compile_step(cards.workload(machine, support.QWEN_15B, data__batch_size=devices)))

@@ -1,0 +1,70 @@
+"""Each stage's collectives and memory, in executables for H100s."""
+
+import functools
+
+import cards
+import pytest
+import support
+
+from jtrain.assemble.fitting import compile_step
+from jtrain.parallel.executable import collectives
+
+GIB = 2**30
+STEP, MICRO_STEP, LAYER = range(3)
+WRITE_BACK = ("all-gather", STEP), ("all-gather", 1)  # the table, and a loop over the layers after the update
+PARAMETERS = 1_543_714_304
+LARGEST_MATRIX = 8960 * 1536
+
+
+@functools.cache
+def eight_cards(stage):
+    changes = {"data__batch_size": 8, "training__gradient_accumulation": 2, "sharding__zero_stage": stage}
+    return compile_step(cards.workload(cards.machine("h100", 8), support.QWEN_15B, **changes))
+
+
+def heavy(fitted):
+    """Counts, norms and biases are summed too, once a step."""
+    return [found for found in collectives(fitted.compiled) if found.largest_array > 350_000]
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        (0, {("all-reduce", STEP)}),
+        (1, {("reduce-scatter", STEP), *WRITE_BACK}),
+        (2, {("reduce-scatter", LAYER), ("reduce-scatter", MICRO_STEP), *WRITE_BACK}),
+        (3, {(kind, depth) for kind in ("reduce-scatter", "all-gather") for depth in (LAYER, MICRO_STEP)}),
+    ],
+)
+def test_collectives(stage, expected):
+    found = heavy(eight_cards(stage))
+    assert {(each.kind, each.loop_depth) for each in found} == expected
+    assert all(each.largest_array <= 4 * LARGEST_MATRIX for each in found if each.loop_depth == LAYER)
+    sums = [each for each in collectives(eight_cards(stage).compiled) if "reduce" in each.kind]
+    assert stage >= 2 or all(each.loop_depth == STEP for each in sums)
+
+
+@pytest.mark.parametrize(("stage", "bytes_a_parameter"), [(1, 8), (2, 4), (3, 4)])
+def test_each_stage_saves_most_of_what_it_shards(stage, bytes_a_parameter):
+    before, after = eight_cards(stage - 1).peak_bytes, eight_cards(stage).peak_bytes
+    print(f"stage {stage}: from {before / GIB:.2f} to {after / GIB:.2f} GiB")
+    assert before - after > 0.6 * bytes_a_parameter * PARAMETERS * 7 / 8
+
+
+@pytest.mark.parametrize(("within_host", "most_gib"), [(False, 8), (True, 24)])
+def test_7b_on_eight_hosts_of_eight(within_host, most_gib):
+    changes = {"data__batch_size": 64, "data__seq_len": 4096, "sharding__within_host": within_host}
+    fitted = compile_step(
+        cards.workload(cards.machine("h100", 64, 8), support.QWEN_7B, sharding__zero_stage=3, **changes)
+    )
+    print(f"{fitted.peak_bytes / GIB:.2f} GiB")
+    assert fitted.peak_bytes < most_gib * GIB
+    between_hosts = {each.loop_depth for each in heavy(fitted) if each.kind == "all-reduce"}
+    assert between_hosts == ({STEP} if within_host else set())
+
+
+def test_qlora_gathers_its_weights_quantised():
+    qlora = {"lora__rank": 16, "lora__quantize_base": True, "sharding__zero_stage": 3, "training__deterministic": True}
+    fitted = compile_step(cards.workload(cards.machine("h100", 8), data__batch_size=16, **qlora))
+    gathers = [line for line in fitted.compiled.as_text().splitlines() if " all-gather" in line]
+    assert any("u8[" in line for line in gathers) and not any("[4864,896]" in line for line in gathers)

@@ -1,0 +1,117 @@
+"""Two processes with two devices each, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import support
+from support import assert_same_run, events, flags
+
+import jtrain
+from jtrain.config.schema import DistributedSettings
+from jtrain.parallel.launch import find_place
+
+# Rank 1 sends itself a signal after step 2.
+SIGNALLING = """
+import os, signal, sys
+import jtrain.main, jtrain.assemble.training as training
+def hook(event):
+    if event["type"] == "step" and event["step"] == 2 and os.environ["RANK"] == "1":
+        signal.raise_signal({number})
+training.EndWhenDiverged = lambda: hook
+sys.exit(jtrain.main.main())
+"""
+
+
+def environment():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    ours = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PORT": port, "PYTHON": sys.executable}
+    return os.environ | ours | {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+
+
+def run_both(*configs, number=None):
+    program = ["-c", SIGNALLING.format(number=int(number))] if number else ["-m", "jtrain.main"]
+    shared, options = environment(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    children = [
+        subprocess.Popen([sys.executable, *program, *flags(config)], env=shared | {"RANK": str(rank)}, **options)
+        for rank, config in enumerate(configs)
+    ]
+    try:
+        outputs = [child.communicate(timeout=240)[0] for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    print(*outputs, sep="\n")
+    return [child.returncode for child in children], outputs
+
+
+def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
+    reference = one_device_run("qlora")
+    config = support.variant(reference, tmp_path, sharding__zero_stage=3)
+    command = [support.ROOT / "scripts/launch.sh", "2", *flags(config)]
+    shown = subprocess.run(command, env=environment(), check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert_same_run(config, reference)
+    assert len(events(config, "config")[0]["devices"]) == 4
+    assert len(events(config, "step")) == shown.count("tok/s") == 3
+    validated = [[event["val_loss"] for event in events(run, "eval")] for run in (config, reference)]
+    assert validated[0] == pytest.approx(validated[1], abs=1e-5)
+
+
+def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_path):
+    reference = one_device_run("full")
+    config = support.variant(reference, tmp_path, data__val=None, sharding__zero_stage=2)
+    assert run_both(config, config, number=signal.SIGTERM)[0] == [143, 143]
+    assert [event["step"] for event in events(config, "interrupted")] == [2]
+    jtrain.fit(config)
+    assert_same_run(config, reference)
+
+
+def test_when_one_dies_the_other_exits(one_device_run, tmp_path):
+    config = support.variant(one_device_run("full"), tmp_path, data__val=None, sharding__zero_stage=2)
+    (survivor, killed), _ = run_both(config, config, number=signal.SIGKILL)
+    assert killed == -signal.SIGKILL and survivor != 0
+    assert not events(config, "complete")
+
+
+@pytest.mark.parametrize(
+    ("difference", "cause"), [({"run": "elsewhere"}, "storage is not shared"), ({"optimizer__lr": 1}, "optimizer.lr")]
+)
+def test_processes_that_do_not_share_a_run_are_refused(difference, cause, make_config):
+    codes, outputs = run_both(make_config(), make_config(**difference))
+    assert codes == [2, 2] and all(cause in output for output in outputs)
+
+
+TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "70"}
+SLURM = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "12345", "SLURM_STEP_NODELIST": "gpu[03-05,09],b"}
+MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "variables", "expected"),
+    [
+        ({}, {}, None),
+        ({}, SLURM | {"SLURM_NTASKS": "8"}, None),
+        ({"world_size": 1}, TORCHRUN | {"RANK": "0"}, None),
+        ({"world_size": 2, "rank": 1, "coordinator_addr": "c:1"}, {}, (2, 1, None, "c:1")),
+        ({}, TORCHRUN, (16, 9, 1, "a:70")),
+        ({}, TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "True", "CUDA_VISIBLE_DEVICES": "5"}, (16, 9, None, "a:71")),
+        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "10", "SLURM_STEP_NUM_NODES": "5"}, (10, 3, 1, "gpu03:22345")),
+        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "5", "SLURM_STEP_NUM_NODES": "5"}, (5, 3, None, "gpu03:22345")),
+        ({"coordinator_addr": "c:1"}, MPI, (4, 3, 1, "c:1")),
+    ],
+)
+def test_a_process_finds_its_place(keys, variables, expected):
+    assert find_place(DistributedSettings(**keys), variables) == (expected and DistributedSettings(*expected))
+
+
+@pytest.mark.parametrize(
+    ("keys", "variables", "cause"),
+    [({}, MPI, "coordinator_addr"), ({"rank": 0}, {}, "world_size"), ({"rank": 16}, TORCHRUN, "below the world size")],
+)
+def test_an_incomplete_place_is_refused(keys, variables, cause):
+    with pytest.raises(jtrain.UserError, match=cause):
+        find_place(DistributedSettings(**keys), variables)

@@ -13,6 +13,13 @@ from jtrain.assemble.machine import Machine
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_configure(config):
+    """Tiny models spend their time compiling. The peers' tests run real ones, with the code that users get."""
+    if not any(folder in argument for argument in config.args for folder in ("peers", "gpu_compile")):
+        older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0{older_emitters}"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _caches(tmp_path_factory):
     """Tests that build the same step compile it once, across workers and subprocesses."""

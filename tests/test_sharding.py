@@ -53,6 +53,14 @@ def test_new_weights_are_born_in_their_shards_and_do_not_depend_on_them(make_con
     assert_same_tensors(sharded.weights, whole.weights)
 
 
+def test_matrices_that_the_devices_do_not_divide_stay_whole_aloud(one_device_run, use_devices, tmp_path, capsys):
+    reference = one_device_run("full")
+    use_devices(3)
+    jtrain.fit(config := support.variant(reference, tmp_path, data__val=None, sharding__zero_stage=3))
+    assert_same_run(config, reference)
+    assert "3 devices divide neither side" in capsys.readouterr().err
+
+
 def test_the_split_follows_the_shape_and_spares_the_layers():
     shapes = {"layers.a": (4, 8, 8), "layers.b": (4, 14, 8), "layers.c": (4, 14, 6), "layers.d": (4, 8), "e": (4, 8)}
     placed = ShardingPlan(jax.devices()[:4], 3).placed({name: np.zeros(shape) for name, shape in shapes.items()})

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jtrain import messages
 from jtrain.assemble.lora import lora_spec
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.program import Program, compute_dtype, loss_chunk, make_program
@@ -17,7 +18,7 @@ from jtrain.models.activations import activation_bytes
 from jtrain.models.architecture import Architecture
 from jtrain.models.blueprint import Blueprint
 from jtrain.models.decoder import SAVED_ACTIVATIONS
-from jtrain.nn.names import is_projection
+from jtrain.nn.names import decays, is_projection
 from jtrain.parallel import processes
 from jtrain.parallel.executable import peak_bytes
 from jtrain.parallel.plan import Role, device_bytes
@@ -51,6 +52,15 @@ class Workload:
         settings = with_values(self.settings, changes)
         machine, width = self.machine.sharded(settings.sharding), min(self.width, settings.data.seq_len)
         return dataclasses.replace(self, settings=settings, machine=machine, width=width)
+
+    def warn_of_whole_matrices(self) -> None:
+        plan, shapes = self.machine.plan, self.blueprint.base
+        whole = [n for n, x in shapes.items() if decays(n) and plan.split_axis(n, x.shape, Role.OPTIMIZER) is None]
+        if whole and plan.stage and plan.shards > 1:
+            messages.warn(
+                f"{plan.shards} devices divide neither side of {', '.join(whole)}, so these are not sharded. "
+                "A power of two would save more memory."
+            )
 
     def program(self) -> Program:
         return make_program(self.settings, self.blueprint, self.machine, self.width, self.total_steps, self.base_dtype)

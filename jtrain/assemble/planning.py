@@ -33,6 +33,7 @@ def make_plan(settings: Settings, card: str, devices: int, hosts: int) -> dict[s
     fitted = compile_step(
         Workload(settings, outline.arch, token_ids, machine, settings.data.seq_len, _SOME_STEPS, dtype)
     )
+    fitted.workload.warn_of_whole_matrices()
     program = fitted.program
     if "pallas" in program.kernels.values():
         assumptions.append("The Pallas kernels pass their start-up check on the card.")

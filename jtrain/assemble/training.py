@@ -102,6 +102,7 @@ def build(config: ConfigDict, *, hooks: Sequence[Hook] = (), trackers: Sequence[
             Workload(settings, model.arch, token_ids, machine, inputs.train.width, total_steps, dtype)
         )
         messages.print_table(describe_run(settings, model, fitted, inputs.train, inputs.val))
+        fitted.workload.warn_of_whole_matrices()
         require_fit(fitted)
         with explaining_memory(fitted):
             state, frozen = _load(inputs, fitted.program, checkpoint)

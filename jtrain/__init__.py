@@ -12,13 +12,16 @@ from jtrain.events import Action
 
 if TYPE_CHECKING:
     from jtrain.assemble.training import build, fit
+    from jtrain.custom.task import Task
 
 __version__ = "0.1.0"
-__all__ = ["Action", "TrainingError", "UserError", "build", "default_config", "fit", "load_config"]
+__all__ = ["Action", "Task", "TrainingError", "UserError", "build", "default_config", "fit", "load_config"]
 
 
 def __getattr__(name: str) -> Any:
     # Importing JAX takes seconds, which a config file or `--help` should not pay.
     if name in ("build", "fit"):
         return getattr(importlib.import_module("jtrain.assemble.training"), name)
+    if name == "Task":
+        return importlib.import_module("jtrain.custom.task").Task
     raise AttributeError(f"module 'jtrain' has no attribute {name!r}")

@@ -2,11 +2,13 @@
 
 import enum
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 Event = dict[str, Any]
 """One line of `training_log.jsonl`."""
+
+ENDINGS = ("complete", "interrupted", "failed")
 
 
 class Action(enum.Flag):
@@ -15,9 +17,11 @@ class Action(enum.Flag):
     EVALUATE = enum.auto()
     SAVE = enum.auto()
     STOP = enum.auto()
+    ROLL_BACK = enum.auto()
 
 
-Hook = Callable[[Event], Action | None]
+Hook = Callable[[Event], Action | Mapping[str, Any] | None]
+"""It may also return numbers to log. If it has a `state` attribute, that is saved with each checkpoint."""
 
 
 class Tracker(Protocol):

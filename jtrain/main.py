@@ -1,5 +1,6 @@
 """`python -m jtrain.main`, and the `jtrain` script."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         messages.error(str(error))
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        return 130
+        # Not `return`: Python would wait for a checkpoint that is being written, and the user has asked twice.
+        sys.stdout.flush()
+        os._exit(130)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def _caches(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
     os.environ["JTRAIN_CACHE_DIR"] = str(root / "cache")
+    os.environ["JTRAIN_HOME"] = str(root / "home")
     options = {"jax_compilation_cache_dir": str(root / "compiled"), "jax_persistent_cache_min_compile_time_secs": 0}
     for name, value in options.items():
         jax.config.update(name, value)

@@ -35,9 +35,18 @@ def test_train_then_eval(make_config, base, data, tmp_path, capsys):
     assert "step 3/3" in shown and "tok/s" in shown and "\x1b" not in shown
 
     log = read_jsonl(tmp_path / "moved/training_log.jsonl")
-    assert [event["type"] for event in log] == ["config", "eval", *["step"] * 3, "eval", "checkpoint", "complete"]
+    assert [event["type"] for event in log] == [
+        "config",
+        "eval",
+        "epoch_start",
+        *["step"] * 3,
+        "epoch_end",
+        "eval",
+        "checkpoint",
+        "complete",
+    ]
     assert log[0]["num_params"] == sum(tensor.size for tensor in support.read_tensors(base).values())
-    assert {"timestamp", "epoch", "loss", "lr", "grad_norm", "tokens", "targets", "tok_s", "mfu"} < log[2].keys()
+    assert {"timestamp", "epoch", "loss", "lr", "grad_norm", "tokens", "targets", "tok_s", "mfu"} < log[3].keys()
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from jtrain.train.loss import Gradient, cross_entropy
 
 def loss_and_gradients(hidden, head, targets, z_loss=0.0, chunk=8):
     d_head = jax.new_ref(jnp.zeros_like(head))
-    loss, d_hidden = cross_entropy(hidden, Head(head), targets, chunk, Gradient(0.5, z_loss, d_head))
-    return loss, d_hidden, d_head[...]
+    losses, log_sums, d_hidden = cross_entropy(hidden, Head(head), targets, chunk, Gradient(0.5, z_loss, d_head))
+    return jnp.stack([losses, log_sums]), d_hidden, d_head[...]
 
 
 @pytest.mark.parametrize(("z_loss", "target_share"), [(0.0, 1.0), (0.1, 0.5), (0.1, 0.0)])
@@ -23,8 +23,9 @@ def test_loss_and_gradients_equal_autodiff_of_optax(z_loss, target_share):
 
     def plain(hidden, head):
         logits, counts = hidden @ head.T, targets != NO_TARGET
-        loss = jnp.sum(optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0)) * counts)
-        return 0.5 * (loss + z_loss * jnp.sum(jax.nn.logsumexp(logits, axis=1) ** 2 * counts)), loss
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0)) * counts
+        log_sums = jax.nn.logsumexp(logits, axis=1) * counts
+        return 0.5 * jnp.sum(losses + z_loss * log_sums**2), jnp.stack([losses, log_sums])
 
     gradients, loss = jax.jit(jax.grad(plain, (0, 1), has_aux=True))(hidden, head)
     actual = jax.jit(loss_and_gradients, static_argnums=3)(hidden, head, targets, z_loss)

@@ -17,11 +17,11 @@ from jtrain.parallel.launch import find_place
 # Rank 1 sends itself a signal after step 2.
 SIGNALLING = """
 import os, signal, sys
-import jtrain.main, jtrain.assemble.training as training
+import jtrain.main, jtrain.assemble.routine as routine
 def hook(event):
     if event["type"] == "step" and event["step"] == 2 and os.environ["RANK"] == "1":
         signal.raise_signal({number})
-training.EndWhenDiverged = lambda: hook
+routine.NoiseScale = lambda: hook
 sys.exit(jtrain.main.main())
 """
 

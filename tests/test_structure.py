@@ -11,6 +11,7 @@ LAYERS = [
     {"nn", "data", "parallel", "optim", "trackers"},
     {"models", "hooks"},
     {"train", "hf"},
+    {"custom", "views"},
     {"assemble"},
     {"cli"},
     {"main", "__init__"},

@@ -18,7 +18,7 @@ from jtrain.hf.merge import merged_tensors
 from jtrain.hf.weights import file_tensors
 from jtrain.models.blueprint import count, size_in_bytes
 from jtrain.parallel.plan import ShardingPlan
-from jtrain.train.loop import Progress
+from jtrain.train.progress import Progress
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, read_stamp
 

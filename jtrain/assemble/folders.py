@@ -1,5 +1,6 @@
 """A trained model as a folder: `final/`, `best/`, or what `export` makes."""
 
+import collections
 import contextlib
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,15 +11,20 @@ from typing import Any
 import numpy as np
 
 import jtrain
+from jtrain.assemble.model import ModelFiles
 from jtrain.errors import TrainingError, first_line
-from jtrain.files import read_json_object
+from jtrain.files import read_json_object, replacing_folder
 from jtrain.hf import tensors
-from jtrain.hf.adapter import write_adapter
-from jtrain.hf.export import write_model_config
+from jtrain.hf.adapter import peft_name, write_adapter
+from jtrain.hf.export import write_generation_config, write_model_config
 from jtrain.hf.model_card import write_model_card
 from jtrain.hf.rounding import rounded
+from jtrain.hf.weights import file_tensors
+from jtrain.models.blueprint import Blueprint, count
 from jtrain.nn.lora import LoraSpec
+from jtrain.parallel import processes
 from jtrain.train.run_directory import stamped_folder
+from jtrain.train.step import TrainState
 
 _LABELS = {
     "step": "Steps",
@@ -69,3 +75,36 @@ class FolderWriter:
             raise TrainingError(
                 f"Writing {destination} failed: {first_line(error)}\nCheck the free space, then run the same command."
             ) from error
+
+
+@dataclass(frozen=True)
+class LanguageExporter:
+    writer: FolderWriter
+    model: ModelFiles
+    blueprint: Blueprint
+    dtype: np.dtype
+    is_chat: bool
+
+    @property
+    def size_in_bytes(self) -> int:
+        return count(self.blueprint.trainable) * (4 if self.blueprint.lora else self.dtype.itemsize)
+
+    def prepare(self) -> None:
+        tokenizer = self.model.tokenizer
+        stop_ids = [*(tokenizer.end_of_turn_ids() if self.is_chat else ()), tokenizer.eos_id]
+        with replacing_folder(self.writer.assets) as folder:
+            tokenizer.save(folder)
+            write_model_config(folder, self.model.config, self.dtype)
+            write_generation_config(folder, self.model.generation_config, stop_ids, tokenizer.pad_id)
+
+    def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
+        named = file_tensors(state.weights)
+        if not processes.is_primary():
+            collections.deque(named, maxlen=0)  # takes part in the gathers
+        elif self.blueprint.lora:
+            self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
+        else:
+            self.writer.write_model(destination, named, self.dtype, facts)
+
+    def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {peft_name(name) if self.blueprint.lora else name: tensor for name, tensor in file_tensors(weights)}

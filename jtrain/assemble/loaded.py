@@ -74,7 +74,7 @@ class StoredModel:
         machine = Machine.local().sharded(self.settings.sharding)
         weights = self.load(machine)
         task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), "full")
-        return make_validator(task, machine.plan, weights, rows, batch_size)({})
+        return make_validator(task, machine.plan, rows, batch_size)(weights)
 
     @property
     def dtype(self) -> np.dtype:
@@ -90,13 +90,23 @@ def untrained_model(settings: Settings) -> StoredModel:
     )
 
 
-def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> StoredModel:
-    """The newest checkpoint of a run. Only an adapter needs anything from outside the directory: its base."""
+def run_settings(directory: RunDirectory, overrides: Mapping[str, Any]) -> Settings:
     moved = {"model.revision": None} if "model.path" in overrides else {}
-    settings = _settings(dict(flatten(directory.read_config())) | moved | dict(overrides))
+    return _settings(dict(flatten(directory.read_config())) | moved | dict(overrides))
+
+
+def newest_checkpoint(directory: RunDirectory) -> Checkpoint:
     checkpoint = Checkpoints(directory.checkpoints).newest()
     if checkpoint is None:
         raise UserError(f"{directory.path} has no checkpoint yet. Train until one is saved.")
+    return checkpoint
+
+
+def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> StoredModel:
+    """The newest checkpoint of a run. Only an adapter needs anything from outside the directory: its base."""
+    settings = run_settings(directory, overrides)
+    directory.require_language_model()
+    checkpoint = newest_checkpoint(directory)
     # The assets have all that the tokenizer and the config were given.
     template = overrides.get("data.chat_template")
     data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=(), chat_template=template)

@@ -48,6 +48,10 @@ class ModelFiles(ModelOutline):
 def read_outline(settings: Settings) -> ModelOutline:
     """Reads no tokenizer, unless a new model takes its vocabulary from it."""
     model = settings.model
+    if model.mode != "transformer":
+        raise UserError(f"This command is for language models, and model.mode is {model.mode}.")
+    if model.init == "pretrained" and not model.path:
+        raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
     adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
     source = find_model(model.path, model.revision) if model.path else None
     config_file = Path(model.config).expanduser() if model.config else source.folder / "config.json" if source else None

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jtrain.assemble.machine import Machine
 from jtrain.config.schema import Settings
@@ -21,12 +20,13 @@ from jtrain.kernels.target import Target
 from jtrain.models.architecture import Architecture
 from jtrain.models.blueprint import Blueprint
 from jtrain.nn.names import Weights, decays, is_projection
-from jtrain.optim.loss_scale import LossScale
-from jtrain.optim.optimizer import make_optimizer
+from jtrain.optim.guards import Guards
+from jtrain.optim.optimizer import Link, chain, make_optimizer
 from jtrain.optim.schedule import Schedule
-from jtrain.parallel.plan import Role, ShardingPlan
+from jtrain.parallel.plan import ShardingPlan
+from jtrain.train.accumulation import differentiate
 from jtrain.train.language_task import LanguageTask
-from jtrain.train.step import TrainState, make_train_step
+from jtrain.train.step import TrainState, Updater
 
 _WARMUP_SHARE = 0.03
 # No atomic sums, and no kernels chosen by timing.
@@ -39,8 +39,7 @@ class Program:
     kernels: dict[str, str]
     """The backend of each operation."""
     schedule: Schedule
-    optimizer: optax.GradientTransformation
-    plan: ShardingPlan
+    updater: Updater
     state: TrainState
     """Shapes and shardings, like `frozen` and `batch`."""
     frozen: Weights
@@ -48,10 +47,11 @@ class Program:
     compiler_options: dict[str, Any]
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        step = make_train_step(self.task, self.optimizer, self.schedule, self.plan, self.state)
-        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.plan.replicated)
-        platform = "cuda" if Target.of(self.plan.devices[0]).is_gpu else self.plan.devices[0].platform
-        with jax.sharding.use_abstract_mesh(self.plan.mesh.abstract_mesh):
+        plan = self.updater.plan
+        step = self.updater.jit_step(functools.partial(differentiate, self.task, plan), self.state)
+        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=plan.replicated)
+        platform = "cuda" if Target.of(plan.devices[0]).is_gpu else plan.devices[0].platform
+        with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
             traced = step.trace(self.state, self.frozen, self.batch, count)
             return traced.lower(lowering_platforms=(platform,)).compile(self.compiler_options | (options or {}))
 
@@ -71,6 +71,17 @@ def require_positions(settings: Settings, arch: Architecture) -> None:
             f"data.seq_len ({settings.data.seq_len}) is more than the model's {arch.max_positions} positions. "
             "Lower it, or raise model.architecture.max_position_embeddings."
         )
+
+
+def compiler_options(settings: Settings, target: Target) -> dict[str, Any]:
+    return _DETERMINISTIC if settings.training.deterministic and target.is_gpu else {}
+
+
+def make_updater(
+    settings: Settings, links: list[Link], schedule: Schedule | None, plan: ShardingPlan, scales_loss: bool
+) -> Updater:
+    guards = Guards(settings.guards.zclip_z, settings.guards.outlier_z)
+    return Updater(chain(links, settings.training.grad_clip), schedule, guards, scales_loss, plan)
 
 
 def make_schedule(settings: Settings, total_steps: int) -> Schedule:
@@ -127,12 +138,12 @@ def make_program(
     device_rows = -(-settings.data.batch_size // len(plan.devices))
     schedule = make_schedule(settings, total_steps)
     decayed = {name: decays(name) for name in blueprint.trainable}
-    optimizer = make_optimizer(settings.optimizer, schedule, training.grad_clip, decayed, settings.lora.lora_plus_ratio)
-    moments = plan.placed(jax.eval_shape(optimizer.init, blueprint.trainable), Role.OPTIMIZER)
-    state = TrainState(plan.placed(blueprint.trainable), moments, plan.placed(jax.eval_shape(LossScale.first)))
+    links = make_optimizer(settings.optimizer, schedule, decayed, settings.lora.lora_plus_ratio)
+    updater = make_updater(settings, links, schedule, plan, compute_dtype(settings, machine.target) == jnp.float16)
+    state = updater.shapes(blueprint.trainable, {})
     frozen, frozen_kernels = held_shapes(settings, blueprint.frozen, machine, base_dtype)
     rows = (training.gradient_accumulation, device_rows * len(plan.devices))
     batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=plan.rows) for s in [(*rows, width)] * 3 + [rows]))
     task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), settings.memory.remat)
-    options = _DETERMINISTIC if training.deterministic and machine.target.is_gpu else {}
-    return Program(task, kernels | frozen_kernels, schedule, optimizer, plan, state, frozen, batch, options)
+    options = compiler_options(settings, machine.target)
+    return Program(task, kernels | frozen_kernels, schedule, updater, state, frozen, batch, options)

@@ -1,39 +1,30 @@
 """Whether a checkpoint can be continued under a config, and from where."""
 
-import dataclasses
 import json
 from typing import Any
 
 from jtrain import messages
+from jtrain.assemble.recipe import Recipe
 from jtrain.config.keys import flatten
 from jtrain.config.schema import Settings
-from jtrain.data.rows import Rows
 from jtrain.errors import UserError
-from jtrain.models.blueprint import Blueprint
 from jtrain.train.checkpoints import Checkpoint
-from jtrain.train.loop import Progress
+from jtrain.train.progress import Progress
 
 # Paths may differ after a move; their contents are compared instead.
 _QUIET_KEYS = ("training.output_dir", "training.allow_changed_inputs", "model.path", "model.revision", "data.train")
 
 
-def run_identity(settings: Settings, blueprint: Blueprint, base_fingerprint: str | None, rows: Rows) -> dict[str, Any]:
+def run_identity(recipe: Recipe, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """What a checkpoint's arrays and cursor mean."""
-    data, training, optimizer = settings.data, settings.training, settings.optimizer
-    identity = {
-        "shapes": {name: array.shape for name, array in blueprint.trainable.items()},
-        "moments": optimizer.moments,
-        "base": base_fingerprint,
-        "architecture": dataclasses.asdict(blueprint.arch),
-        "lora_scale": blueprint.lora.scale if blueprint.lora else None,
-        "token_ids": blueprint.lora.token_ids if blueprint.lora else (),
-        "quantisation": [settings.lora.quantize_base, settings.lora.quantize_base and settings.lora.double_quantize],
-        "chat": rows.corpus.is_chat,
-        "data": rows.corpus.fingerprint,
+    data, training = recipe.settings.data, recipe.settings.training
+    common = {
+        "base": recipe.fingerprints.model_weights,
+        "data": recipe.fingerprints.training_data,
         "order": [data.seq_len, data.packing, training.shuffle, training.seed if training.shuffle else None],
-        "rows": len(rows),
+        "rows": len(recipe.rows),
     }
-    return json.loads(json.dumps(identity))
+    return json.loads(json.dumps(recipe.identity(checkpoint) | common))
 
 
 def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings) -> Progress:
@@ -54,7 +45,7 @@ def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings:
         "data": "the training data (its file, tokenizer or chat template)",
         "order": "the order of the rows (data.seq_len, data.packing, training.shuffle or training.seed)",
     }
-    changed = [name for name in descriptions if saved[name] != identity[name]]
+    changed = [name for name in descriptions if saved.get(name) != identity.get(name)]
     if changed:
         news = f"Changed since step {progress.step} was saved: {'; '.join(descriptions[name] for name in changed)}."
         if not settings.training.allow_changed_inputs:

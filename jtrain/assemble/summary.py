@@ -5,8 +5,10 @@ from typing import Any
 
 import jtrain
 from jtrain.assemble.fitting import Fitted
+from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles
 from jtrain.config.schema import SAMPLE_DATA, Settings
+from jtrain.data.feed import Feed
 from jtrain.data.rows import Rows
 from jtrain.messages import gib
 from jtrain.models.blueprint import count
@@ -50,16 +52,24 @@ def _describe_rows(rows: Rows) -> str:
 
 
 def logged_facts(fitted: Fitted) -> dict[str, Any]:
-    machine, program = fitted.workload.machine, fitted.program
-    blueprint = program.task.blueprint
+    settings, task = fitted.workload.settings, fitted.program.task
     return {
-        "num_params": count(blueprint.base),
-        "trainable_params": count(blueprint.trainable),
-        "total_steps": program.schedule.total_steps,
-        "devices": [device.device_kind for device in machine.plan.devices],
-        "kernels": program.kernels,
-        "precision": program.task.dtype.name,
-        "remat": program.task.remat,
+        "model_name": settings.model.path or f"new {task.blueprint.arch.family}",
+        "optimizer_name": settings.optimizer.name,
+        "num_params": count(task.blueprint.base),
+        "trainable_params": count(task.blueprint.trainable),
+        "kernels": fitted.program.kernels,
+        "precision": task.dtype.name,
+        "remat": task.remat,
         "peak_bytes": fitted.peak_bytes,
+    }
+
+
+def run_facts(machine: Machine, feed: Feed, total_steps: int) -> dict[str, Any]:
+    """Those that any kind of model has."""
+    return {
+        "total_steps": total_steps,
+        "steps_per_epoch": feed.steps_until(1),
+        "devices": [device.device_kind for device in machine.plan.devices],
         "versions": {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }

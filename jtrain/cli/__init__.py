@@ -4,10 +4,19 @@ import argparse
 from collections.abc import Sequence
 
 import jtrain
-from jtrain.cli import evaluate, export, generate, plan, train
+from jtrain.cli import evaluate, export, generate, monitor, plan, report, runs, train
 from jtrain.cli.overrides import keys_help, split_overrides
 
-_COMMANDS = {"train": train, "eval": evaluate, "generate": generate, "export": export, "plan": plan}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "generate": generate,
+    "export": export,
+    "plan": plan,
+    "monitor": monitor,
+    "runs": runs,
+    "report": report,
+}
 
 
 def run(argv: Sequence[str]) -> int:

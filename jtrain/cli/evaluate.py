@@ -31,23 +31,13 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         require_only(overrides, (*BASE_KEYS, *VALIDATION_KEYS, *_HOW_KEYS), "evaluating a run")
     settings = None if arguments.run_dir else to_settings(read_config(arguments.config, overrides))
 
-    from jtrain.assemble import loaded
-    from jtrain.assemble.data import validation_rows
-    from jtrain.parallel import launch
+    from jtrain.assemble.evaluation import evaluate
     from jtrain.train.run_directory import RunDirectory
 
-    launch.start()
-    model = (
-        loaded.untrained_model(settings)
-        if settings
-        else loaded.trained_model(RunDirectory(arguments.run_dir), overrides)
-    )
-    rows = validation_rows(model.settings, model.files)
-    if rows is None:
-        raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")
-    result = model.evaluate(rows, model.settings.data.batch_size)
+    result = evaluate(settings or RunDirectory(arguments.run_dir), overrides)
     if arguments.json:
         print(to_json({"loss": result.loss, "perplexity": result.perplexity, "targets": result.targets}))
     else:
-        print(f"loss {result.loss:.4f}  perplexity {result.perplexity:.2f}  targets {result.targets:,}")
+        perplexity = "" if result.perplexity is None else f"  perplexity {result.perplexity:.2f}"
+        print(f"loss {result.loss:.4f}{perplexity}  targets {result.targets:,}")
     return 0

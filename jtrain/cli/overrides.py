@@ -56,4 +56,5 @@ def keys_help() -> str:
 def require_only(overrides: Mapping[str, Any], allowed: Sequence[str], purpose: str) -> None:
     for name in overrides:
         if name not in allowed:
-            raise UserError(f"{name} has no effect on {purpose}. These do: {', '.join(allowed)}.")
+            remedy = f"These do: {', '.join(allowed)}." if allowed else "Leave it out."
+            raise UserError(f"{name} has no effect on {purpose}. {remedy}")

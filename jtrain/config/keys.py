@@ -123,6 +123,10 @@ def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def changed_keys(settings: Settings) -> list[str]:
+    return [name for name, value in flatten(dataclasses.asdict(settings)) if value != KEYS[name].default]
+
+
 def with_values(section: Any, values: Mapping[str, Any]) -> Any:
     """Frozen settings with some dotted keys changed."""
     changes: dict[str, Any] = {}

@@ -48,6 +48,7 @@ class ModelSettings:
     revision: str | None = key(None, "A branch, tag or commit of a Hub model.")
     init: str = key("pretrained", "Where the first weights come from.", choices=("pretrained", "random"))
     config: str | None = key(None, "A `config.json` to use instead of the one in `model.path`.", is_path=True)
+    mode: str = key("transformer", "A language model, or an MLP for regression.", choices=("transformer", "tabular"))
     architecture: ArchitectureOverrides = ArchitectureOverrides()
 
 
@@ -71,25 +72,42 @@ class DataSettings:
             raise UserError("data.output_column needs data.input_column, the field with the prompt.")
 
 
+_ADAM_KEYS = ("beta1", "beta2", "eps")
+_OPTIMIZER_KEYS = {
+    "adamw": _ADAM_KEYS,
+    "adam": _ADAM_KEYS,
+    "lamb": _ADAM_KEYS,
+    "sgd": ("momentum",),
+    "rmsprop": ("beta2", "eps", "momentum"),
+    "adagrad": ("eps",),
+}
+
+
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = key("adamw", "The update rule.", choices=("adamw", "adam", "sgd"))
+    name: str = key("adamw", "The update rule.", choices=tuple(_OPTIMIZER_KEYS))
     lr: float = key(2e-5, "Peak learning rate.", at_least=0)
     beta1: float = key(0.9, "Decay of Adam's mean.", at_least=0, below=1)
-    beta2: float = key(0.999, "Decay of Adam's variance.", at_least=0, below=1)
-    eps: float = key(1e-8, "Added to Adam's denominator.", above=0)
-    weight_decay: float = key(0.0, "Decoupled in `adamw`, else an L2 term. Never on norms or biases.", at_least=0)
-    momentum: float = key(0.0, "Momentum of `sgd`.", at_least=0, below=1)
+    beta2: float = key(0.999, "Decay of the mean square, in Adam and `rmsprop`.", at_least=0, below=1)
+    eps: float = key(1e-8, "Added to the denominator.", above=0)
+    weight_decay: float = key(0.0, "Decoupled in `adamw` and `lamb`, else L2. Not on norms or biases.", at_least=0)
+    momentum: float = key(0.0, "Momentum of `sgd` and `rmsprop`.", at_least=0, below=1)
 
     @property
     def moments(self) -> int:
         """Arrays of state for each weight."""
-        return 2 if self.name != "sgd" else 1 if self.momentum else 0
+        return sum(name in _OPTIMIZER_KEYS[self.name] for name in ("beta1", "eps")) + bool(self.momentum)
+
+    @property
+    def kind_of_state(self) -> str:
+        return (
+            "adam" if _OPTIMIZER_KEYS[self.name] == _ADAM_KEYS else self.name + " with momentum" * bool(self.momentum)
+        )
 
     def __post_init__(self) -> None:
-        for name in ("beta1", "beta2", "eps") if self.name == "sgd" else ("momentum",):
+        for name in (*_ADAM_KEYS, "momentum"):
             default = getattr(OptimizerSettings, name)
-            if getattr(self, name) != default:
+            if name not in _OPTIMIZER_KEYS[self.name] and getattr(self, name) != default:
                 raise UserError(f"optimizer.{name} has no effect on {self.name}. Leave it at {default}.")
 
 
@@ -124,9 +142,13 @@ class TrainingSettings:
     shuffle: bool = key(True, "Shuffle the rows in each epoch. Off: the file's order.")
     deterministic: bool = key(False, "Make a GPU repeat its results bit for bit, at some cost in speed. A CPU does.")
     log_interval: int = key(1, "Steps between logged steps.", at_least=1)
-    save_interval: int = key(500, "Steps between checkpoints; 0 saves only on stopping.", at_least=0)
-    max_checkpoints: int = key(2, "Checkpoints to keep; 0 keeps all.", at_least=0)
+    save_interval: int = key(500, "Steps between checkpoints; 0 means none by step.", at_least=0)
+    save_minutes: float = key(30.0, "Also save when the last checkpoint is this old; 0 never does.", at_least=0)
+    max_checkpoints: int = key(2, "Newest checkpoints to keep, besides the best; 0 keeps all.", at_least=0)
+    keep_interval: int = key(0, "Steps between checkpoints that are kept for good; 0 means none.", at_least=0)
     eval_interval: int = key(0, "Steps between validations; 0 means `save_interval`.", at_least=0)
+    patience: int = key(0, "Stop after this many validations with no new best; 0 never does.", at_least=0)
+    profile_interval: int = key(0, "Steps between splits of the time; the first also writes a trace.", at_least=0)
     allow_changed_inputs: bool = key(False, "Resume although the data, its order or the base model has changed.")
     distributed: DistributedSettings = DistributedSettings()
 
@@ -174,7 +196,23 @@ class KernelSettings:
 
 
 @dataclass(frozen=True)
+class GuardSettings:
+    max_non_finite: int = key(10, "End the run after this many steps in a row that are not finite.", at_least=1)
+    zclip_z: float = key(2.0, "Clip a gradient whose norm has a higher z-score; 0 never does.", at_least=0)
+    outlier_z: float = key(10.0, "Skip a step whose loss or norm has a higher z-score; 0 never does.", at_least=0)
+    spike_factor: float = key(3.0, "Roll back if the loss stays this many times its mean; 0 never does.", at_least=0)
+    max_rollbacks: int = key(3, "End the run at the next spike after this many rollbacks.", at_least=0)
+
+    def __post_init__(self) -> None:
+        if 0 < self.spike_factor <= 1:
+            raise UserError("guards.spike_factor must be above 1, or 0 to turn it off.")
+
+
+@dataclass(frozen=True)
 class TrackingSettings:
+    experiment: str = key("default", "The name under which `jtrain runs` groups this run.")
+    tensorboard: bool = key(True, "Write curves to `tensorboard/` in the run directory.")
+    wandb_project: str | None = key(None, "Also log to this Weights & Biases project. Needs the extra `wandb`.")
     sample_prompts: tuple[str, ...] = key((), "Prompts that the model answers at each validation.", separator=None)
     sample_tokens: int = key(64, "The most tokens in such an answer.", at_least=1)
 
@@ -191,11 +229,10 @@ class Settings:
     sharding: ShardingSettings = ShardingSettings()
     memory: MemorySettings = MemorySettings()
     kernels: KernelSettings = KernelSettings()
+    guards: GuardSettings = GuardSettings()
     tracking: TrackingSettings = TrackingSettings()
 
     def __post_init__(self) -> None:
-        if self.model.init == "pretrained" and not self.model.path:
-            raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
         if self.model.revision and not self.model.path:
             raise UserError("model.revision needs a Hub id in model.path.")
         if (self.lora.rank or self.lora.adapter) and self.model.init == "random":

@@ -2,15 +2,23 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jtrain.data.rows import NO_ROW, Batch, Rows, Work
+from jtrain.data.rows import NO_ROW, Work
+
+
+class RowSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def gather(self, rows: np.ndarray, serials: np.ndarray) -> Any: ...
+
+    def work(self, rows: np.ndarray) -> Work: ...
 
 
 class StepData(NamedTuple):
-    batch: Batch
+    batch: Any
     """`[micro-step, row, position]`, of this process's devices."""
     micro_steps: int
     """Those that hold a row: fewer than all at the end of an epoch."""
@@ -22,7 +30,7 @@ class StepData(NamedTuple):
 
 class Feed:
     def __init__(
-        self, rows: Rows, batch_size: int, accumulation: int, *, seed: int | None, devices: int, own: range
+        self, rows: RowSource, batch_size: int, accumulation: int, *, seed: int | None, devices: int, own: range
     ) -> None:
         """No `seed`, no shuffling. Empty rows pad a micro-step to a multiple of `devices`; only `own` ones are read."""
         self.rows = rows
@@ -48,6 +56,10 @@ class Feed:
         layout[slots], serials[slots] = chosen, cursor + np.arange(len(chosen))
         batch, work = self.rows.gather(layout[self._own], serials[self._own]), self.rows.work(chosen)
         return StepData(batch, -(-len(chosen) // self._batch_size), work, epoch + 1, cursor + len(chosen))
+
+    def after(self, cursor: int) -> int:
+        """The next step's cursor."""
+        return min(cursor + self.rows_per_step, (cursor // len(self.rows) + 1) * len(self.rows))
 
     def one_epoch(self) -> Iterator[StepData]:
         return map(self.at, range(0, len(self.rows), self.rows_per_step))

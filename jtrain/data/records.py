@@ -32,6 +32,12 @@ def is_plain_text(path: Path) -> bool:
 
 def read_records(path: Path) -> Iterator[Record]:
     """A plain text file is one record. JSON may be lines or an array, whatever its name says."""
+    if path.suffix.lower() == ".parquet":
+        import pyarrow.parquet
+
+        rows = pyarrow.parquet.read_table(path).to_pylist()
+        yield from (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        return
     if is_plain_text(path):
         text = read_text(path)
         if "\0" in text:
@@ -39,6 +45,9 @@ def read_records(path: Path) -> Iterator[Record]:
         yield Record(str(path), {"text": text})
         return
     for place, value in _array_items(path) if _first_line(path).startswith("[") else _line_items(path):
+        if isinstance(value, dict) and isinstance(value.get("examples"), list):
+            yield from (Record(f"{path}, record {n}", row) for n, row in enumerate(value["examples"], 1))
+            continue
         if not isinstance(value, dict):
             raise UserError(f'{place}: a record must be a JSON object, such as {{"text": "..."}}.')
         yield Record(place, value)

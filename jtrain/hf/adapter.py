@@ -29,7 +29,7 @@ _UNSUPPORTED = (
 _CHANGES_ITS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def _peft_name(file_name: str) -> str:
+def peft_name(file_name: str) -> str:
     ours = next(suffix for suffix in _SUFFIXES if file_name.endswith(suffix))
     return f"base_model.model.{file_name.removesuffix(ours)}{_SUFFIXES[ours]}"
 
@@ -37,7 +37,7 @@ def _peft_name(file_name: str) -> str:
 def write_adapter(
     folder: Path, trained: Mapping[str, np.ndarray], spec: LoraSpec, base: str, revision: str | None
 ) -> None:
-    named = {_peft_name(name): tensor for name, tensor in trained.items()}
+    named = {peft_name(name): tensor for name, tensor in trained.items()}
     tensors.write_file(folder / "adapter_model.safetensors", named)
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -84,7 +84,7 @@ class Adapter:
 
     def check(self, shapes: Weights) -> None:
         """Refuses an adapter whose tensors are not exactly these."""
-        wanted = {_peft_name(name): shape for name, shape in file_shapes(shapes).items()}
+        wanted = {peft_name(name): shape for name, shape in file_shapes(shapes).items()}
         found = {name: entry.shape for name, entry in self.files.entries.items()}
         # Rows may train in one table and not in the other.
         wanted = {
@@ -98,10 +98,10 @@ class Adapter:
             )
 
     def has(self, file_name: str) -> bool:
-        return _peft_name(file_name) in self.files.entries
+        return peft_name(file_name) in self.files.entries
 
     def read(self, file_name: str) -> np.ndarray:
-        return self.files.read(_peft_name(file_name))
+        return self.files.read(peft_name(file_name))
 
 
 def _unsupported_feature(config: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jtrain.nn.names import Weights, is_stacked
+from jtrain.parallel.plan import put
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -44,25 +45,19 @@ def _whole(array: jax.Array, layer: int | None, replicated: NamedSharding) -> ja
     return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
 
 
-def _put(tensor: Any, sharding: NamedSharding) -> jax.Array:
-    """Sends each device its shard and nothing more."""
-    on_host = np.asarray(tensor)
-    return jax.make_array_from_callback(on_host.shape, sharding, lambda index: on_host[index])
-
-
 def load_weights(read: Reader, wanted: Weights) -> Weights:
     """Fills arrays of the `wanted` shapes, types and shardings, with one tensor on the host at a time."""
     weights = {}
     for name, spec in wanted.items():
         sources = file_names(name, spec.shape)
         if not is_stacked(name):
-            weights[name] = _put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
+            weights[name] = put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
             continue
         parts, structure = jax.tree.flatten(spec)  # a quantised matrix has several
         stacks = [jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts]
         for layer, source in enumerate(sources):
             for index, (part, tensor) in enumerate(zip(parts, jax.tree.leaves(read(source, spec)), strict=True)):
-                shard = _put(tensor, NamedSharding(part.sharding.mesh, P(*list(part.sharding.spec)[1:])))
+                shard = put(tensor, NamedSharding(part.sharding.mesh, P(*list(part.sharding.spec)[1:])))
                 stacks[index] = _set_layer(stacks[index], layer, shard, part.sharding).block_until_ready()
         weights[name] = jax.tree.unflatten(structure, stacks)
     return weights
@@ -72,8 +67,12 @@ def file_tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     """Gathers a tensor at a time, so every process must run through it."""
     for name, array in sorted(weights.items()):
         for layer, file_name in enumerate(file_names(name, array.shape)):
-            if not is_stacked(name) and array.is_fully_addressable:
-                yield file_name, np.asarray(array)  # joined on the host: a device may have no room for a whole table
-            else:
-                replicated = NamedSharding(array.sharding.mesh, P())
-                yield file_name, np.asarray(_whole(array, layer if is_stacked(name) else None, replicated))
+            yield file_name, on_host(array, layer if is_stacked(name) else None)
+
+
+def on_host(array: Any, layer: int | None = None) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array if layer is None else array[layer]
+    if layer is None and array.is_fully_addressable:
+        return np.asarray(array)  # joined on the host: a device may have no room for a whole table
+    return np.asarray(_whole(array, layer, NamedSharding(array.sharding.mesh, P())))

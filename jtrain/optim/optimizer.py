@@ -7,34 +7,52 @@ import jax
 import optax
 
 from jtrain.config.schema import OptimizerSettings
+from jtrain.nn.names import is_stacked
+
+Link = tuple[str, optax.GradientTransformation]
 
 
 def make_optimizer(
-    settings: OptimizerSettings,
-    schedule: optax.Schedule,
-    grad_clip: float,
-    decayed: Mapping[str, bool],
-    lora_plus_ratio: float,
-) -> optax.GradientTransformation:
+    settings: OptimizerSettings, schedule: optax.Schedule, decayed: Mapping[str, bool], lora_plus_ratio: float = 1
+) -> list[Link]:
     """The links' names are part of the checkpoint format, and let links come and go between resumes."""
-    if settings.name == "sgd":
-        moments = optax.trace(settings.momentum) if settings.momentum else optax.identity()
-    else:
-        moments = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
-    rule = [("moments", moments)]
+    links = [("moments", _moments(settings))]
     if settings.weight_decay:
         decay = ("decay", optax.add_decayed_weights(settings.weight_decay, dict(decayed)))
-        rule = [*rule, decay] if settings.name == "adamw" else [decay, *rule]
-    clip = [("clip", optax.clip_by_global_norm(grad_clip))] if grad_clip else []
-    rule.append(("rate", optax.scale_by_learning_rate(schedule)))
+        links = [*links, decay] if settings.name in ("adamw", "lamb") else [decay, *links]
+    if settings.name == "lamb":
+        links.append(("trust", optax.stateless(_trust_each_layer)))
+    links.append(("rate", optax.scale_by_learning_rate(schedule)))
     if lora_plus_ratio != 1:
         # After Adam, which would undo a scaling of the gradient.
         groups = {name: "b" if name.endswith(".adapter.b") else "rest" for name in decayed}
-        rule.append(
-            ("lora_plus", optax.partition({"b": optax.scale(lora_plus_ratio), "rest": optax.identity()}, groups))
-        )
-    return optax.named_chain(*clip, *rule)
+        scales = {"b": optax.scale(lora_plus_ratio), "rest": optax.identity()}
+        links.append(("lora_plus", optax.partition(scales, groups)))
+    return links
+
+
+def chain(links: list[Link], grad_clip: float) -> optax.GradientTransformation:
+    return optax.named_chain(*([("clip", optax.clip_by_global_norm(grad_clip))] if grad_clip else []), *links)
 
 
 def updates_applied(optimizer_state: Any) -> jax.Array:
     return optimizer_state["rate"].count
+
+
+def _moments(settings: OptimizerSettings) -> optax.GradientTransformation:
+    momentum = optax.trace(settings.momentum) if settings.momentum else optax.identity()
+    match settings.name:
+        case "sgd":
+            return momentum
+        case "rmsprop":
+            return optax.chain(optax.scale_by_rms(settings.beta2, settings.eps, eps_in_sqrt=False), momentum)
+        case "adagrad":
+            return optax.scale_by_rss(0.0, settings.eps**2)  # its epsilon is under the root
+    return optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
+
+
+def _trust_each_layer(updates: dict[str, jax.Array], weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def scale(update: jax.Array, weight: jax.Array) -> jax.Array:
+        return optax.scale_by_trust_ratio().update(update, optax.EmptyState(), weight)[0]
+
+    return {name: (jax.vmap(scale) if is_stacked(name) else scale)(x, weights[name]) for name, x in updates.items()}

@@ -34,27 +34,27 @@ class ShardingPlan:
         self.rows = NamedSharding(self.mesh, P(None, AXES))
         """Of a batch, whose first axis is the micro-step."""
 
-    def split_axis(self, name: str, shape: tuple[int, ...], role: Role) -> int | None:
+    def split_axis(self, name: str, shape: tuple[int, ...], role: Role | None) -> int | None:
         """Counted from the end, so that it holds for one layer too. Vectors are not worth a collective of their own."""
-        if self.stage < role or self.shards == 1 or len(shape) - is_stacked(name) < 2:
+        if role is None or self.stage < role or self.shards == 1 or len(shape) - is_stacked(name) < 2:
             return None
         return next((axis for axis in (-2, -1) if shape[axis] % self.shards == 0), None)
 
-    def specs(self, tree: Any, role: Role) -> Any:
+    def specs(self, tree: Any, role: Role | None) -> Any:
         """For weights, or for any tree that holds dicts of arrays by the weights' names."""
 
         def spec(path: tuple, array: Any) -> P:
             name = next((key.key for key in reversed(path) if isinstance(key, jax.tree_util.DictKey)), "")
-            axis = self.split_axis(name, array.shape, role)
+            axis = self.split_axis(str(name), array.shape, role)
             return P() if axis is None else P(*[None] * (array.ndim + axis), SHARD)
 
         return jax.tree.map_with_path(spec, tree)
 
-    def shardings(self, tree: Any, role: Role) -> Any:
+    def shardings(self, tree: Any, role: Role | None) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree, role))
 
-    def placed(self, shapes: Any, role: Role = Role.WEIGHT) -> Any:
-        """The shapes with their shardings."""
+    def placed(self, shapes: Any, role: Role | None = Role.WEIGHT) -> Any:
+        """The shapes with their shardings. With no `role`, they are whole at every stage."""
         shardings = self.shardings(shapes, role)
         return jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), shapes, shardings)
 
@@ -75,3 +75,9 @@ class ShardingPlan:
 def device_bytes(placed: Any) -> int:
     """What one device holds of arrays or shapes that have shardings."""
     return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(placed))
+
+
+def put(tensor: Any, sharding: NamedSharding) -> jax.Array:
+    """Sends each device its shard and nothing more."""
+    on_host = np.asarray(tensor)
+    return jax.make_array_from_callback(on_host.shape, sharding, lambda index: on_host[index])

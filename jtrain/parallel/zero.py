@@ -154,3 +154,7 @@ def write_back(plan: ShardingPlan, weights: Weights, updated: Weights) -> Weight
 
 def sum_over_devices(values: Tree) -> Tree:
     return lax.psum(values, AXES)
+
+
+def largest_of_devices(value: Array) -> Array:
+    return lax.pmax(value, AXES)

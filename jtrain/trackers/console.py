@@ -1,6 +1,5 @@
 """The progress bar; plain lines when the output is not a terminal."""
 
-import datetime
 import statistics
 from collections import deque
 
@@ -11,10 +10,7 @@ import rich.table
 from jtrain.events import Event
 from jtrain.messages import printable
 from jtrain.trackers.log import is_logged
-
-
-def _clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
+from jtrain.trackers.wording import clock, describe
 
 
 class ConsoleProgress:
@@ -29,18 +25,21 @@ class ConsoleProgress:
             case "step":
                 self._show_step(event)
             case "eval":
-                self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}")
+                heading = (
+                    f", heading for {event['predicted_final_loss']:.4f}" if "predicted_final_loss" in event else ""
+                )
+                self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}{heading}")
             case "sample":
                 self._print(printable(f"step {event['step']}: {event['prompt']!r} -> {event['text']!r}"))
             case "resume":
                 self._print(f"Resumed from step {event['step']}.")
-            case "skip":
-                self._print(f"step {event['step']}: skipped, because {event['reason']}")
+            case "skip" | "outlier" | "rollback" | "pass_over" | "early_stop" | "profile" | "curriculum_transition":
+                self._print(printable(f"step {event['step']}: {describe(event)}"))
             case "checkpoint":
                 self._print(f"step {event['step']}: checkpoint saved")
             case "complete" | "interrupted" | "failed":
                 self.close()
-                self._print(f"Run {event['type']} at step {event['step']}, after {_clock(event['total_time_s'])}.")
+                self._print(f"Run {event['type']} at step {event['step']}, after {clock(event['total_time_s'])}.")
 
     def close(self) -> None:
         if self._bar:
@@ -56,10 +55,11 @@ class ConsoleProgress:
         parts = [f"step {step}/{total}", f"loss {event['loss']:.4f}", f"{event['tok_s']:,.0f} tok/s"]
         if event["mfu"] is not None:
             parts.append(f"MFU {event['mfu']:.0%}")
-        parts.append(f"{_clock((total - step) * statistics.median(self._recent_seconds))} left")
+        parts.append(f"{clock((total - step) * statistics.median(self._recent_seconds))} left")
         if not self._console.is_interactive:
             if is_logged(event, self._interval):
-                self._print("  ".join([*parts, f"lr {event['lr']:.2e}", f"grad norm {event['grad_norm']:.3g}"]))
+                rate = [] if event["lr"] is None else [f"lr {event['lr']:.2e}"]
+                self._print("  ".join([*parts, *rate, f"grad norm {event['grad_norm']:.3g}"]))
             return
         if self._bar is None:
             text = rich.progress.TextColumn("{task.description}", table_column=rich.table.Column(no_wrap=True))

@@ -16,7 +16,7 @@ def is_logged(event: Event, interval: int) -> bool:
 
 def read_events(path: Path) -> Iterator[Event]:
     """Leaves out a line that is still being written, or that a kill has torn."""
-    for line in read_lines(path) if path.exists() else ():
+    for line in read_lines(path) if path.is_file() else ():
         with contextlib.suppress(ValueError):
             yield json.loads(line)
 

@@ -5,7 +5,9 @@ may still lose files later, as on a drive that uploads lazily; the manifest's si
 """
 
 import itertools
+import json
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from orbax.checkpoint import v1 as ocp
 
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
-from jtrain.files import digest, file_digest, read_json_object, write_json
+from jtrain.files import digest, file_digest, read_json_object, to_json, write_json
 from jtrain.parallel import processes
 
 FORMAT_VERSION = 1
@@ -31,11 +33,11 @@ class Checkpoint(NamedTuple):
         context = ocp.Context()
         context.pytree.loading.partial_load = True
         with context:
-            arrays = ocp.load(self.folder.absolute() / "arrays", _by_path(wanted))
-        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in _by_path(wanted)])
+            arrays = ocp.load(self.folder.absolute() / "arrays", by_path(wanted))
+        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in by_path(wanted)])
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
+def by_path(tree: Any) -> dict[str, Any]:
     """Flat, so that the format does not depend on optax's classes."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
@@ -43,38 +45,57 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int = 0) -> None:
-        self._folder, self._keep = folder.absolute(), keep
+    def __init__(self, folder: Path, keep: int = 0, keep_interval: int = 0) -> None:
+        """Keeps the newest `keep` (0: all), the best, and those at multiples of `keep_interval`."""
+        self._keep_interval = keep_interval
+        self.folder, self._keep = folder.absolute(), keep
         self._damaged: list[Path] = []
         self._writing: tuple[int, Future[None]] | None = None
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def newest(self) -> Checkpoint | None:
         """The newest that is intact. Nothing on disk is changed."""
-        found = processes.on_primary(self._find_intact)
-        return Checkpoint(self._folder / str(found[0]), found[1]) if found else None
+        return self._shared(lambda: self._find_intact(self.steps()[::-1]))
 
-    def _find_intact(self) -> tuple[int, dict[str, Any]] | None:
+    def rewind(self, before: int) -> Checkpoint | None:
+        """The newest intact one before that step, or else the oldest. Those after it are deleted."""
+
+        def choose() -> tuple[int, dict[str, Any]] | None:
+            earlier = [step for step in self.steps() if step < before]
+            found = self._find_intact([*earlier[::-1], *self.steps()[len(earlier) :]])
+            self.tidy()
+            for step in self.steps():
+                if found and step > found[0]:
+                    self._delete(step)
+            return found
+
+        return self._shared(choose)
+
+    def _shared(self, find: Callable[[], tuple[int, dict[str, Any]] | None]) -> Checkpoint | None:
+        found = processes.on_primary(find)
+        return Checkpoint(self.folder / str(found[0]), found[1]) if found else None
+
+    def _find_intact(self, steps: list[int]) -> tuple[int, dict[str, Any]] | None:
         self._damaged = []
-        for step in reversed(self.steps()):
-            folder = self._folder / str(step)
+        for step in steps:
+            folder = self.folder / str(step)
             try:
                 return step, _verify(folder)
             except _Damaged as damage:
-                messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for an earlier one.")
+                messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for another.")
                 self._damaged.append(folder)
         if self._damaged:
             raise UserError(
-                f"Every checkpoint in {self._folder} is damaged. Restore one (a synced drive may still be copying it), "
+                f"Every checkpoint in {self.folder} is damaged. Restore one (a synced drive may still be copying it), "
                 "or start again in another training.output_dir."
             )
         return None
 
     def tidy(self) -> None:
         """Removes what a killed save left, and moves damaged checkpoints out of the way."""
-        for partial in self._folder.glob(".*.partial"):
+        for partial in self.folder.glob(".*.partial"):
             shutil.rmtree(partial)
         for folder in self._damaged:
             names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
@@ -82,17 +103,18 @@ class Checkpoints:
             messages.note(f"Kept the damaged checkpoint as {kept}.")
         self._damaged = []
 
-    def start_saving(self, step: int, state: Any, metadata: dict[str, Any]) -> None:
+    def start_saving(self, step: int, state: Any, metadata: dict[str, Any], prune: bool) -> None:
         """Returns once `state` is copied to the host. The save before it must have been collected."""
         assert self._writing is None
-        partial = self._folder / f".{step}.partial"
+        metadata = json.loads(to_json(metadata))  # as it will be read back, or its digest would not match
+        partial = self.folder / f".{step}.partial"
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            response = ocp.save_async(partial / "arrays", _by_path(state))
+            response = ocp.save_async(partial / "arrays", by_path(state))
         except Exception as error:
             raise self._failure(step, error) from error
         writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = step, writer.submit(self._commit, response, partial, step, metadata)
+        self._writing = step, writer.submit(self._commit, response, partial, step, metadata, prune)
         writer.shutdown(wait=False)
 
     def collect(self, wait: bool) -> int | None:
@@ -105,7 +127,7 @@ class Checkpoints:
             raise self._failure(step, error) from error
         return step
 
-    def _commit(self, response: Any, partial: Path, step: int, metadata: dict[str, Any]) -> None:
+    def _commit(self, response: Any, partial: Path, step: int, metadata: dict[str, Any], prune: bool) -> None:
         response.result()  # of all processes
         if not processes.is_primary():
             return
@@ -113,20 +135,49 @@ class Checkpoints:
         files = {path.relative_to(partial).as_posix(): [path.stat().st_size, file_digest(path)] for path in paths}
         manifest = {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files}
         write_json(partial / _MANIFEST, manifest | {"digest": digest(metadata, files)})
-        partial.rename(self._folder / str(step))
-        for old in self.steps()[: -self._keep] if self._keep else ():
-            shutil.rmtree((self._folder / str(old)).rename(self._folder / f".{old}.partial"))
+        partial.rename(self.folder / str(step))
+        if prune:
+            self._prune()
+
+    def _prune(self) -> None:
+        """Deletes a checkpoint only when enough newer ones have been read back and found intact."""
+        steps = self.steps()
+        losses = {step: loss for step in steps if (loss := _val_loss(self.folder / str(step))) is not None}
+        best = min(losses, key=losses.__getitem__, default=None)
+        spare = [step for step in steps if step != best and (not self._keep_interval or step % self._keep_interval)]
+        if not self._keep or not set(spare) & set(steps[: -self._keep]):
+            return
+        intact = 0
+        for step in reversed(steps):
+            try:
+                if intact < self._keep:
+                    _verify(self.folder / str(step))
+                    intact += 1
+                elif step in spare:
+                    self._delete(step)
+            except _Damaged as damage:
+                messages.warn(f"The checkpoint of step {step} is damaged: {damage}. An older one is kept in its place.")
+
+    def _delete(self, step: int) -> None:
+        shutil.rmtree((self.folder / str(step)).rename(self.folder / f".{step}.partial"))
 
     def _failure(self, step: int, error: BaseException) -> TrainingError:
-        shutil.rmtree(self._folder / f".{step}.partial", ignore_errors=True)
+        shutil.rmtree(self.folder / f".{step}.partial", ignore_errors=True)
         return TrainingError(
-            f"Saving step {step} in {self._folder} failed: {first_line(error)}\n"
+            f"Saving step {step} in {self.folder} failed: {first_line(error)}\n"
             "Earlier checkpoints are untouched. Check the free space, then run the same command to resume."
         )
 
 
 class _Damaged(Exception):
     pass
+
+
+def _val_loss(folder: Path) -> float | None:
+    try:
+        return read_json_object(folder / _MANIFEST)["metadata"]["val_loss"]
+    except (UserError, KeyError, TypeError):
+        return None
 
 
 def _verify(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,40 @@ from jtrain.parallel.zero import Accumulator
 from jtrain.train.loss import Gradient, cross_entropy
 
 _DROPOUT_STREAM = 2  # 0 and 1 are the two halves into which the seed is split for new weights
+_BUCKET = 512
+
+
+class Tally(NamedTuple):
+    """Over targets. `loss` and `targets` have an entry for each bucket of positions in a document."""
+
+    loss: Any
+    targets: Any
+    log_sum: Any
+    largest_log_sum: Any
+
+    @classmethod
+    def empty(cls, width: int) -> "Tally":
+        zeros = jnp.zeros(-(-width // _BUCKET), jnp.float32)
+        return cls(zeros, zeros.astype(jnp.int32), jnp.float32(0), jnp.float32(-jnp.inf))
+
+    def plus(self, other: "Tally") -> "Tally":
+        maximum = jnp.maximum if isinstance(other.loss, jax.Array) else max
+        largest = maximum(self.largest_log_sum, other.largest_log_sum)
+        return Tally(self.loss + other.loss, self.targets + other.targets, self.log_sum + other.log_sum, largest)
+
+    @property
+    def mean_loss(self) -> Any:
+        return self.loss.sum() / self.targets.sum().clip(1)
+
+    def scalars(self) -> dict[str, Any]:
+        log_sums = {"lse_mean": self.log_sum / self.targets.sum(), "lse_max": self.largest_log_sum}
+        return log_sums | {"loss_by_position": self.loss / self.targets}
 
 
 @dataclass(frozen=True)
 class LanguageTask:
+    """Single-device code for one micro-batch."""
+
     blueprint: Blueprint
     attention: Attention
     dtype: jnp.dtype
@@ -30,14 +61,13 @@ class LanguageTask:
     z_loss: float
     seed: int
 
-    def count_targets(self, batch: Batch) -> Array:
-        return jnp.sum(batch.targets != NO_TARGET)
-
-    def loss(self, weights: Weights, batch: Batch) -> Array:
+    def loss(self, weights: Weights, batch: Batch) -> Tally:
         with matmul_precision(self.dtype):
             return self._cross_entropy(weights, self._hidden_states(weights, batch, training=False), batch)[0]
 
-    def add_gradient(self, accumulator: Accumulator, batch: Batch, scale: Array) -> Array:
+    def add_gradient(self, accumulator: Accumulator, batch: Batch, scale: Array) -> Tally:
+        """Adds `scale` times the gradient of the summed loss."""
+
         def forward(inputs: Weights) -> Array:
             return self._hidden_states(accumulator.weights(inputs), batch, training=True)
 
@@ -45,10 +75,10 @@ class LanguageTask:
             hidden_nd, pull_back = jax.vjp(forward, accumulator.inputs)
             with accumulator.whole_sum(self.blueprint.trained_head) as head_sum:
                 weights, gradient = accumulator.weights(accumulator.inputs), Gradient(scale, self.z_loss, head_sum)
-                loss, d_hidden_nd = self._cross_entropy(weights, hidden_nd, batch, gradient)
+                tally, d_hidden_nd = self._cross_entropy(weights, hidden_nd, batch, gradient)
             # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
             pull_back.with_refs(accumulator.sums)(d_hidden_nd)  # type: ignore[attr-defined]
-        return loss
+        return tally
 
     def _hidden_states(self, weights: Weights, batch: Batch, training: bool) -> Array:
         """`[tokens, width]`."""
@@ -68,6 +98,11 @@ class LanguageTask:
 
     def _cross_entropy(
         self, weights: Weights, hidden_nd: Array, batch: Batch, gradient: Gradient | None = None
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Tally, Array | None]:
         head = self.blueprint.model(weights).head(self.dtype)
-        return cross_entropy(hidden_nd, head, batch.targets.ravel(), self.loss_chunk, gradient)
+        targets_n = batch.targets.ravel()
+        loss_n, log_sum_n, d_hidden_nd = cross_entropy(hidden_nd, head, targets_n, self.loss_chunk, gradient)
+        buckets = jnp.arange(len(Tally.empty(batch.tokens.shape[-1]).loss))[:, None]
+        counts_bn = (batch.positions.ravel() // _BUCKET == buckets) & (targets_n != NO_TARGET)
+        largest = jnp.max(log_sum_n, where=targets_n != NO_TARGET, initial=-jnp.inf)
+        return Tally(jnp.where(counts_bn, loss_n, 0).sum(1), counts_bn.sum(1), log_sum_n.sum(), largest), d_hidden_nd

@@ -1,89 +1,57 @@
-"""The loop. It owns the order of things; hooks decide when to validate, save and stop."""
+"""The loop. It owns the order of things; hooks decide when to validate, save, roll back and stop."""
 
 import contextlib
-import dataclasses
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Self
 
 import jax
-import numpy as np
 
 from jtrain import messages
 from jtrain.data.feed import Feed, StepData
 from jtrain.data.rows import Work
 from jtrain.errors import UserError, first_line
-from jtrain.events import Action, Event, Hook, Tracker, make_event
+from jtrain.events import Action
 from jtrain.hooks.signals import StopSignals
-from jtrain.nn.names import Weights
 from jtrain.parallel import processes
-from jtrain.train.checkpoints import Checkpoints
+from jtrain.train.announcements import EpochTally, guard_events
+from jtrain.train.listeners import Listeners, scalars_event
+from jtrain.train.outputs import Outputs
+from jtrain.train.profile import Profile
+from jtrain.train.progress import Progress, finite
 from jtrain.train.reports import Evaluation, Result, StepReport
+from jtrain.train.rollback import Rollbacks
 from jtrain.train.step import Metrics, TrainState
-
-
-@dataclass
-class Progress:
-    """What a checkpoint holds besides arrays."""
-
-    step: int = 0
-    cursor: int = 0
-    tokens: int = 0
-    elapsed_s: float = 0.0
-    loss: float | None = None
-    initial_val_loss: float | None = None
-    val_loss: float | None = None
-    val_step: int | None = None
-
-    def facts(self) -> dict[str, Any]:
-        """What an exported model says about itself."""
-        val_loss = self.val_loss if self.val_step == self.step else None
-        return {
-            "step": self.step,
-            "tokens": self.tokens,
-            "initial_val_loss": self.initial_val_loss,
-            "val_loss": val_loss,
-        }
 
 
 @dataclass(frozen=True)
 class Job:
-    step: Callable[[TrainState, StepData], tuple[TrainState, Metrics]]
-    validate: Callable[[Weights], Evaluation] | None
-    sample: Callable[[Weights], Iterator[tuple[str, str]]]
-    """The sample prompts, each with its answer."""
+    """All that the loop knows of what it trains."""
+
     feed: Feed
     total_steps: int
-    utilisation: Callable[[Work, int, float], float | None]
+    first_state: Callable[[], TrainState]
+    step: Callable[[TrainState, StepData], tuple[TrainState, Metrics]]
+    validate: Callable[[TrainState], Evaluation] | None
+    is_language: bool = False
+    sample: Callable[[TrainState], Iterator[tuple[str, str]]] = lambda state: iter(())
+    """The sample prompts, each with its answer."""
+    utilisation: Callable[[Work, int, float], float | None] = lambda work, targets, seconds: None
     """MFU, given a step's targets and seconds."""
-    explaining_memory: Callable[[], contextlib.AbstractContextManager]
+    explaining_memory: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
     """Turns running out of memory into advice."""
 
 
-class Outputs(Protocol):
-    """What the run writes besides its log."""
+@dataclass(frozen=True)
+class Routine:
+    """How the run is looked after."""
 
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def checkpoints(self) -> Checkpoints: ...
-
-    def begin(self) -> Event:
-        """Prepares the directory, and returns the `config` event."""
-        ...
-
-    def checkpoint_metadata(self, progress: Progress) -> dict[str, Any]: ...
-
-    def has_final(self, step: int) -> bool: ...
-
-    def write_final(self, weights: Weights, progress: Progress) -> None: ...
-
-    def offer_best(self, weights: Weights, progress: Progress) -> None: ...
+    listeners: Listeners
+    rollbacks: Rollbacks
+    profile: Profile
+    patience: int
 
 
 class Trainer:
@@ -95,14 +63,16 @@ class Trainer:
         state: TrainState,
         progress: Progress,
         outputs: Outputs,
-        hooks: Sequence[Hook],
-        trackers: Sequence[Tracker],
+        routine: Routine,
         resources: contextlib.ExitStack,
     ) -> None:
         self._job, self._state, self._progress, self._outputs = job, state, progress, outputs
-        self._hooks, self._trackers, self._resources = list(hooks), list(trackers), resources
-        self._requested = Action(0)
+        self._listeners, self._rollbacks, self._profile = routine.listeners, routine.rollbacks, routine.profile
+        self._patience, self._resources = routine.patience, resources
+        self._epochs = EpochTally(self._listeners, job.is_language)
+        self._listeners.restore(progress.hooks)
         self._saved_step = progress.step or None
+        self._upcoming: StepData | None = None
         self._evaluated: tuple[int, Evaluation] | None = None
         self._clock_zero: float | None = None
         self._closed = False
@@ -111,48 +81,49 @@ class Trainer:
 
     def steps(self) -> Iterator[StepReport]:
         """Trains, yielding after each step. By the last yield, `final/` is written. Call it again to go on."""
-        progress, job = self._progress, self._job
-        if progress.step >= job.total_steps and self._outputs.has_final(progress.step):
+        if self._why_over() and self._outputs.has_final(self._progress.step):
             messages.note(
-                f"The run in {self._outputs.path} is complete, at step {progress.step}. To train further, raise "
-                "training.max_steps or training.epochs; to start anew, choose another training.output_dir."
+                f"The run in {self._outputs.path} is complete, at step {self._progress.step}. To train further, raise "
+                "training.max_steps, epochs or patience; to start anew, choose another training.output_dir."
             )
             self.result = self._result("complete")
             return
         self.result = None
-        with StopSignals() as signals, job.explaining_memory():
+        with StopSignals() as signals, self._job.explaining_memory():
             self._begin()
-            if progress.step == 0 and job.validate:
+            if self._progress.step == 0 and self._job.validate:
                 self.evaluate()
-            self._act(signals.received)
-            data = job.feed.at(progress.cursor)
+            self._act(signals)
             while self.result is None:
-                report, data = self._step(data)
-                if report.skipped:
-                    self._emit(make_event("skip", step=report.step, reason="the loss or the gradient is not finite"))
-                self._emit(make_event("step", **dataclasses.asdict(report)))
-                self._act(signals.received)
+                report = self._step()
+                self._act(signals)
+                if self._profile.is_due(report.step) and self.result is None:
+                    self._listeners.emit("profile", step=report.step, **self._profile.take_split())
                 yield report
 
     def evaluate(self) -> Evaluation:
-        """The loss on `data.val` with the present weights."""
-        progress = self._progress
+        """The loss on the validation data with the present weights."""
+        progress, step = self._progress, self._progress.step
         if self._job.validate is None:
             raise UserError("There is nothing to validate on. Set data.val.")
-        if self._evaluated and self._evaluated[0] == progress.step:
+        if self._evaluated and self._evaluated[0] == step:
             return self._evaluated[1]
         self._begin()
-        evaluation = self._job.validate(self._state.weights)
-        self._evaluated = progress.step, evaluation
-        progress.val_step, progress.val_loss = progress.step, _finite(evaluation.loss)
-        if progress.step == 0:
-            progress.initial_val_loss = progress.val_loss
-        elif progress.val_loss is not None:
-            self._outputs.offer_best(self._state.weights, progress)
+        with self._profile.timing("validation"):
+            evaluation = self._job.validate(self._state)
+            samples = list(self._job.sample(self._state))
+        self._evaluated = step, evaluation
+        progress.validations = [entry for entry in progress.validations if entry[0] != step]
+        progress.validations.append([step, progress.tokens, finite(evaluation.loss)])
+        if step and progress.val_loss_at(step) is not None:
+            with self._profile.timing("saving"):
+                self._outputs.offer_best(self._state, progress)
         fields = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity, "cumulative_tokens": progress.tokens}
-        self._emit(make_event("eval", step=progress.step, **fields))
-        for prompt, text in self._job.sample(self._state.weights):
-            self._emit(make_event("sample", step=progress.step, prompt=prompt, text=text))
+        if (predicted := progress.predicted_final_loss(self._job.total_steps)) is not None:
+            fields["predicted_final_loss"] = predicted
+        self._listeners.emit("eval", step=step, **fields, scalars=evaluation.scalars)
+        for prompt, text in samples:
+            self._listeners.emit("sample", step=step, prompt=prompt, text=text)
         return evaluation
 
     def save(self) -> None:
@@ -161,6 +132,11 @@ class Trainer:
         self._start_saving()
         self._collect_checkpoint(wait=True)
         processes.barrier()
+
+    def log(self, **scalars: float) -> None:
+        """Records numbers of your own at the present step."""
+        self._begin()
+        self._listeners.send(scalars_event(self._progress.step, scalars))
 
     def close(self) -> None:
         """Waits for a checkpoint that is being written, and frees the run directory and the device's memory."""
@@ -175,7 +151,7 @@ class Trainer:
         self._closed = True
         with self._resources:
             try:
-                self._collect_checkpoint(wait=True)
+                self._collect_checkpoint(wait=not isinstance(error, KeyboardInterrupt))
             except Exception as failure:
                 error = failure
                 raise
@@ -183,112 +159,143 @@ class Trainer:
                 if self._clock_zero is not None and self.result is None:
                     status = "failed" if isinstance(error, Exception) else "interrupted"
                     self._end(status, first_line(error) if error else "the caller left the loop")
-                self._tell_trackers(lambda tracker: tracker.close())
+                self._listeners.close()
                 del self._state, self._job
 
     def _begin(self) -> None:
         if self._clock_zero is not None:
             return
         self._clock_zero = time.perf_counter() - self._progress.elapsed_s
-        self._emit(self._outputs.begin())
+        self._profile.restart()
+        self._listeners.send(self._outputs.begin(self._progress.step))
         if self._progress.step:
-            self._emit(make_event("resume", step=self._progress.step))
+            self._listeners.emit("resume", step=self._progress.step)
 
-    def _step(self, data: StepData) -> tuple[StepReport, StepData]:
-        progress, job, started = self._progress, self._job, time.perf_counter()
-        self._state, metrics = job.step(self._state, data)
-        upcoming = job.feed.at(data.next_cursor)  # while the device is busy
-        while (metrics := jax.device_get(metrics)).retry:
-            self._state, metrics = job.step(self._state, data)
-        seconds = time.perf_counter() - started
+    def _step(self) -> StepReport:
+        progress, job, timing = self._progress, self._job, self._profile.timing
+        with timing("data"):
+            data = self._upcoming or job.feed.at(progress.cursor)
+        self._epochs.enter(progress, data.epoch, self._elapsed())
+        with self._profile.tracing(progress.step + 1):
+            started = time.perf_counter()
+            with timing("step"):
+                self._state, metrics = job.step(self._state, data)
+            with timing("data"):  # while the device is busy
+                self._upcoming = job.feed.at(data.next_cursor)
+            with timing("step"):
+                while (metrics := jax.device_get(metrics)).retry:
+                    self._state, metrics = job.step(self._state, data)
+            seconds = time.perf_counter() - started
         progress.step, progress.cursor = progress.step + 1, data.next_cursor
         progress.tokens += data.work.tokens
-        progress.loss = _finite(float(metrics.loss))
+        progress.loss = finite(float(metrics.loss))
         report = StepReport(
             step=progress.step,
             total_steps=job.total_steps,
             epoch=data.epoch,
             loss=float(metrics.loss),
-            lr=float(metrics.lr),
+            lr=None if metrics.lr is None else float(metrics.lr),
             grad_norm=float(metrics.grad_norm),
             tokens=data.work.tokens,
             targets=int(metrics.targets),
             tok_s=data.work.tokens / seconds,
             mfu=job.utilisation(data.work, int(metrics.targets), seconds),
             elapsed_s=self._elapsed(),
-            skipped=not metrics.applied,
+            skipped=bool(metrics.verdict.outlier or not metrics.verdict.finite),
+            scalars={name: value.tolist() for name, value in metrics.scalars.items()},
         )
-        return report, upcoming
+        for event in guard_events(report, metrics.verdict):
+            self._listeners.send(event)
+        self._listeners.emit("step", **vars(report))
+        self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
+        return report
 
-    def _act(self, signal: int | None) -> None:
+    def _act(self, signals: StopSignals) -> None:
         """Does what hooks asked for, and ends the run if it is over."""
+        listeners = self._listeners
         self._collect_checkpoint(wait=False)
-        signal = self._agree(signal)
-        is_last = self._progress.step >= self._job.total_steps
-        if self._job.validate and (is_last or (Action.EVALUATE in self._requested and not signal)):
+        signal = listeners.agree(signals.received)
+        if listeners.take(Action.ROLL_BACK):
+            self._roll_back()
+        if skipped := self._rollbacks.pass_over(self._progress, self._job.feed, self._job.total_steps):
+            self._state, self._upcoming = self._rollbacks.wary(self._state), None
+            listeners.send(skipped)
+        if listeners.take(Action.EVALUATE) and self._job.validate:
             self.evaluate()
-            signal = self._agree(signal)
-        requested, self._requested = self._requested, Action(0)
-        if is_last or Action.STOP in requested:
-            if self._job.validate:
-                self.evaluate()
-            self.save()
-            self._outputs.write_final(self._state.weights, self._progress)
-            processes.barrier()  # no process reports success before the one that writes
-            self._end("complete", "the last step is done" if is_last else "a hook stopped the run")
+            signal = listeners.agree(signals.received)
+        if reason := self._why_over() or (listeners.take(Action.STOP) and "a hook stopped the run"):
+            self._finish(reason)
         elif signal:
             if self._progress.step:
                 self.save()
             self._end("interrupted", f"signal {signal}", signal)
-        elif Action.SAVE in requested:
+        elif not self._rollbacks.is_suspect() and listeners.take(Action.SAVE):
             self._start_saving()
 
-    def _agree(self, signal: int | None) -> int | None:
-        """What any process is asked to do, all do."""
-        actions, signals = processes.gather_numbers(self._requested.value, signal or 0).T
-        self._requested = Action(int(np.bitwise_or.reduce(actions)))
-        return int(signals.max()) or None
+    def _why_over(self) -> str | None:
+        if self._progress.step >= self._job.total_steps:
+            return "the last step is done"
+        if self._patience and self._progress.validations_since_best() >= self._patience:
+            return f"the validation loss has not improved in {self._patience} validations"
+        return None
+
+    def _finish(self, reason: str) -> None:
+        progress = self._progress
+        self._epochs.leave(progress, self._elapsed(), is_whole=False)
+        if progress.step < self._job.total_steps:
+            self._listeners.emit("early_stop", step=progress.step, reason=reason)
+        if self._job.validate:
+            self.evaluate()
+        self.save()
+        self._outputs.write_final(self._state, progress)
+        processes.barrier()  # no process reports success before the one that writes
+        self._end("complete", reason)
+
+    def _roll_back(self) -> None:
+        self._collect_checkpoint(wait=True)
+        checkpoint, self._progress, event = self._rollbacks.go_back(self._progress, self._outputs.checkpoints)
+        for array in jax.tree.leaves(self._state):  # there may be no room for two
+            array.delete()
+        self._state = checkpoint.restore(self._outputs.shapes) if checkpoint else self._job.first_state()
+        self._saved_step, self._upcoming, self._evaluated = self._progress.step or None, None, None
+        self._listeners.restore(self._progress.hooks)
+        self._listeners.requested = Action(0)
+        self._listeners.send(event)
 
     def _start_saving(self) -> None:
-        progress = self._progress
-        self._collect_checkpoint(wait=True)
-        if self._saved_step != progress.step:
-            progress.elapsed_s = self._elapsed()
-            self._outputs.checkpoints.start_saving(
-                progress.step, self._state, self._outputs.checkpoint_metadata(progress)
-            )
+        with self._profile.timing("saving"):
+            self._collect_checkpoint(wait=True)
+            if self._saved_step != self._progress.step:
+                self._progress.elapsed_s, self._progress.hooks = self._elapsed(), self._listeners.hook_states()
+                self._outputs.start_saving(self._state, self._progress, prune=not self._rollbacks.is_suspect())
 
     def _collect_checkpoint(self, wait: bool) -> None:
         if (step := self._outputs.checkpoints.collect(wait)) is not None:
             self._saved_step = step
-            self._emit(make_event("checkpoint", step=step))
+            self._listeners.emit("checkpoint", step=step, path=str(self._outputs.checkpoints.folder / str(step)))
 
     def _end(self, status: str, reason: str, signal: int | None = None) -> None:
         progress = self._progress
+        progress.elapsed_s = self._elapsed()
         self.result = self._result(status, signal)
-        fields = {"final_loss": progress.loss, "total_time_s": self._elapsed(), "reason": reason}
-        self._emit(make_event(status, step=progress.step, **fields))
+        fields = {"final_loss": progress.loss, "total_time_s": progress.elapsed_s, "reason": reason}
+        self._listeners.emit(status, step=progress.step, **fields)
 
     def _result(self, status: str, signal: int | None = None) -> Result:
-        at = self._progress
-        return Result(status, at.step, at.loss, at.initial_val_loss, at.val_loss, self._outputs.path, signal)
+        at, outputs = self._progress, self._outputs
+        return Result(
+            status=status,
+            step=at.step,
+            final_loss=at.loss,
+            initial_val_loss=at.val_loss_at(0),
+            val_loss=at.validations[-1][2] if at.validations else None,
+            output_dir=outputs.path,
+            tokens=at.tokens,
+            elapsed_s=at.elapsed_s,
+            facts=outputs.header,
+            signal=signal,
+            _read_weights=outputs.weights_reader(at.step),
+        )
 
     def _elapsed(self) -> float:
         return time.perf_counter() - (self._clock_zero or 0.0)
-
-    def _emit(self, event: Event) -> None:
-        self._tell_trackers(lambda tracker: tracker.record(event))
-        for hook in self._hooks:
-            self._requested |= hook(event) or Action(0)
-
-    def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
-        for tracker in list(self._trackers):
-            try:
-                call(tracker)
-            except Exception as error:  # losing a chart is no reason to lose a run
-                messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
-                self._trackers.remove(tracker)
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

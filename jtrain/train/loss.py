@@ -27,8 +27,8 @@ class Gradient(NamedTuple):
 
 def cross_entropy(
     hidden_nd: Array, head: Head, targets_n: Array, chunk: int, gradient: Gradient | None = None
-) -> tuple[Array, Array | None]:
-    """The summed cross-entropy, without z-loss, and the gradient of `hidden_nd` if one is asked for."""
+) -> tuple[Array, Array, Array | None]:
+    """Each token's cross-entropy and log-sum-exp, 0 if it has no target, and the gradient of `hidden_nd` if asked."""
     tokens, dtype = len(targets_n), hidden_nd.dtype
     chunk = min(chunk, tokens)
     padding = -tokens % chunk
@@ -42,16 +42,17 @@ def cross_entropy(
     order_n = jnp.zeros_like(rank_n).at[rank_n].set(jnp.arange(len(rank_n)), unique_indices=True)
 
     def add_chunk(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        total, d_sorted_nd = carry
+        sorted_n2, d_sorted_nd = carry
         chosen_c = lax.dynamic_slice_in_dim(order_n, index * chunk, chunk)
         hidden_cd, targets_c = hidden_nd[chosen_c], targets_n[chosen_c]
         counts_c = targets_c != NO_TARGET
         logits_cv = head.logits(hidden_cd)
         log_sum_c = jax.nn.logsumexp(logits_cv, axis=1)
         right_c = jnp.take_along_axis(logits_cv, jnp.maximum(targets_c, 0)[:, None], axis=1)[:, 0]
-        total += jnp.sum(log_sum_c - right_c, where=counts_c)
+        scores_c2 = jnp.where(counts_c[:, None], jnp.stack([log_sum_c - right_c, log_sum_c], 1), 0)
+        sorted_n2 = lax.dynamic_update_slice_in_dim(sorted_n2, scores_c2, index * chunk, 0)
         if gradient is None:
-            return total, None
+            return sorted_n2, None
 
         softmax_cv = jnp.exp(logits_cv - log_sum_c[:, None])
         is_right_cv = jnp.arange(logits_cv.shape[1]) == targets_c[:, None]
@@ -59,8 +60,11 @@ def cross_entropy(
         d_logits_cv = (d_logits_cv * (counts_c * gradient.scale)[:, None]).astype(dtype)
         if gradient.head is not None:
             gradient.head[...] += head.weight_gradient(d_logits_cv, hidden_cd)
-        return total, lax.dynamic_update_slice_in_dim(d_sorted_nd, head.hidden_gradient(d_logits_cv), index * chunk, 0)
+        return sorted_n2, lax.dynamic_update_slice_in_dim(
+            d_sorted_nd, head.hidden_gradient(d_logits_cv), index * chunk, 0
+        )
 
-    start = (jnp.zeros((), jnp.float32), None if gradient is None else jnp.zeros_like(hidden_nd))
-    total, d_sorted_nd = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, start)
-    return total, None if d_sorted_nd is None else d_sorted_nd[rank_n[:tokens]]
+    start = (jnp.zeros((len(order_n), 2), jnp.float32), None if gradient is None else jnp.zeros_like(hidden_nd))
+    sorted_n2, d_sorted_nd = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, start)
+    loss_n, log_sum_n = sorted_n2[rank_n[:tokens]].T
+    return loss_n, log_sum_n, None if d_sorted_nd is None else d_sorted_nd[rank_n[:tokens]]

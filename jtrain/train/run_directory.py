@@ -33,6 +33,10 @@ class RunDirectory:
     def holds_run(self) -> bool:
         return self.config.is_file() and "format_version" in read_json_object(self.config)
 
+    def require_language_model(self) -> None:
+        if not self.assets.is_dir():
+            raise UserError(f"{self.path} holds no language model. A tabular or custom model is in its final/ folder.")
+
     def read_config(self) -> dict[str, Any]:
         if not self.holds_run():
             raise UserError(f"{self.path} is not a run directory. Give the training.output_dir of a run.")

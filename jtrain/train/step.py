@@ -1,119 +1,102 @@
-"""The training step and the validation step, for any task."""
+"""The training step, for any task: guards, the optimiser, and the choice between old and new."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import PartitionSpec as P
 
 from jtrain.nn.names import Weights
+from jtrain.optim.guards import Guards, GuardState, Verdict, select
 from jtrain.optim.loss_scale import LossScale
 from jtrain.optim.optimizer import updates_applied
 from jtrain.parallel.plan import Role, ShardingPlan
-from jtrain.parallel.zero import Accumulator, deferred, sum_over_devices, write_back
-
-
-class Task(Protocol):
-    """Single-device code, which calls `zero.fetch` on weights before it uses them. Losses are sums over targets."""
-
-    @property
-    def dtype(self) -> jnp.dtype: ...
-
-    def count_targets(self, batch: Any) -> Array: ...
-
-    def loss(self, weights: Weights, batch: Any) -> Array: ...
-
-    def add_gradient(self, accumulator: Accumulator, batch: Any, scale: Array) -> Array:
-        """Adds `scale` times the gradient of one micro-batch, and returns its loss."""
-        ...
+from jtrain.parallel.zero import write_back
 
 
 class TrainState(NamedTuple):
     """What a step changes and a checkpoint holds. Frozen weights travel beside it."""
 
     weights: Weights
+    variables: Weights
+    """What the model itself changes, such as batch statistics."""
     optimizer: Any
     loss_scale: LossScale
     """Used under fp16. It is always there, so that a run can change its precision."""
+    guards: GuardState
+
+
+class Outcome(NamedTuple):
+    """What a task makes of a step's batch."""
+
+    loss: Array
+    targets: Array
+    gradient: Weights
+    """Of the mean loss times the loss scale, sharded as the optimiser's state is."""
+    variables: Weights
+    scalars: dict[str, Array]
 
 
 class Metrics(NamedTuple):
     loss: Array
     targets: Array
     grad_norm: Array
-    lr: Array
-    applied: Array
+    lr: Array | None
+    scalars: dict[str, Array]
+    verdict: Verdict
     retry: Array
     """The gradient overflowed fp16, and the same batch should be given again."""
 
 
-def make_train_step(
-    task: Task,
-    optimizer: optax.GradientTransformation,
-    schedule: optax.Schedule,
-    plan: ShardingPlan,
-    shapes: TrainState,
-) -> Any:
-    scales_loss = task.dtype == jnp.float16
+class Updater(NamedTuple):
+    optimizer: optax.GradientTransformation
+    schedule: optax.Schedule | None
+    """None if the optimiser is the user's own."""
+    guards: Guards
+    scales_loss: bool
+    plan: ShardingPlan
 
-    def mean_gradient(trainable: Weights, frozen: Weights, batch: Any, micro_steps: Array, factor: Array) -> Any:
-        whole_shapes = trainable | frozen
+    def first_state(self, weights: Weights, variables: Weights) -> TrainState:
+        """The arrays are taken over, not copied."""
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes(weights, variables)[2:])
+        return TrainState(weights, variables, *jax.jit(self._own_state, out_shardings=shardings)(weights))
 
-        def accumulate(trainable: Weights, frozen: Weights, batch: Any, micro_steps: Array, factor: Array) -> Any:
-            # One divisor for the whole step, so that every target weighs the same however the rows are dealt out.
-            targets = sum_over_devices(task.count_targets(batch))
-            share = 1 / jnp.maximum(targets, 1)
-            accumulator = Accumulator(plan, whole_shapes, trainable, frozen)
+    def shapes(self, weights: Weights, variables: Weights) -> TrainState:
+        moments, *small = jax.eval_shape(self._own_state, weights)
+        variables, *small = (self.plan.placed(tree, None) for tree in (variables, *small))
+        return TrainState(self.plan.placed(weights), variables, self.plan.placed(moments, Role.OPTIMIZER), *small)
 
-            def add_micro_step(index: Any, loss: Array) -> Array:
-                return loss + task.add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * factor)
+    def _own_state(self, weights: Weights) -> tuple[Any, LossScale, GuardState]:
+        return self.optimizer.init(weights), LossScale.first(), GuardState.first()
 
-            loss = jnp.zeros((), jnp.float32)
-            if len(jax.tree.leaves(batch)[0]) == 1:
-                loss = add_micro_step(0, loss)
-            else:
-                loss = jax.lax.fori_loop(0, micro_steps, add_micro_step, loss)
-            return sum_over_devices(loss) * share, targets, accumulator.total()
+    def jit_step(self, differentiate: Callable[..., Outcome], shapes: TrainState, **options: Any) -> Any:
+        """`differentiate` takes the state, the loss scale, and whatever else the step is given."""
 
-        in_specs = (*plan.specs((trainable, frozen), Role.WEIGHT), plan.rows.spec, P(), P())
-        out_specs = (P(), P(), plan.specs(trainable, Role.OPTIMIZER))
-        return plan.per_device(accumulate, in_specs, out_specs)(trainable, frozen, batch, micro_steps, factor)
+        def train_step(state: TrainState, *inputs: Any) -> tuple[TrainState, Metrics]:
+            scale = state.loss_scale.factor if self.scales_loss else jnp.float32(1)
+            return self._update(state, differentiate(state, scale, *inputs), scale)
 
-    def train_step(state: TrainState, frozen: Weights, batch: Any, micro_steps: Array) -> tuple[TrainState, Metrics]:
-        factor = state.loss_scale.factor if scales_loss else jnp.float32(1)
-        loss, targets, gradient = mean_gradient(state.weights, frozen, batch, micro_steps, factor)
-        gradient = jax.tree.map(lambda x: x / factor, gradient)
-        norm = optax.tree.norm(gradient)
-        applied = jnp.isfinite(loss) & jnp.isfinite(norm)
+        out_shardings = jax.tree.map(lambda shape: shape.sharding, shapes), self.plan.replicated
+        return jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings, **options)
+
+    def _update(self, state: TrainState, outcome: Outcome, scale: Array) -> tuple[TrainState, Metrics]:
+        norm = optax.tree.norm(jax.tree.map(lambda x: x / scale, outcome.gradient))
+        guards, verdict = self.guards.judge(state.guards, outcome.loss, norm, outcome.targets)
+        gradient = jax.tree.map(lambda x: x * (verdict.factor / scale), outcome.gradient)
 
         # From stage 1 on, each device updates only its own share.
-        weights = jax.lax.with_sharding_constraint(state.weights, plan.shardings(state.weights, Role.OPTIMIZER))
-        updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
-        old, new = (weights, state.optimizer), (optax.apply_updates(weights, updates), optimizer_state)
-        weights, optimizer_state = jax.tree.map(lambda new, old: jnp.where(applied, new, old), new, old)
-        weights = write_back(plan, state.weights, weights)
+        weights = jax.lax.with_sharding_constraint(state.weights, self.plan.shardings(state.weights, Role.OPTIMIZER))
+        updates, moments = self.optimizer.update(gradient, state.optimizer, weights)
+        new, old = (optax.apply_updates(weights, updates), outcome.variables, moments), (weights, *state[1:3])
+        weights, variables, moments = select(verdict.finite & ~verdict.outlier, new, old)
 
         loss_scale, retry = state.loss_scale, jnp.bool_(False)
-        if scales_loss:
-            loss_scale, retry = loss_scale.after(jnp.isfinite(loss), jnp.isfinite(norm))
-        metrics = Metrics(loss, targets, norm, schedule(updates_applied(state.optimizer)), applied, retry)
-        return TrainState(weights, optimizer_state, loss_scale), metrics
-
-    out_shardings = jax.tree.map(lambda shape: shape.sharding, shapes), plan.replicated
-    return jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings)
-
-
-def make_eval_step(task: Task, plan: ShardingPlan) -> Any:
-    @jax.jit
-    def eval_step(weights: Weights, batch: Any) -> tuple[Array, Array]:
-        """The summed loss and the number of targets."""
-
-        def local(own: Weights, batch: Any) -> tuple[Array, Array]:
-            loss = task.loss(deferred(plan, weights, own), jax.tree.map(lambda x: x[0], batch))
-            return sum_over_devices((loss, task.count_targets(batch)))
-
-        return plan.per_device(local, (plan.specs(weights, Role.WEIGHT), plan.rows.spec), P())(weights, batch)
-
-    return eval_step
+        if self.scales_loss:
+            loss_scale, retry = loss_scale.after(jnp.isfinite(outcome.loss), jnp.isfinite(norm))
+        lr = self.schedule(updates_applied(state.optimizer)) if self.schedule else None
+        metrics = Metrics(outcome.loss, outcome.targets, norm, lr, outcome.scalars, verdict, retry)
+        return TrainState(
+            write_back(self.plan, state.weights, weights), variables, moments, loss_scale, guards
+        ), metrics

@@ -1,0 +1,164 @@
+"""Training a `Task`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtrain import messages
+from jtrain.assemble.machine import Machine
+from jtrain.assemble.program import compiler_options, make_schedule, make_updater
+from jtrain.assemble.recipe import Fingerprints, Prepared, resolved_config
+from jtrain.config.keys import changed_keys
+from jtrain.config.schema import Settings
+from jtrain.custom.examples import Examples
+from jtrain.custom.parts import ModelParts
+from jtrain.custom.steps import CustomSteps
+from jtrain.custom.task import Task
+from jtrain.data.feed import Feed
+from jtrain.errors import TrainingError, first_line
+from jtrain.hf import tensors
+from jtrain.hf.weights import on_host
+from jtrain.models.blueprint import count, size_in_bytes
+from jtrain.nn.names import Weights
+from jtrain.optim.optimizer import make_optimizer
+from jtrain.parallel import processes
+from jtrain.parallel.plan import ShardingPlan, put
+from jtrain.train.checkpoints import Checkpoint, by_path
+from jtrain.train.loop import Job
+from jtrain.train.reports import Evaluation
+from jtrain.train.run_directory import RunDirectory, stamped_folder
+from jtrain.train.step import TrainState
+
+_LANGUAGE_KEYS = ("model.", "data.", "lora.", "kernels.", "memory.", "tracking.sample_", "training.z_loss")
+_OPTIMIZER_KEYS = ("optimizer.", "training.lr_scheduler", "training.warmup_steps")
+_TABULAR_KEYS = (
+    *("model.mode", "model.architecture.hidden_size", "model.architecture.num_hidden_layers"),
+    *("data.train", "data.val", "data.input_column", "data.output_column"),
+)
+
+
+class CustomRecipe:
+    def __init__(self, settings: Settings, task: Task, *, is_tabular: bool) -> None:
+        self.settings, self._task, self._parts = settings, task, ModelParts(task.model)
+        self._name = "tabular MLP" if is_tabular else type(task.model).__name__
+        _warn_of_idle_keys(settings, task, is_tabular)
+        self.rows = Examples(task.train, "train", task.augment, settings.training.seed)
+        self._val = None if task.val is None else Examples(task.val, "val")
+        self.fingerprints = Fingerprints(None, self.rows.fingerprint(), self._val.fingerprint() if self._val else None)
+        self.resolved = resolved_config(settings)
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        own, parts = self._task.optimizer, self._parts
+        moments = (
+            sorted(by_path(jax.eval_shape(own.init, parts.weights))) if own else self.settings.optimizer.kind_of_state
+        )
+        return {"shapes": {name: x.shape for name, x in (parts.weights | parts.variables).items()}, "moments": moments}
+
+    def prepare(
+        self, machine: Machine, feed: Feed, total_steps: int, directory: RunDirectory, identity: dict[str, Any]
+    ) -> Prepared:
+        settings, task, parts, plan = self.settings, self._task, self._parts, machine.plan
+        if task.optimizer:
+            schedule, links = None, [("own", task.optimizer)]
+        else:
+            schedule = make_schedule(settings, total_steps)
+            decayed = {name: not name.endswith(("bias", "scale")) for name in parts.weights}
+            links = make_optimizer(settings.optimizer, schedule, decayed)
+        updater = make_updater(settings, links, schedule, plan, settings.training.mixed_precision == "fp16")
+        shapes = updater.shapes(parts.weights, parts.variables)
+        steps = CustomSteps(parts, plan, settings.data.batch_size, settings.training.seed)
+        options = {"static_argnums": 2, "compiler_options": compiler_options(settings, machine.target)}
+        step = updater.jit_step(functools.partial(steps.differentiate, task.loss), shapes, **options)
+
+        def first_state() -> TrainState:
+            pairs = (parts.weights, shapes.weights), (parts.variables, shapes.variables)
+            return updater.first_state(
+                *jax.tree.map(lambda x, to: put(np.array(x), to.sharding), *zip(*pairs, strict=True))
+            )
+
+        validate = self.validator(plan)
+        job = Job(
+            feed,
+            total_steps,
+            first_state,
+            step=lambda state, data: step(state, plan.put_rows(data.batch), data.work.tokens),
+            validate=(lambda state: validate(state.weights | state.variables)) if validate else None,
+        )
+        optimizer = "the task's own" if task.optimizer else settings.optimizer.name
+        messages.print_table(
+            {
+                "Model": f"{self._name}, {count(parts.weights):,} parameters",
+                "Data": f"{len(self.rows):,} rows" + (f", and {len(self._val):,} for validation" if self._val else ""),
+                "Steps": f"{total_steps:,} of {feed.rows_per_step} rows; optimiser: {optimizer}",
+                "Devices": f"{len(plan.devices)} x {machine.target.kind}, ZeRO stage {plan.stage}",
+                "Output": settings.training.output_dir,
+            }
+        )
+        facts = {"model_name": self._name, "optimizer_name": optimizer, "num_params": count(parts.weights)}
+        exporter = _Exporter(size_in_bytes(shapes[:2]))
+        return Prepared(job, shapes, exporter, facts | {"kernels": {}, "precision": None})
+
+    def validator(self, plan: ShardingPlan) -> Callable[[Weights], Evaluation] | None:
+        if (rows := self._val) is None:
+            return None
+        size = min(self.settings.data.batch_size, len(rows))
+        feed = Feed(rows, size, 1, seed=None, devices=len(plan.devices), own=plan.own_devices())
+        steps, function = CustomSteps(self._parts, plan, size, 0), self._task.evaluate or self._task.loss
+        eval_step = jax.jit(
+            functools.partial(steps.evaluate, function), static_argnums=2, out_shardings=plan.replicated
+        )
+
+        def validate(arrays: Weights) -> Evaluation:
+            shares = []
+            for data in feed.one_epoch():
+                means = jax.device_get(eval_step(arrays, plan.put_rows(data.batch), data.work.tokens))
+                shares.append(jax.tree.map(lambda mean, n=data.work.tokens: float(mean) * n / len(rows), means))
+            loss, scalars = jax.tree.map(lambda *parts: sum(parts), *shares)
+            return Evaluation(loss, len(rows), None, scalars)
+
+        return validate
+
+    def evaluate(self, checkpoint: Checkpoint | None) -> Evaluation | None:
+        plan, parts = Machine.local().plan, self._parts
+        arrays = {"weights": parts.weights, "variables": parts.variables}
+        arrays = checkpoint.restore(plan.placed(arrays)) if checkpoint else jax.device_put(arrays, plan.replicated)
+        validate = self.validator(plan)
+        return validate(arrays["weights"] | arrays["variables"]) if validate else None
+
+
+def _warn_of_idle_keys(settings: Settings, task: Task, is_tabular: bool) -> None:
+    prefixes = (*_LANGUAGE_KEYS, *(_OPTIMIZER_KEYS if task.optimizer else ()))
+    used = ("data.batch_size", *(_TABULAR_KEYS if is_tabular else ()))
+    idle = [name for name in changed_keys(settings) if name.startswith(prefixes) and name not in used]
+    if settings.training.mixed_precision == "bf16":  # the model chooses its own types
+        idle.append("training.mixed_precision")
+    if idle:
+        messages.warn(
+            f"These keys have no effect on {'a tabular model' if is_tabular else 'this task'}: {', '.join(idle)}."
+        )
+
+
+@dataclass(frozen=True)
+class _Exporter:
+    size_in_bytes: int
+
+    def prepare(self) -> None:
+        """The model's definition is the user's code, so there are no assets."""
+
+    def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
+        arrays = {name: on_host(x) for name, x in sorted((state.weights | state.variables).items())}
+        if not processes.is_primary():
+            return
+        try:
+            with stamped_folder(destination, **facts) as folder:
+                tensors.write_sharded(folder, arrays.items())
+        except OSError as error:
+            raise TrainingError(f"Writing {destination} failed: {first_line(error)}\nCheck the free space.") from error
+
+    def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return weights

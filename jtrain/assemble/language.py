@@ -1,0 +1,125 @@
+"""Training a language model."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jtrain import messages
+from jtrain.assemble.advice import explaining_memory, require_fit
+from jtrain.assemble.answers import make_answerer, prompt_ids
+from jtrain.assemble.data import training_rows, validation_rows
+from jtrain.assemble.fitting import Fitted, Workload, compile_step
+from jtrain.assemble.folders import FolderWriter, LanguageExporter
+from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
+from jtrain.assemble.machine import Machine
+from jtrain.assemble.model import read_model
+from jtrain.assemble.recipe import Fingerprints, Prepared, resolved_config
+from jtrain.assemble.summary import describe_run, logged_facts
+from jtrain.assemble.weights import export_dtype, first_weights, open_base
+from jtrain.config.schema import Settings
+from jtrain.data.feed import Feed, StepData
+from jtrain.data.rows import Work
+from jtrain.files import digest
+from jtrain.models.blueprint import Blueprint
+from jtrain.models.generation import Sampling
+from jtrain.parallel import processes
+from jtrain.train.checkpoints import Checkpoint
+from jtrain.train.loop import Job
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.step import Metrics, TrainState
+from jtrain.train.validation import make_validator
+
+
+class LanguageRecipe:
+    def __init__(self, settings: Settings) -> None:
+        self._model = model = read_model(settings)
+        self.settings = settings = settle_lora(settings, model)
+        require_trainable(settings, model)
+        self.rows, self._val = training_rows(settings, model), validation_rows(settings, model)
+        self._is_chat = self.rows.corpus.is_chat
+        self._prompts = {text: prompt_ids(model, text, chat=self._is_chat) for text in settings.tracking.sample_prompts}
+        if self._prompts and self._val is None:
+            messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
+        self._base = open_base(settings, model, given_token_ids(settings, model))
+        self.fingerprints = Fingerprints(
+            self._base.files.fingerprint() if self._base else None,
+            self.rows.corpus.fingerprint,
+            digest(self._val.corpus.fingerprint, self._val.tokens) if self._val else None,
+        )
+        self.resolved = resolved_config(settings)
+        if model.source:  # the Hub's model may move on
+            self.resolved["model"]["revision"] = model.source.commit
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        settings, lora = self.settings, self.settings.lora
+        token_ids = self._token_ids(checkpoint)
+        blueprint = Blueprint(self._model.arch, lora_spec(lora, token_ids))
+        return {
+            "shapes": {name: array.shape for name, array in blueprint.trainable.items()},
+            "moments": settings.optimizer.kind_of_state,
+            "architecture": dataclasses.asdict(blueprint.arch),
+            "lora_scale": blueprint.lora.scale if blueprint.lora else None,
+            "token_ids": token_ids if lora.rank else (),
+            "quantisation": [lora.quantize_base, lora.quantize_base and lora.double_quantize],
+            "chat": self._is_chat,
+        }
+
+    def _token_ids(self, checkpoint: Checkpoint | None) -> tuple[int, ...]:
+        """The rows that train under LoRA. A run keeps those that it began with."""
+        ids = list(given_token_ids(self.settings, self._model))
+        if checkpoint:
+            ids = checkpoint.metadata["identity"].get("token_ids", []) + ids
+        elif (base := self._base) and self.settings.lora.rank:
+            ids += processes.on_primary(lambda: untrained_token_ids(self._model, base, self.rows))
+        return tuple(dict.fromkeys(ids))
+
+    def prepare(
+        self, machine: Machine, feed: Feed, total_steps: int, directory: RunDirectory, identity: dict[str, Any]
+    ) -> Prepared:
+        settings, model, dtype = self.settings, self._model, export_dtype(self._model.config, self._base)
+        workload = Workload(
+            settings, model.arch, tuple(identity["token_ids"]), machine, self.rows.width, total_steps, dtype
+        )
+        fitted = compile_step(workload)
+        messages.print_table(describe_run(settings, model, fitted, self.rows, self._val))
+        workload.warn_of_whole_matrices()
+        require_fit(fitted)
+        writer = FolderWriter(directory.assets, self.resolved, identity["base"], fitted.program.task.dtype.name)
+        exporter = LanguageExporter(writer, model, workload.blueprint, dtype, self._is_chat)
+        return Prepared(self._job(fitted, feed), fitted.program.state, exporter, logged_facts(fitted))
+
+    def _job(self, fitted: Fitted, feed: Feed) -> Job:
+        settings, model, machine, program = self.settings, self._model, fitted.workload.machine, fitted.program
+        sources = program.task.blueprint, self._base, model.adapter, settings.training.seed
+        with explaining_memory(fitted):
+            frozen = first_weights(program.frozen, *sources)
+        answer = make_answerer(settings, model, program.task.blueprint, machine, chat=self._is_chat)
+        validator = self._val and make_validator(program.task, machine.plan, self._val, settings.data.batch_size)
+
+        def step(state: TrainState, data: StepData) -> tuple[TrainState, Metrics]:
+            return fitted.compiled(state, frozen, machine.plan.put_rows(data.batch), np.int32(data.micro_steps))
+
+        def sample(state: TrainState) -> Iterator[tuple[str, str]]:
+            for prompt, ids in self._prompts.items():
+                yield prompt, "".join(answer(state.weights | frozen, ids, Sampling(settings.tracking.sample_tokens)))
+
+        def utilisation(work: Work, targets: int, seconds: float) -> float | None:
+            if (peak := machine.target.peak_flops) is None:
+                return None
+            flops = model.arch.training_flops(work.tokens, targets, work.attended_pairs, not settings.lora.rank)
+            return flops / seconds / (peak * len(machine.plan.devices))
+
+        return Job(
+            feed,
+            fitted.workload.total_steps,
+            first_state=lambda: program.updater.first_state(first_weights(program.state.weights, *sources), {}),
+            step=step,
+            validate=(lambda state: validator(state.weights | frozen)) if validator else None,
+            is_language=True,
+            sample=sample,
+            utilisation=utilisation,
+            explaining_memory=functools.partial(explaining_memory, fitted),
+        )

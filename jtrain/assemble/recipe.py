@@ -1,0 +1,61 @@
+"""What a kind of model must supply to be trained: a language model, or a task of the user's own."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from jtrain.assemble.machine import Machine
+from jtrain.config.keys import KEYS
+from jtrain.config.schema import DistributedSettings, Settings
+from jtrain.data.feed import Feed, RowSource
+from jtrain.train.checkpoints import Checkpoint
+from jtrain.train.loop import Job
+from jtrain.train.outputs import Exporter
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.step import TrainState
+
+
+class Fingerprints(NamedTuple):
+    model_weights: str | None
+    training_data: str
+    validation_data: str | None
+
+
+class Prepared(NamedTuple):
+    job: Job
+    shapes: TrainState
+    exporter: Exporter
+    facts: dict[str, Any]
+    """For the `config` event."""
+
+
+class Recipe(Protocol):
+    """Creating one checks its inputs, and compiles and writes nothing."""
+
+    settings: Settings
+    resolved: dict[str, Any]
+    fingerprints: Fingerprints
+
+    @property
+    def rows(self) -> RowSource: ...
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """What a checkpoint's arrays mean: at least their `shapes`, and the optimiser's kind as `moments`."""
+        ...
+
+    def prepare(
+        self, machine: Machine, feed: Feed, total_steps: int, directory: RunDirectory, identity: dict[str, Any]
+    ) -> Prepared: ...
+
+
+def resolved_config(settings: Settings) -> dict[str, Any]:
+    """As JSON that means the same from any folder."""
+    config = json.loads(json.dumps(dataclasses.asdict(settings)))
+    for name in (name for name, key in KEYS.items() if key.rules.is_path):
+        section, leaf = name.split(".")
+        value = config[section][leaf]
+        if value and "\n" not in value and "{" not in value and Path(value).expanduser().exists():
+            config[section][leaf] = str(Path(value).expanduser().absolute())
+    config["training"]["distributed"] = dataclasses.asdict(DistributedSettings())  # of the launch, not of the run
+    return config

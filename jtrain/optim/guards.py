@@ -1,0 +1,106 @@
+"""Guards that act inside the step. Each scores a value before it records it, and records nothing that it rejects."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+WATCH_STEPS = 25
+"""Statistical guards only watch until they have seen this many steps."""
+MOST_OUTLIERS_IN_A_ROW = 50
+"""After that many, it is the data that has changed, and the statistics start anew."""
+
+_RATE = 0.05
+_WINDOW = 100
+# Least standard deviations. Without them, a value that has hardly varied would raise an alarm at the first ripple.
+_ZCLIP_FLOOR = 0.05  # of the running mean
+_OUTLIER_FLOORS = (0.02, 0.1)  # of the run's first losses and norms, which keep their scale when the loss nears zero
+
+
+class GuardState(NamedTuple):
+    seen: Array
+    mean: Array
+    variance: Array
+    """Both of the gradient's norm, running."""
+    window: Array
+    """`[_WINDOW, 3]`: loss, norm and number of targets of the last accepted steps."""
+    first_means: Array
+    outliers_in_a_row: Array
+    ceiling: Array
+    """Set after a rollback, until a step is accepted: a higher loss means that the bad data goes on."""
+
+    @classmethod
+    def first(cls) -> "GuardState":
+        zero, count = jnp.float32(0), jnp.int32(0)
+        return cls(
+            count, zero, zero, jnp.zeros((_WINDOW, 3), jnp.float32), jnp.zeros(2, jnp.float32), count, zero + jnp.inf
+        )
+
+
+class Verdict(NamedTuple):
+    finite: Array
+    outlier: Array
+    outlier_z: Array
+    """Of the loss and of the norm."""
+    relearning: Array
+    zclip_z: Array
+    factor: Array
+    """For the gradient: below 1 if ZClip clips."""
+
+
+@dataclass(frozen=True)
+class Guards:
+    """A threshold of 0 turns its guard off."""
+
+    zclip_z: float
+    outlier_z: float
+
+    def judge(self, state: GuardState, loss: Array, norm: Array, targets: Array) -> tuple[GuardState, Verdict]:
+        finite, is_armed = jnp.isfinite(loss) & jnp.isfinite(norm), state.seen >= WATCH_STEPS
+        filled = (jnp.arange(_WINDOW) < state.seen)[:, None]
+        means, deviations = state.window.mean(0, where=filled), state.window.std(0, where=filled)
+        # A step with few targets, such as an epoch's last, is noisier by the root of their number, and no fault.
+        trust = jnp.where(is_armed, jnp.sqrt(jnp.clip(targets / means[2], 1e-6, 1)), 1)
+        norm = norm * trust
+
+        floors = jnp.abs(state.first_means) * jnp.array(_OUTLIER_FLOORS)
+        outlier_z = jnp.stack([(loss - means[0]) * trust, norm - means[1]]) / jnp.maximum(deviations[:2], floors)
+        outlier = (self.outlier_z > 0) & is_armed & finite & (outlier_z > self.outlier_z).any()
+        outlier |= finite & (loss > state.ceiling)
+
+        # ZClip (Kumar et al. 2025): the further a norm is past the threshold, the nearer the mean it is put.
+        deviation = jnp.maximum(jnp.sqrt(state.variance), _ZCLIP_FLOOR * state.mean)
+        z = (norm - state.mean) / deviation
+        clips = (self.zclip_z > 0) & is_armed & finite & ~outlier & (deviation > 0) & (z > self.zclip_z)
+        factor = jnp.where(clips, (state.mean + self.zclip_z**2 / z * deviation) / norm, 1)
+        # Recorded at the threshold, so that the statistics can follow a norm that has risen for good.
+        recorded = jnp.where(clips, state.mean + self.zclip_z * deviation, norm)
+
+        in_a_row = state.outliers_in_a_row + 1
+        relearning = outlier & (in_a_row >= MOST_OUTLIERS_IN_A_ROW)
+        rejected = state._replace(outliers_in_a_row=jnp.where(outlier, in_a_row, state.outliers_in_a_row))
+        accepted = _record(state, jnp.stack([loss, norm, targets.astype(jnp.float32)]), recorded)
+        state = select(relearning, GuardState.first(), select(finite & ~outlier, accepted, rejected))
+        return state, Verdict(finite, outlier, outlier_z, relearning, z, factor)
+
+
+def _record(state: GuardState, values: Array, norm: Array) -> GuardState:
+    is_watching, share = state.seen < WATCH_STEPS, 1 / (state.seen + 1)
+    rate, distance = jnp.where(is_watching, share, _RATE), norm - state.mean
+    return GuardState(
+        state.seen + 1,
+        state.mean + rate * distance,
+        (1 - rate) * (state.variance + rate * distance**2),
+        state.window.at[state.seen % _WINDOW].set(values),
+        state.first_means + is_watching * share * (values[:2] - state.first_means),
+        jnp.zeros_like(state.outliers_in_a_row),
+        jnp.full_like(state.ceiling, jnp.inf),
+    )
+
+
+def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

@@ -1,0 +1,62 @@
+"""Keeping slow disks and services off the training loop."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from jtrain import messages
+from jtrain.errors import first_line
+from jtrain.events import Event, Tracker
+
+_FLUSH_SECONDS = 2.0
+_CLOSE_SECONDS = 120.0
+
+
+class SlowTracker(Tracker, Protocol):
+    def flush(self) -> None:
+        """Called every few seconds from the first event on, whether or not anything has happened."""
+        ...
+
+
+class Background:
+    """Runs trackers in a thread. One that fails is turned off, and the others go on."""
+
+    def __init__(self, trackers: Sequence[SlowTracker]) -> None:
+        self._trackers = list(trackers)
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="trackers", daemon=True)
+
+    def record(self, event: Event) -> None:
+        self._events.put(event)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.ident is not None:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._closing.is_set()
+            events = [self._events.get() for _ in range(self._events.qsize())]
+            self._each(lambda tracker, events=events: _deliver(tracker, events))  # type: ignore[misc]
+            self._closing.wait(_FLUSH_SECONDS)
+        self._each(lambda tracker: tracker.close())
+
+    def _each(self, call: Callable[[SlowTracker], None]) -> None:
+        for tracker in list(self._trackers):
+            try:
+                call(tracker)
+            except Exception as error:  # losing a chart is no reason to lose a run
+                messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
+                self._trackers.remove(tracker)
+
+
+def _deliver(tracker: SlowTracker, events: list[Event]) -> None:
+    for event in events:
+        tracker.record(event)
+    tracker.flush()

@@ -1,0 +1,76 @@
+"""Delivering events to trackers and hooks, and collecting what hooks ask for."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jtrain import messages
+from jtrain.errors import UserError, first_line
+from jtrain.events import Action, Event, Hook, Tracker, make_event
+from jtrain.parallel import processes
+
+
+class Listeners:
+    def __init__(self, hooks: Sequence[Hook], trackers: Sequence[Tracker]) -> None:
+        self._hooks, self._trackers = list(hooks), list(trackers)
+        self.requested = Action(0)
+        self._stateful: dict[str, Any] = {}
+        for hook in (hook for hook in hooks if hasattr(hook, "state")):
+            name = type(hook).__name__
+            while name in self._stateful:
+                name += "+"
+            self._stateful[name] = hook
+        self._first_states = self.hook_states()
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        self.send(make_event(kind, **fields))
+
+    def send(self, event: Event) -> None:
+        self._tell_trackers(lambda tracker: tracker.record(event))
+        for hook in self._hooks:
+            answer = hook(event)
+            if isinstance(answer, Action):
+                self.requested |= answer
+            elif isinstance(answer, Mapping):
+                reply = answer if "timestamp" in answer else scalars_event(event.get("step", 0), answer)
+                self._tell_trackers(lambda tracker, reply=reply: tracker.record(reply))  # type: ignore[misc]
+            elif answer is not None:
+                raise UserError(f"A hook returned {answer!r}. Return a jtrain.Action, a dict of numbers, or None.")
+
+    def agree(self, signal: int | None) -> int | None:
+        """What any process is asked to do, all do. Returns the signal that any has received."""
+        actions, signals = processes.gather_numbers(self.requested.value, signal or 0).T
+        self.requested = Action(int(np.bitwise_or.reduce(actions)))
+        return int(signals.max()) or None
+
+    def take(self, action: Action) -> bool:
+        was_requested = action in self.requested
+        self.requested &= ~action
+        return was_requested
+
+    def hook_states(self) -> dict[str, Any]:
+        return {name: copy.deepcopy(hook.state) for name, hook in self._stateful.items()}
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name, hook in self._stateful.items():
+            hook.state = copy.deepcopy(states.get(name, self._first_states[name]))
+
+    def close(self) -> None:
+        self._tell_trackers(lambda tracker: tracker.close())
+
+    def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
+        for tracker in list(self._trackers):
+            try:
+                call(tracker)
+            except Exception as error:  # losing a chart is no reason to lose a run
+                messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
+                self._trackers.remove(tracker)
+
+
+def scalars_event(step: int, scalars: Mapping[str, Any]) -> Event:
+    try:
+        return make_event("scalars", step=step, scalars={str(name): float(value) for name, value in scalars.items()})
+    except (TypeError, ValueError):
+        raise UserError(f"Only single numbers can be logged, not {scalars!r}.") from None

@@ -1,0 +1,55 @@
+"""What a checkpoint holds besides arrays."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    cursor: int = 0
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    loss: float | None = None
+    val_data: str | None = None
+    """The fingerprint of what `validations` were measured on."""
+    validations: list[list] = field(default_factory=list)
+    """Step, tokens and loss of each."""
+    epoch: dict[str, Any] | None = None
+    """The sums of the epoch that is under way."""
+    passed_over: list[list[int]] = field(default_factory=list)
+    """The first and last step that each rollback leaves out."""
+    hooks: dict[str, Any] = field(default_factory=dict)
+
+    def val_loss_at(self, step: int) -> float | None:
+        return next((loss for at, _, loss in self.validations if at == step), None)
+
+    def facts(self) -> dict[str, Any]:
+        """What an exported model says about itself."""
+        losses = {"initial_val_loss": self.val_loss_at(0), "val_loss": self.val_loss_at(self.step)}
+        return {"step": self.step, "tokens": self.tokens, **losses}
+
+    def validations_since_best(self) -> int:
+        losses = [math.inf if loss is None else loss for step, _, loss in self.validations if step]
+        return len(losses) - 1 - int(np.argmin(losses)) if losses else 0
+
+    def predicted_final_loss(self, total_steps: int) -> float | None:
+        """From the third validation: `floor + a * tokens**-exponent`, fitted and followed to the last step."""
+        points = [(tokens, loss) for _, tokens, loss in self.validations if tokens and loss is not None and loss > 0]
+        if len(self.validations) < 3 or len({tokens for tokens, _ in points}) < 2:
+            return None
+        tokens, losses = np.array(points).T
+        x = np.log(tokens / (self.tokens / self.step * total_steps))  # 0 at the last step
+        fits = []
+        # Given the floor, the rest is a straight line in logarithms. Two points cannot tell a floor.
+        for floor in losses.min() * (1 - np.geomspace(1, 1e-3, 100 if len(points) > 2 else 1)):
+            line = np.polynomial.polynomial.polyfit(x, np.log(losses - floor), 1, w=losses - floor)
+            fits.append((np.square(floor + np.exp(line[0] + line[1] * x) - losses).sum(), floor + np.exp(line[0])))
+        return float(min(fits)[1])
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

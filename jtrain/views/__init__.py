@@ -1,0 +1,1 @@
+"""Looking at runs: in the terminal, and as a page. Nothing here imports JAX."""

@@ -1,0 +1,80 @@
+"""Kills a tiny run at random moments, and checks that it still ends exactly as an unbroken one."""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from jtrain.trackers.log import read_events
+
+CONFIG = Path(__file__).parents[1] / "configs" / "tiny.py"
+SMALLER = ("model.architecture.hidden_size=32", "model.architecture.intermediate_size=64", "data.batch_size=2")
+CADENCE = ("training.save_interval=5", "training.eval_interval=20", "training.max_checkpoints=1")
+STEPS_A_KILL = 20
+
+
+def start(folder: Path, steps: int) -> subprocess.Popen:
+    keys = [*SMALLER, *CADENCE, f"training.max_steps={steps}", f"training.output_dir={folder}"]
+    command = [sys.executable, "-m", "jtrain.main", f"--config={CONFIG}", *(f"--config.{key}" for key in keys)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def count(folder: Path, kind: str) -> int:
+    return sum(event["type"] == kind for event in read_events(folder / "training_log.jsonl"))
+
+
+def is_saving(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/.*.partial"))
+
+
+def kill_once(folder: Path, steps: int, chance: random.Random, aim_at_save: bool) -> bool:
+    """Whether the kill cut a save short."""
+    awaited = count(folder, "step") + chance.randint(1, STEPS_A_KILL // 2)
+    process = start(folder, steps)
+    while count(folder, "step") < awaited or (aim_at_save and not is_saving(folder)):
+        if process.poll() is not None:
+            sys.exit(f"The run ended by itself, with status {process.returncode}.")
+        time.sleep(0.002)
+    time.sleep(chance.uniform(0, 0.05))
+    process.kill()
+    process.wait()
+    return is_saving(folder)
+
+
+def end_state(folder: Path, steps: int) -> dict[str, bytes]:
+    """Weights, optimiser and guards, and the exported models."""
+    if start(folder, steps).wait():
+        sys.exit(f"The run in {folder} failed.")
+    arrays = ocp.load(folder / "checkpoints" / str(steps) / "arrays")
+    exported = {name: (folder / name / "model.safetensors").read_bytes() for name in ("final", "best")}
+    return {name: np.asarray(array).tobytes() for name, array in arrays.items()} | exported
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    chance, steps = random.Random(arguments.seed), STEPS_A_KILL * arguments.kills
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["JTRAIN_HOME"] = temporary
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{temporary}/compiled")
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        expected, folder = end_state(Path(temporary, "unbroken"), steps), Path(temporary, "killed")
+        cut_saves = sum(kill_once(folder, steps, chance, aim_at_save=kill % 2 == 0) for kill in range(arguments.kills))
+        actual = end_state(folder, steps)
+        differing = [name for name in expected if actual[name] != expected[name]]
+        print(f"{arguments.kills} kills, {cut_saves} during a save, {count(folder, 'resume')} resumes.")
+    print(f"{len(differing)} of {len(expected)} arrays and files differ from the unbroken run's.", *differing)
+    sys.exit(bool(differing))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""What a run records, and the commands that show it."""
+
+import html.parser
+import json
+import shutil
+import sqlite3
+import time
+import types
+
+import pynvml
+import pytest
+import support
+from support import events, logged
+from tensorboardX.proto.event_pb2 import Event
+
+import jtrain
+from jtrain.kernels.target import Target
+from jtrain.main import main
+from jtrain.trackers import gpus
+
+MARKUP = "<script>alert(1)</script>[/bold]'); DROP TABLE runs;--\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JTRAIN_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def runs(home, base, data):
+    """One that was resumed and completed, and one that failed."""
+    common = {"data__val": data, "training__epochs": 2, "tracking__experiment": MARKUP}
+    good = support.make_config(
+        base, data, home / "good", tracking__sample_prompts=[MARKUP], tracking__sample_tokens=4, **common
+    )
+    with jtrain.build(good) as trainer:
+        for report in trainer.steps():
+            if report.step == 2:
+                trainer.save()
+            if report.step == 4:
+                break
+    jtrain.fit(good)
+
+    def fail(event):
+        if event["type"] == "step":
+            raise RuntimeError(MARKUP)
+
+    with pytest.raises(RuntimeError):
+        jtrain.fit(bad := support.make_config(base, data, home / "bad", training__seed=7), hooks=[fail])
+    return good, bad
+
+
+def shown(capsys, *arguments):
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == 0
+    text = capsys.readouterr().out
+    assert "\x1b" not in text
+    return text
+
+
+def test_the_state_file_and_heartbeat(runs, home):
+    state = json.loads((home / "good/training_state.json").read_text())
+    expected = {"status": "complete", "step": 6, "epoch": 2, "total_epochs": 2, "steps_per_epoch": 3, "batch_size": 4}
+    assert state.items() >= expected.items() and state["loss_history"] == logged(runs[0])
+    assert (home / "good/heartbeat").read_text() == f"{state['timestamp_ms']}\t6\n"
+    assert json.loads((home / "bad/training_state.json").read_text())["status"] == "failed"
+
+
+def test_the_store_and_tensorboard_have_each_step(runs, home):
+    store = sqlite3.connect(home / "good/metrics.sqlite")
+    assert [
+        value for (value,) in store.execute("SELECT value FROM metrics WHERE name = 'loss' ORDER BY step")
+    ] == logged(runs[0])
+    assert store.execute("PRAGMA user_version").fetchone() == (1,)
+    losses = {}
+    for content in (path.read_bytes() for path in sorted((home / "good/tensorboard").iterdir())):
+        while content:  # a length and its checksum, the event, and its checksum
+            length = int.from_bytes(content[:8], "little")
+            event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
+            losses.update((event.step, value.simple_value) for value in event.summary.value if value.tag == "loss")
+    assert list(losses.values()) == pytest.approx(logged(runs[0]))
+
+
+def test_runs_lists_shows_and_compares(runs, home, capsys):
+    listed = json.loads(shown(capsys, "runs", "--json"))["runs"]
+    assert [(run["experiment"], run["status"], run["step"]) for run in listed] == [
+        (MARKUP, "complete", 6),
+        ("default", "failed", 1),
+    ]
+    assert listed[0]["metrics"]["val_loss"] == events(runs[0], "eval")[-1]["val_loss"]
+    assert MARKUP[:-4] in shown(capsys, "runs") and "failed" not in shown(capsys, "runs", f"--experiment={MARKUP}")
+    assert "data.seq_len" in shown(capsys, "runs", "show", 2)
+    compared = shown(capsys, "runs", "compare", 1, home / "bad")
+    assert "training.seed" in compared and "data.seq_len" not in compared
+    assert main(["runs", "show", "3"]) == main(["runs", "compare", "1"]) == 2
+
+
+def test_the_monitor_tells_a_dead_run_by_its_heartbeat(runs, home, tmp_path, capsys):
+    assert "complete" in shown(capsys, "monitor", home / "good") and MARKUP[:-4] in shown(
+        capsys, "monitor", home / "bad"
+    )
+    killed = shutil.copytree(home / "good", tmp_path / "killed")
+    lines = [event | {"timestamp": 0} for event in support.read_jsonl(killed / "training_log.jsonl")[:-1]]
+    log = support.write_jsonl(killed / "training_log.jsonl", lines)
+    log.write_text(log.read_text() + '{"type": "st')
+    for age, status in ((1, "running"), (300, "dead")):
+        (killed / "heartbeat").write_text(f"{int(1000 * (time.time() - age))}\t6\n")
+        view = shown(capsys, "monitor", killed, "--once")
+        assert f"killed  {status}" in view and any("\u2801" <= character <= "\u28ff" for character in view)
+    assert main(["monitor", str(tmp_path)]) == 2
+
+
+def test_the_report_is_self_contained_and_text_stays_text(runs, home, capsys):
+    class Page(html.parser.HTMLParser):
+        tags, text = (), ""
+
+        def handle_starttag(self, tag, attributes):
+            self.tags += (tag, *dict(attributes))
+
+        def handle_data(self, data):
+            self.text += data
+
+    shown(capsys, "report", home / "good", home / "bad")
+    page = Page()
+    page.feed((home / "good/report.html").read_text())
+    assert "polyline" in page.tags and not {"script", "link", "src", "href"} & set(page.tags)
+    assert f"Answers to {MARKUP[:-4]}" in page.text and f"failed: {MARKUP[:-4]}" in page.text
+    assert "training.seed" in page.text.partition("Differences in config")[2].partition("Curves")[0]
+    assert main(["report", str(home / "good"), f"--output={home}/good/config.json"]) == 2
+
+
+def test_trackers_that_cannot_write_do_not_stop_the_run(make_config, tmp_path, monkeypatch, capsys):
+    support.train_until(config := make_config(), 1)
+    for name in ("training_state.json", "metrics.sqlite", "training_log.jsonl"):
+        (tmp_path / "run" / name).unlink()
+        (tmp_path / "run" / name).mkdir()
+    monkeypatch.setenv("JTRAIN_HOME", str(tmp_path / "run/config.json/home"))
+    assert jtrain.fit(config).status == "complete"
+    warnings = capsys.readouterr().err
+    assert all(f"{name} failed" in warnings for name in ("StateFile", "RunStore", "Registry", "TrainingLog"))
+    assert "TensorBoard" not in warnings
+
+
+def test_weights_and_biases_offline(make_config, tmp_path, monkeypatch, capsys):
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CONFIG_DIR": tmp_path,
+        "CACHE_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    jtrain.fit(config := make_config(tracking__wandb_project="tests"))
+    assert "turned off" not in capsys.readouterr().err
+    (record,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
+    assert all(str(loss).encode() in record.read_bytes() for loss in logged(config))
+
+
+def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):
+    def unsupported(card):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda card: "Tesla T4")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda card: types.SimpleNamespace(gpu=97))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda card: types.SimpleNamespace(used=1, total=2))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda card: 69_500)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda card, sensor: unsupported(card))
+    assert list(gpus.read_gpu(None).values()) == ["Tesla T4", 97, 1, 2, None, 69.5]
+
+
+def test_mfu_uses_the_cards_own_peak_or_none():
+    kinds = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L4", "NVIDIA L40", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
+    assert [Target(kind, (8, 0)).peak_flops for kind in kinds] == [989.4e12, 756e12, 121e12, None, None]

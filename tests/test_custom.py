@@ -61,7 +61,7 @@ def test_it_equals_a_plain_flax_loop(tmp_path):
         losses.append(float(value))
     model.eval()
     assert logged(config) == pytest.approx(losses, abs=1e-5)
-    assert result.val_loss == pytest.approx(error_rate(model, DATA), abs=1e-6)
+    assert result.val_loss == pytest.approx(float(error_rate(model, DATA)), abs=1e-6)
     np.testing.assert_allclose(result.weights["norm/mean"], model.norm.mean[...], atol=1e-5)
     np.testing.assert_allclose(task.load(tmp_path / "final")(X), model(X), atol=1e-5)
     np.testing.assert_array_equal(task.model.out.kernel[...], Net().out.kernel[...])

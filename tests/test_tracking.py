@@ -108,7 +108,11 @@ def test_the_monitor_tells_a_dead_run_by_its_heartbeat(runs, home, tmp_path, cap
     for age, status in ((1, "running"), (300, "dead")):
         (killed / "heartbeat").write_text(f"{int(1000 * (time.time() - age))}\t6\n")
         view = shown(capsys, "monitor", killed, "--once")
-        assert f"killed  {status}" in view and any("\u2801" <= character <= "\u28ff" for character in view)
+        assert (
+            f"killed  {status}" in view
+            and "step 6/6" in view
+            and any("\u2801" <= character <= "\u28ff" for character in view)
+        )
     assert main(["monitor", str(tmp_path)]) == 2
 
 

@@ -43,5 +43,5 @@ def _show_answers(output_dir: Path, last_step: int) -> None:
     if 0 in answers and last_step in answers:
         print()
         for label, text in (("Prompt", samples[0]["prompt"]), ("Before", answers[0]), ("After", answers[last_step])):
-            print(f"{label}:\n{textwrap.indent(printable(text), '    ')}")
+            print(f"{label}:\n{textwrap.indent(printable(text.strip() or repr(text)), '    ')}")
         print()

@@ -5,6 +5,7 @@ import time
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
@@ -58,7 +59,7 @@ def frame(history: History, width: int, height: int) -> RenderableType:
     return Group(
         title,
         plain(f"{header['model_name']} on {len(header['devices'])} x {header['devices'][0]}", "dim"),
-        ProgressBar(header["total_steps"], history.step),
+        Padding(ProgressBar(header["total_steps"], history.step), 0),  # alone, it would not end its line
         plain("  ".join(figures) + "\n"),
         grid,
         *(table(None, rows) for rows in (gpus, events) if rows),

@@ -84,7 +84,7 @@ def _describe(history: History, name: str, colour: str) -> dict[str, Any]:
         events = [event for event in events if event[1] not in ("zclip", "profile")][-_MOST_EVENTS:]
     prompts: dict[str, list[tuple[int, str]]] = {}
     for (prompt, at), text in history.samples.items():
-        prompts.setdefault(prompt, []).append((at, text))
+        prompts.setdefault(prompt, []).append((at, text.strip() or repr(text)))
     return {
         "name": name,
         "colour": colour,

@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing them so that a crash leaves the old or the new."""
 
-import codecs
 import contextlib
 import hashlib
 import json
@@ -11,35 +10,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jtrain.decoding import find_encoding
 from jtrain.errors import UserError
 
 _REMEMBER_DIGEST_ABOVE_BYTES = 64 << 20
 
 
-def detect_encoding(head: bytes) -> str:
-    """The Unicode encoding of a file that starts with `head`."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
-
-
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a text file in any Unicode encoding, with any line ends turned into `\\n`."""
+    """The lines of a text file, with any line ends turned into `\\n`."""
     try:
-        with path.open("rb") as file:
-            encoding = detect_encoding(file.read(256))
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=find_encoding(lambda: path.open("rb"), str(path), "Save it as UTF-8.")) as file:
             yield from file
     except UnicodeError:
-        with path.open(encoding=encoding, errors="replace") as file:
-            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
-        raise UserError(f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8.") from None
+        raise UserError(f"{path} is not in one encoding throughout. Save it as UTF-8.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 

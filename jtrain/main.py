@@ -1,5 +1,6 @@
 """`python -m jtrain.main`, and the `jtrain` script."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -16,8 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         # Not `return`: Python would wait for a checkpoint that is being written, and the user has asked twice.
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return 141
 
 
 if __name__ == "__main__":

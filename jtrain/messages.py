@@ -1,5 +1,6 @@
 """Remarks to the user. Notes, warnings and errors go to standard error, so that standard output can be parsed."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Mapping
@@ -31,7 +32,8 @@ def print_table(facts: Mapping[str, str]) -> None:
 
 def _say(label: str, text: str) -> None:
     if not _muted or label == "error":
-        print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # nobody reads it any more
+            print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def note(text: str) -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ from jtrain.trackers.log import read_events
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny.py"
 SMALLER = ("model.architecture.hidden_size=32", "model.architecture.intermediate_size=64", "data.batch_size=2")
-CADENCE = ("training.save_interval=5", "training.eval_interval=20", "training.max_checkpoints=1")
-STEPS_A_KILL = 20
+CADENCE = ("training.save_interval=20", "training.eval_interval=40", "training.max_checkpoints=1")
+STEPS_A_KILL = 60
 
 
 def start(folder: Path, steps: int) -> subprocess.Popen:
@@ -30,19 +31,34 @@ def count(folder: Path, kind: str) -> int:
     return sum(event["type"] == kind for event in read_events(folder / "training_log.jsonl"))
 
 
+def read_log(folder: Path, start: int = 0) -> bytes:
+    log = folder / "training_log.jsonl"
+    return log.read_bytes()[start:] if log.exists() else b""
+
+
+def newest_step(folder: Path) -> int:
+    return max((int(path.name) for path in folder.glob("checkpoints/[0-9]*")), default=0)
+
+
 def is_saving(folder: Path) -> bool:
     return any(folder.glob("checkpoints/.*.partial"))
 
 
 def kill_once(folder: Path, steps: int, chance: random.Random, aim_at_save: bool) -> bool:
     """Whether the kill cut a save short."""
-    awaited = count(folder, "step") + chance.randint(1, STEPS_A_KILL // 2)
+    # Most tries get as far as a new checkpoint, so that the run moves on; the rest repeat old steps.
+    wanted_step = newest_step(folder) + (chance.random() < 0.8)
+    log_size = len(read_log(folder))
     process = start(folder, steps)
-    while count(folder, "step") < awaited or (aim_at_save and not is_saving(folder)):
+    while (
+        newest_step(folder) < wanted_step
+        or b'"type": "step"' not in read_log(folder, log_size)
+        or (aim_at_save and not is_saving(folder))
+    ):
         if process.poll() is not None:
             sys.exit(f"The run ended by itself, with status {process.returncode}.")
-        time.sleep(0.002)
-    time.sleep(chance.uniform(0, 0.05))
+        time.sleep(0.01)
+    time.sleep(chance.uniform(0, 0.1))
     process.kill()
     process.wait()
     return is_saving(folder)
@@ -52,6 +68,7 @@ def end_state(folder: Path, steps: int) -> dict[str, bytes]:
     """Weights, optimiser and guards, and the exported models."""
     if start(folder, steps).wait():
         sys.exit(f"The run in {folder} failed.")
+    warnings.filterwarnings("ignore", "Sharding info")
     arrays = ocp.load(folder / "checkpoints" / str(steps) / "arrays")
     exported = {name: (folder / name / "model.safetensors").read_bytes() for name in ("final", "best")}
     return {name: np.asarray(array).tobytes() for name, array in arrays.items()} | exported

@@ -11,6 +11,11 @@ import safetensors.numpy
 import jtrain
 from jtrain.config.keys import KEYS, flatten
 from jtrain.config.loading import override
+from jtrain.data.corpus import load_corpus
+from jtrain.data.examples import Columns
+from jtrain.data.intake import Intake
+from jtrain.data.rows import Rows, SourceRows
+from jtrain.data.split import Spans
 from jtrain.data.tokenizer import byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -133,6 +138,14 @@ def tool_use(arguments, parameter="city"):
     ]
     tool = {"type": "function", "function": {"name": "weather", "parameters": {parameter: {"type": "string"}}}}
     return {"messages": messages, "tools": [tool]}
+
+
+def corpus_of(path, tokenizer, columns=(), vocab_size=None, encoding=None, **options):
+    return load_corpus([path], Intake(Columns(*columns), tokenizer, vocab_size or tokenizer.size, **options), encoding)
+
+
+def rows_of(corpus, seq_len, pack=None):
+    return Rows([SourceRows("data", corpus, Spans.of(corpus), seq_len, pack)], seq_len)
 
 
 def make_config(model, data, output_dir, **changes):

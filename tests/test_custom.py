@@ -153,3 +153,14 @@ def test_each_optimiser_treats_stacked_layers_as_optax_treats_separate_ones(keys
     )
     actual, expected = jax.jit(lambda: (descend(ours, {"layers.w": np.stack(layers)}), descend(reference, layers)))()
     np.testing.assert_allclose(actual["layers.w"], expected, atol=1e-5)
+
+
+def test_small_updates_add_up_in_a_bf16_model(tmp_path):
+    model = nnx.Linear(
+        1, 1, use_bias=False, param_dtype=jnp.bfloat16, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0)
+    )
+    task = jtrain.Task(
+        model=model, loss=lambda m, b: m(b["x"]).mean(), train={"x": np.ones((6, 1))}, optimizer=optax.sgd(1e-4)
+    )
+    weights = jtrain.fit(configured(tmp_path, training__epochs=1000, training__log_interval=500), task=task).weights
+    assert weights["kernel"].item() == pytest.approx(0.9, abs=1e-3)

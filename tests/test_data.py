@@ -5,13 +5,10 @@ import json
 import numpy as np
 import pytest
 import support
-from support import chat, tool_use, write_jsonl
+from support import chat, corpus_of, rows_of, tool_use, write_jsonl
 
-from jtrain.data.corpus import load_corpus
-from jtrain.data.examples import Columns
-from jtrain.data.feed import Feed
-from jtrain.data.packing import pack_in_order, pack_tightly
-from jtrain.data.rows import NO_TARGET, Rows
+from jtrain.data.packing import pack_in_order
+from jtrain.data.rows import NO_TARGET
 from jtrain.data.tokenizer import byte_tokenizer, load_tokenizer
 from jtrain.errors import UserError
 
@@ -22,10 +19,10 @@ CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, tokenizer=BYTES, columns=(), name="data.jsonl"):
+    def read(content, tokenizer=BYTES, columns=(), name="data.jsonl", **options):
         path = tmp_path / name
         path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
-        return load_corpus(path, Columns(*columns), tokenizer, tokenizer.size)
+        return corpus_of(path, tokenizer, columns, **options)
 
     return read
 
@@ -122,7 +119,7 @@ def test_qwen3_keeps_the_last_reasoning_and_trains_both_answers(read):
         ({"messages": [{"role": "narrator", "content": "x"}]}, "unknown role 'narrator'"),
         (chat([{"type": "image_url", "image_url": "a.png"}], "A"), "image_url"),
         (chat("x", None), "no content"),
-        ({"text": None}, "must be text"),
+        ({"text": ["a"]}, "must be text"),
         ({"text": "\ud83d"}, "surrogate"),
         ({"body": "x"}, "data.input_column"),
         ({"input_ids": [1, 259]}, "outside the vocabulary"),
@@ -157,7 +154,7 @@ def test_a_damaged_cache_is_rebuilt(read, tmp_path, monkeypatch):
 
 
 def test_packed_records_do_not_predict_each_other(read):
-    rows = Rows(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order, "")
+    rows = rows_of(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order)
     batch = rows.gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
@@ -166,35 +163,68 @@ def test_packed_records_do_not_predict_each_other(read):
 
 def test_padding_is_masked_by_position_when_it_is_also_eos(read):
     assert BYTES.pad_id == BYTES.eos_id
-    batch = Rows(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None, "").gather(np.array([0]), np.array([0]))
+    batch = rows_of(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None).gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[6, BYTES.eos_id] + [NO_TARGET] * 6]
 
 
 def test_a_conversation_that_does_not_fit_is_dropped_and_counted(read):
     long_prompt, long_reply = chat("x" * 200, "A"), chat("x", "A" * 200)
-    rows = Rows(read([long_prompt, chat("x", "A"), long_reply]), 64, None, "")
-    assert (rows.records, rows.too_long) == (1, 2)
+    rows = rows_of(read([long_prompt, chat("x", "A"), long_reply]), 64, None)
+    assert (rows.records, rows.sources[0].too_long) == (1, 2)
     with pytest.raises(UserError, match=r"Raise data\.seq_len"):
-        Rows(read([long_prompt]), 64, None, "")
+        rows_of(read([long_prompt]), 64, None)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_each_target_is_trained_once_an_epoch(seed, tmp_path):
-    random = np.random.default_rng(seed)
-    width, batch_size, accumulation, devices = (int(random.integers(2, limit)) for limit in (40, 6, 4, 5))
-    documents = np.split(np.arange(400), np.sort(random.choice(np.arange(2, 399, 2), 15, replace=False)))
-    path = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": ids.tolist()} for ids in documents])
-    rows = Rows(load_corpus(path, Columns(), BYTES, 400), width, (None, pack_in_order, pack_tightly)[seed % 3], "")
-    feed, cursor, orders = (
-        Feed(rows, batch_size, accumulation, seed=seed, devices=devices, own=range(devices)),
-        0,
-        {1: [], 2: []},
-    )
-    for _ in range(feed.steps_until(2)):
-        step = feed.at(cursor)
-        is_target = step.batch.targets != NO_TARGET
-        np.testing.assert_array_equal(step.batch.targets[is_target], step.batch.tokens[is_target] + 1)
-        orders[step.epoch] += step.batch.targets[is_target].tolist()
-        cursor = step.next_cursor
-    assert sorted(orders[1]) == sorted(orders[2]) == [token for ids in documents for token in ids[1:]]
-    assert orders[1] != orders[2]
+@pytest.mark.parametrize(
+    ("record", "form"),
+    [
+        ({"prompt": "Add\n\n1, 2", "completion": "3", "text": "unused"}, "prompt and completion"),
+        ({" Question": "Add\n\n1, 2", "ANSWER ": 3}, "prompt and completion"),
+        (
+            {"prompt": chat("Add\n\n1, 2")["messages"], "completion": chat("", "3")["messages"][1:]},
+            "prompt and completion",
+        ),
+        ({"instruction": "Add", "input": "1, 2", "output": "3"}, "Alpaca"),
+        ({"instruction": "Add\n\n1, 2", "input": None, "output": "3", "messages": None}, "Alpaca"),
+        ({"conversations": [{"From": " Human", "value": "Add\n\n1, 2"}, {"from": "GPT", "Value": "3"}]}, "ShareGPT"),
+        ({"messages": str(chat("Add\n\n1, 2", "3")["messages"])}, "messages"),
+    ],
+)
+def test_each_form_is_recognised_and_gives_the_same_ids(record, form, read):
+    corpus = read([record | {"id": 7}])
+    assert corpus.ids.tolist() == read([chat("Add\n\n1, 2", "3")]).ids.tolist()
+    assert corpus.tallies.forms == {form: 1} and "id" in corpus.tallies.unused_columns
+
+
+def test_sharegpts_tool_calls_equal_openais(read, qwen):
+    call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    turns = [("human", "Rain?"), ("function_call", call), ("observation", "SUNNY"), ("gpt", "No.")]
+    openai = tool_use({"city": "Oslo"})
+    record = {"conversations": [{"from": a, "value": b} for a, b in turns], "tools": json.dumps(openai["tools"])}
+    assert read([record], qwen).ids.tolist() == read([openai], qwen).ids.tolist()
+
+
+def test_all_that_is_left_out_or_odd_is_counted(read):
+    records = [{"code": "ok"}, {}, {"text": None, "id": 1}, chat("only a question"), chat("<|im_end|>", "A"), {"x": 1}]
+    content = "".join(json.dumps(record) + "\n" for record in records) + "{broken\n"
+    tallies = read(content.encode(), skip_bad_records=True).tallies
+    assert tallies.dropped == {"empty, or with no reply": 3, "bad": 2} and "line 6" in tallies.first_bad_record
+    assert tallies.quoting_special_tokens == 1
+
+
+def test_targets_from_token_sizes_equal_those_from_offsets(qwen):
+    random = np.random.default_rng(0)
+    for _ in range(200):  # the tokenizer composes e and its accent, which shifts the bytes
+        text = "".join(random.choice(["a", " the", "\n", "é", "e\u0301", "🙂", "龘", "<|im_end|>", "  "], 12))
+        (start, stop), encoding = sorted(random.choice(len(text), 2, replace=False).tolist()), qwen.backend.encode(text)
+        expected = [index for index, (a, b) in enumerate(encoding.offsets) if b > start and a < stop]
+        ((first, last),) = qwen.tokens_over(text, np.array(encoding.ids), [(start, stop)])
+        assert list(range(first, last)) == expected
+
+
+def test_a_long_text_is_cut_only_where_no_token_changes(read, qwen):
+    text = support.shared("data/tinyshakespeare.txt").read_text()[:400_000]
+    expected = [*qwen.encode(text), qwen.eos_id]
+    for corpus in (read(text.encode(), qwen, name="play.txt"), read([{"text": text}], qwen)):
+        assert corpus.ids.tolist() == expected and corpus.lengths.tolist() == [len(expected)]
+        assert corpus.is_target.sum() == len(expected) - 1

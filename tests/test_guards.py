@@ -154,3 +154,24 @@ def test_zclip_really_shrinks_the_update(make_config, tmp_path):
     moved = np.sqrt(sum(np.square(weights[1][name] - weights[0][name]).sum() for name in weights[0]))
     assert clip["step"] == 31 and clip["clipped_to"] < logged(config, "grad_norm")[-1] / 2
     assert moved == pytest.approx(1e-3 * clip["clipped_to"], rel=0.01)
+
+
+def test_going_on_with_harder_data_starts_the_statistics_anew(run_on, tmp_path):
+    jtrain.fit(config := run_on("run", counting(160, 3)))
+    harder = {"data__train": write_jsonl(tmp_path / "harder.jsonl", poison(160)), "training__max_steps": 140}
+    jtrain.fit(support.variant(config, tmp_path / "run", training__allow_changed_inputs=True, **harder))
+    assert (
+        logged(config)[100] > 10 * logged(config)[99]
+        and not events(config, "outlier")
+        and not events(config, "rollback")
+    )
+
+
+@pytest.mark.parametrize("steps", [5, 30])
+def test_ruined_weights_are_neither_saved_over_good_ones_nor_called_a_success(steps, make_config, tmp_path):
+    support.train_until(make_config(training__max_steps=steps), 1)
+    with pytest.raises(jtrain.TrainingError, match="not finite"):
+        jtrain.fit(make_config(training__max_steps=steps, optimizer__lr=1e38, training__save_interval=3))
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["1"] and not (
+        tmp_path / "run/final"
+    ).exists()

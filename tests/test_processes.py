@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import support
 from support import assert_same_run, events, flags
+from test_custom import DATA, Net, loss
 
 import jtrain
 from jtrain.config.schema import DistributedSettings
@@ -85,6 +87,25 @@ def test_processes_that_do_not_share_a_run_are_refused(difference, cause, make_c
     assert codes == [2, 2] and all(cause in output for output in outputs)
 
 
+def test_a_task_on_two_processes_whose_result_one_of_them_reads(tmp_path):
+    program = f"""
+import jax, jtrain, numpy as np
+config = jtrain.default_config()
+config.training.output_dir, config.sharding.zero_stage = {str(tmp_path)!r}, 3
+jtrain.start(config)
+from test_custom import DATA, Net, loss
+result = jtrain.fit(config, task=jtrain.Task(model=Net(), loss=loss, train=DATA))
+if jax.process_index() == 1:
+    np.savez({str(tmp_path / "weights.npz")!r}, **result.weights)
+"""
+    shared = environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    children = [subprocess.Popen([sys.executable, "-c", program], env=shared | {"RANK": rank}) for rank in "01"]
+    assert [child.wait(240) for child in children] == [0, 0]
+    config = support.variant(jtrain.default_config(), tmp_path / "alone")
+    alone = jtrain.fit(config, task=jtrain.Task(model=Net(), loss=loss, train=DATA))
+    support.assert_same_tensors(dict(np.load(tmp_path / "weights.npz")), alone.weights, atol=1e-5)
+
+
 TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "70"}
 SLURM = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "12345", "SLURM_STEP_NODELIST": "gpu[03-05,09],b"}
 MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
@@ -101,6 +122,7 @@ MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORL
         ({}, TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "True", "CUDA_VISIBLE_DEVICES": "5"}, (16, 9, None, "a:71")),
         ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "10", "SLURM_STEP_NUM_NODES": "5"}, (10, 3, 1, "gpu03:22345")),
         ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "5", "SLURM_STEP_NUM_NODES": "5"}, (5, 3, None, "gpu03:22345")),
+        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_GPUS_PER_TASK": "2"}, (4, 3, None, "gpu03:22345")),
         ({"coordinator_addr": "c:1"}, MPI, (4, 3, 1, "c:1")),
     ],
 )

@@ -99,7 +99,9 @@ def test_a_killed_run_ends_as_an_unbroken_one():
     shown = subprocess.run(
         [sys.executable, support.ROOT / "scripts/kill_test.py", "--kills=3"], capture_output=True, text=True
     )
-    assert shown.returncode == 0 and "3 kills" in shown.stdout, shown.stdout + shown.stderr
+    assert shown.returncode == 0 and "3 kills" in shown.stdout and " 0 resumes" not in shown.stdout, (
+        shown.stdout + shown.stderr
+    )
 
 
 def test_loss_by_position_and_log_sum_exp(make_config, base, tmp_path):
@@ -152,3 +154,30 @@ def test_profiling_splits_the_time_and_writes_a_trace(make_config, data, tmp_pat
     assert list((tmp_path / "run/profile").rglob("*.xplane.pb"))
     assert ["predicted_final_loss" in event for event in events(config, "eval")] == [False, False, True, True]
     assert logged(config, "mfu") == [None] * 3
+
+
+def test_a_run_outlives_whatever_reads_its_output(make_config, tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-m", "jtrain.main", *flags(make_config())], stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        child.stdout.close()
+    assert (tmp_path / "run/final/model.safetensors").exists()
+
+
+def test_a_new_start_sets_an_old_best_aside_and_restores_odd_hook_state(make_config, data, tmp_path):
+    class Keeper:
+        def __init__(self, **state):
+            self.state = state
+
+        def __call__(self, event):
+            return None
+
+    with jtrain.build(config := make_config(data__val=data)) as trainer:
+        next(trainer.steps())
+        trainer.evaluate()
+    for hook in (Keeper(best=np.inf, last=np.float32(0.5)), Keeper()):
+        with jtrain.build(config, hooks=[hook]) as trainer:
+            trainer.save()
+    assert hook.state == {"best": np.inf, "last": 0.5}
+    assert (tmp_path / "run/best.abandoned").exists() and not (tmp_path / "run/best").exists()

@@ -6,7 +6,7 @@ from support import ROOT
 
 # Lowest first. A module may import from its own layer and those below it.
 LAYERS = [
-    {"errors", "events", "messages", "files"},
+    {"errors", "events", "messages", "files", "decoding", "download"},
     {"kernels", "config"},
     {"nn", "data", "parallel", "optim", "trackers"},
     {"models", "hooks"},

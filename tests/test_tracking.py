@@ -4,6 +4,7 @@ import html.parser
 import json
 import shutil
 import sqlite3
+import threading
 import time
 import types
 
@@ -17,6 +18,7 @@ import jtrain
 from jtrain.kernels.target import Target
 from jtrain.main import main
 from jtrain.trackers import gpus
+from jtrain.trackers.background import Background
 
 MARKUP = "<script>alert(1)</script>[/bold]'); DROP TABLE runs;--\x1b[2J"
 
@@ -176,3 +178,24 @@ def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):
 def test_mfu_uses_the_cards_own_peak_or_none():
     kinds = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L4", "NVIDIA L40", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
     assert [Target(kind, (8, 0)).peak_flops for kind in kinds] == [989.4e12, 756e12, 121e12, None, None]
+
+
+def test_a_tracker_whose_disk_comes_back_catches_up(capsys):
+    class Flaky(list):
+        __hash__, record, tried, written = object.__hash__, list.append, threading.Event(), ()
+
+        def flush(self):
+            if not self.tried.is_set():
+                self.tried.set()
+                raise OSError("busy")
+            self.written = tuple(self)
+
+        def close(self):
+            self.clear()
+
+    background = Background([flaky := Flaky()])
+    background.record("first")
+    flaky.tried.wait()
+    background.record("last")
+    background.close()
+    assert flaky.written == ("first", "last") and "tried again" in capsys.readouterr().err

@@ -211,6 +211,7 @@ def test_a_hook_stops_the_run_and_a_broken_tracker_does_not(make_config, capsys)
 
     result = jtrain.fit(make_config(), hooks=[stop_at_two], trackers=[Broken()])
     assert (result.status, result.step) == ("complete", 2)
+    assert (jtrain.fit(make_config()).step, jtrain.fit(make_config(training__epochs=2)).step) == (2, 6)
     assert "Broken failed" in capsys.readouterr().err
 
 

@@ -19,7 +19,8 @@ from jtrain.custom.examples import Examples
 from jtrain.custom.parts import ModelParts
 from jtrain.custom.steps import CustomSteps
 from jtrain.custom.task import Task
-from jtrain.data.feed import Feed
+from jtrain.data.feed import EpochFeed, Feed, StepShape
+from jtrain.data.order import EachOnce
 from jtrain.errors import TrainingError, first_line
 from jtrain.hf import tensors
 from jtrain.hf.weights import on_host
@@ -34,11 +35,21 @@ from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, stamped_folder
 from jtrain.train.step import TrainState
 
-_LANGUAGE_KEYS = ("model.", "data.", "lora.", "kernels.", "memory.", "tracking.sample_", "training.z_loss")
+_LANGUAGE_KEYS = (
+    "model.",
+    "data.",
+    "lora.",
+    "kernels.",
+    "memory.",
+    "tracking.sample_",
+    "training.z_loss",
+    "training.curriculum",
+)
 _OPTIMIZER_KEYS = ("optimizer.", "training.lr_scheduler", "training.warmup_steps")
 _TABULAR_KEYS = (
     *("model.mode", "model.architecture.hidden_size", "model.architecture.num_hidden_layers"),
     *("data.train", "data.val", "data.input_column", "data.output_column"),
+    *("data.val_fraction", "data.encoding", "data.skip_bad_records"),
 )
 
 
@@ -52,12 +63,20 @@ class CustomRecipe:
         self.fingerprints = Fingerprints(None, self.rows.fingerprint(), self._val.fingerprint() if self._val else None)
         self.resolved = resolved_config(settings)
 
+    def feed(self, shape: StepShape) -> Feed:
+        training = self.settings.training
+        return EpochFeed(self.rows, EachOnce(len(self.rows), training.seed if training.shuffle else None), shape)
+
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         own, parts = self._task.optimizer, self._parts
         moments = (
             sorted(by_path(jax.eval_shape(own.init, parts.weights))) if own else self.settings.optimizer.kind_of_state
         )
-        return {"shapes": {name: x.shape for name, x in (parts.weights | parts.variables).items()}, "moments": moments}
+        return {
+            "shapes": {name: x.shape for name, x in (parts.weights | parts.variables).items()},
+            "moments": moments,
+            "order": [],
+        }
 
     def prepare(
         self, machine: Machine, feed: Feed, total_steps: int, directory: RunDirectory, identity: dict[str, Any]
@@ -107,7 +126,7 @@ class CustomRecipe:
         if (rows := self._val) is None:
             return None
         size = min(self.settings.data.batch_size, len(rows))
-        feed = Feed(rows, size, 1, seed=None, devices=len(plan.devices), own=plan.own_devices())
+        feed = EpochFeed(rows, EachOnce(len(rows), None), StepShape(size, 1, len(plan.devices), plan.own_devices()))
         steps, function = CustomSteps(self._parts, plan, size, 0), self._task.evaluate or self._task.loss
         eval_step = jax.jit(
             functools.partial(steps.evaluate, function), static_argnums=2, out_shardings=plan.replicated

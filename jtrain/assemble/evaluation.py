@@ -5,7 +5,6 @@ from typing import Any
 
 from jtrain.assemble import loaded
 from jtrain.assemble.custom import CustomRecipe
-from jtrain.assemble.data import validation_rows
 from jtrain.assemble.tabular import tabular_task
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
@@ -24,7 +23,7 @@ def evaluate(source: Settings | RunDirectory, overrides: Mapping[str, Any]) -> E
         model = (
             loaded.untrained_model(source) if isinstance(source, Settings) else loaded.trained_model(source, overrides)
         )
-        rows = validation_rows(model.settings, model.files)
+        rows = model.validation_rows()
         result = model.evaluate(rows, settings.data.batch_size) if rows else None
     if result is None:
         raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")

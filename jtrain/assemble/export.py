@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 
 from jtrain import messages
-from jtrain.assemble.data import validation_rows
 from jtrain.assemble.folders import FolderWriter
 from jtrain.assemble.loaded import folder_model, trained_model
 from jtrain.errors import UserError
@@ -62,7 +61,7 @@ class Export:
     def losses_around_merge(self, merged: Path, most_rows: int | None) -> tuple[Evaluation, Evaluation] | None:
         """On the first rows of the validation data: by default, as many as a CPU manages in a few minutes."""
         try:
-            rows = validation_rows(self._run.settings, self._run.files)
+            rows = self._run.validation_rows()
         except UserError as error:
             messages.warn(f"The merge is not checked. {error}")
             return None

@@ -10,7 +10,7 @@ import numpy as np
 from jtrain import messages
 from jtrain.assemble.advice import explaining_memory, require_fit
 from jtrain.assemble.answers import make_answerer, prompt_ids
-from jtrain.assemble.data import training_rows, validation_rows
+from jtrain.assemble.data import DataSet
 from jtrain.assemble.fitting import Fitted, Workload, compile_step
 from jtrain.assemble.folders import FolderWriter, LanguageExporter
 from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
@@ -20,7 +20,8 @@ from jtrain.assemble.recipe import Fingerprints, Prepared, resolved_config
 from jtrain.assemble.summary import describe_run, logged_facts
 from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.schema import Settings
-from jtrain.data.feed import Feed, StepData
+from jtrain.data.feed import Feed, StepData, StepShape
+from jtrain.data.intake import Transform
 from jtrain.data.rows import Work
 from jtrain.files import digest
 from jtrain.models.blueprint import Blueprint
@@ -34,24 +35,28 @@ from jtrain.train.validation import make_validator
 
 
 class LanguageRecipe:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, transform: Transform | None) -> None:
         self._model = model = read_model(settings)
         self.settings = settings = settle_lora(settings, model)
         require_trainable(settings, model)
-        self.rows, self._val = training_rows(settings, model), validation_rows(settings, model)
-        self._is_chat = self.rows.corpus.is_chat
+        self._data = DataSet(settings, model, transform)
+        self.rows, self._val = self._data.train, self._data.val
+        self._is_chat = self.rows.is_chat
         self._prompts = {text: prompt_ids(model, text, chat=self._is_chat) for text in settings.tracking.sample_prompts}
         if self._prompts and self._val is None:
             messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
         self._base = open_base(settings, model, given_token_ids(settings, model))
         self.fingerprints = Fingerprints(
             self._base.files.fingerprint() if self._base else None,
-            self.rows.corpus.fingerprint,
-            digest(self._val.corpus.fingerprint, self._val.tokens) if self._val else None,
+            self.rows.fingerprint,
+            digest(self._val.fingerprint, self._val.tokens) if self._val else None,
         )
         self.resolved = resolved_config(settings)
         if model.source:  # the Hub's model may move on
             self.resolved["model"]["revision"] = model.source.commit
+
+    def feed(self, shape: StepShape) -> Feed:
+        return self._data.feed(shape)
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         settings, lora = self.settings, self.settings.lora
@@ -65,6 +70,8 @@ class LanguageRecipe:
             "token_ids": token_ids if lora.rank else (),
             "quantisation": [lora.quantize_base, lora.quantize_base and lora.double_quantize],
             "chat": self._is_chat,
+            "order": self._data.order(),
+            "transformed": self._data.transform is not None,
         }
 
     def _token_ids(self, checkpoint: Checkpoint | None) -> tuple[int, ...]:

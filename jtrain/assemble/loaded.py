@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jtrain import messages
+from jtrain.assemble.data import DataSet
 from jtrain.assemble.lora import given_token_ids, lora_spec, settle_lora
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles, read_model
@@ -70,6 +72,11 @@ class StoredModel:
         adapters = {name: shape for name, shape in self.blueprint.shapes.items() if is_adapter(name)}
         return self.weights(shapes | machine.plan.placed(adapters))
 
+    def validation_rows(self) -> Rows | None:
+        if self.checkpoint and self.checkpoint.metadata["identity"]["transformed"]:
+            messages.warn("This run's records went through a transform in Python, which is not applied here.")
+        return DataSet(self.settings, self.files).val
+
     def evaluate(self, rows: Rows, batch_size: int) -> Evaluation:
         machine = Machine.local().sharded(self.settings.sharding)
         weights = self.load(machine)
@@ -91,7 +98,8 @@ def untrained_model(settings: Settings) -> StoredModel:
 
 
 def run_settings(directory: RunDirectory, overrides: Mapping[str, Any]) -> Settings:
-    moved = {"model.revision": None} if "model.path" in overrides else {}
+    moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
+    moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
     return _settings(dict(flatten(directory.read_config())) | moved | dict(overrides))
 
 

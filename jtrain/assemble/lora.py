@@ -89,9 +89,9 @@ def given_token_ids(settings: Settings, model: ModelFiles) -> tuple[int, ...]:
 
 def untrained_token_ids(model: ModelFiles, base: Pretrained, rows: Rows) -> list[int]:
     """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
-    used = rows.corpus.added_tokens
+    used = rows.added_tokens
     stops = np.ravel(model.generation_config.get("eos_token_id", model.tokenizer.eos_id))
-    if rows.corpus.is_chat and not set(model.tokenizer.end_of_turn_ids()) <= set(stops.tolist()):
+    if rows.is_chat and not set(model.tokenizer.end_of_turn_ids()) <= set(stops.tolist()):
         return used  # a model that does not stop at the end of a turn was never tuned on this template
     tables = TABLES[:1] if model.arch.tied else TABLES
     return sorted({token for table in tables for token in untrained_rows(base.read(table), used)}) if used else []

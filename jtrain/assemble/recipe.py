@@ -1,6 +1,8 @@
 """What a kind of model must supply to be trained: a language model, or a task of the user's own."""
 
+import contextlib
 import dataclasses
+import glob
 import json
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from jtrain.assemble.machine import Machine
 from jtrain.config.keys import KEYS
 from jtrain.config.schema import DistributedSettings, Settings
-from jtrain.data.feed import Feed, RowSource
+from jtrain.data.feed import Feed, StepShape
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.loop import Job
 from jtrain.train.outputs import Exporter
@@ -37,11 +39,10 @@ class Recipe(Protocol):
     resolved: dict[str, Any]
     fingerprints: Fingerprints
 
-    @property
-    def rows(self) -> RowSource: ...
+    def feed(self, shape: StepShape) -> Feed: ...
 
     def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        """What a checkpoint's arrays mean: at least their `shapes`, and the optimiser's kind as `moments`."""
+        """What a checkpoint's arrays mean: their `shapes`, the optimiser's kind as `moments`, the rows' `order`."""
         ...
 
     def prepare(
@@ -55,7 +56,17 @@ def resolved_config(settings: Settings) -> dict[str, Any]:
     for name in (name for name, key in KEYS.items() if key.rules.is_path):
         section, leaf = name.split(".")
         value = config[section][leaf]
-        if value and "\n" not in value and "{" not in value and Path(value).expanduser().exists():
-            config[section][leaf] = str(Path(value).expanduser().absolute())
+        is_list = isinstance(value, list)
+        config[section][leaf] = (
+            [item | {"data": _absolute(item["data"])} for item in value] if is_list else _absolute(value)
+        )
     config["training"]["distributed"] = dataclasses.asdict(DistributedSettings())  # of the launch, not of the run
     return config
+
+
+def _absolute(value: str | None) -> str | None:
+    """A path or pattern that exists here. Anything else, such as a Hub id or a template, stays as it is."""
+    with contextlib.suppress(OSError, ValueError):
+        if value and ((path := Path(value).expanduser()).exists() or next(glob.iglob(str(path), recursive=True), None)):  # noqa: PTH207
+            return str(path.absolute())
+    return value

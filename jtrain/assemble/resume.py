@@ -7,6 +7,7 @@ from jtrain import messages
 from jtrain.assemble.recipe import Recipe
 from jtrain.config.keys import flatten
 from jtrain.config.schema import Settings
+from jtrain.data.feed import Feed
 from jtrain.errors import UserError
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.progress import Progress
@@ -15,16 +16,16 @@ from jtrain.train.progress import Progress
 _QUIET_KEYS = ("training.output_dir", "training.allow_changed_inputs", "model.path", "model.revision", "data.train")
 
 
-def run_identity(recipe: Recipe, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def run_identity(recipe: Recipe, feed: Feed, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """What a checkpoint's arrays and cursor mean."""
-    data, training = recipe.settings.data, recipe.settings.training
+    training, own = recipe.settings.training, recipe.identity(checkpoint)
     common = {
         "base": recipe.fingerprints.model_weights,
         "data": recipe.fingerprints.training_data,
-        "order": [data.seq_len, data.packing, training.shuffle, training.seed if training.shuffle else None],
-        "rows": len(recipe.rows),
+        "order": [*own["order"], training.shuffle, training.seed if training.shuffle else None],
+        "rows": feed.epoch_length,
     }
-    return json.loads(json.dumps(recipe.identity(checkpoint) | common))
+    return json.loads(json.dumps(own | common))
 
 
 def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings) -> Progress:
@@ -43,7 +44,7 @@ def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings:
         "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
         "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
         "data": "the training data (its file, tokenizer or chat template)",
-        "order": "the order of the rows (data.seq_len, data.packing, training.shuffle or training.seed)",
+        "order": "the order of the rows (packing, length, shuffling, seed, split, mixture or curriculum)",
     }
     changed = [name for name in descriptions if saved.get(name) != identity.get(name)]
     if changed:
@@ -51,10 +52,14 @@ def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings:
         if not settings.training.allow_changed_inputs:
             raise UserError(f"{news} To go on regardless, set training.allow_changed_inputs=true; {elsewhere}")
         messages.warn(f"{news} Going on, as training.allow_changed_inputs asks.")
-    if "data" in changed or "order" in changed:
-        epochs_done = progress.cursor // saved["rows"]
+    if ("data" in changed or "order" in changed) and settings.training.curriculum:
+        progress.cursor = progress.step
+    elif "data" in changed or "order" in changed:
+        epochs_done = progress.cursor // saved["rows"] if saved["rows"] > 1 else 0
         progress.cursor = epochs_done * identity["rows"]
         messages.note(f"Epoch {epochs_done + 1} starts at the first of the new rows.")
+    if changed:
+        progress.changed_at = [progress.step, progress.cursor]
     return progress
 
 

@@ -34,19 +34,20 @@ def make_routine(
     settings: Settings, directory: RunDirectory, hooks: Sequence[Hook], trackers: Sequence[Tracker]
 ) -> Routine:
     training, spikes = settings.training, SpikeGuard(settings.guards.spike_factor)
+    non_finite = EndWhenNotFinite(settings.guards.max_non_finite)
     own: list[Hook] = [
         every(training.eval_interval or training.save_interval, Action.EVALUATE),
         every(training.save_interval, Action.SAVE),
         every(training.keep_interval, Action.SAVE),
         save_after(training.save_minutes),
-        EndWhenNotFinite(settings.guards.max_non_finite),
+        non_finite,
         spikes,
         NoiseScale(),
     ]
     trackers = [*default_trackers(settings, directory), *trackers] if processes.is_primary() else []
     return Routine(
         Listeners([*own, *hooks], trackers),
-        Rollbacks(settings.guards.max_rollbacks, spikes),
+        Rollbacks(settings.guards.max_rollbacks, spikes, non_finite),
         Profile(training.profile_interval, directory.path / "profile"),
         training.patience,
     )

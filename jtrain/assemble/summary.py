@@ -22,6 +22,7 @@ def describe_run(
     machine, program = fitted.workload.machine, fitted.program
     blueprint, data, schedule = program.task.blueprint, settings.data, program.schedule
     devices = len(machine.plan.devices)
+    per_process = min(-(-data.batch_size // devices) * len(machine.plan.own_devices()), data.batch_size)
     method = "from scratch" if settings.model.init == "random" else "full fine-tune"
     if lora := blueprint.lora:
         method = f"LoRA rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
@@ -31,14 +32,18 @@ def describe_run(
             method = f"Q{method}; base in {'double quantised ' * settings.lora.double_quantize}NF4"
     sharding = f", ZeRO stage {machine.plan.stage} over {machine.plan.shards}" if devices > 1 else ""
     kernels = ", ".join(f"{backend} {operation}" for operation, backend in program.kernels.items())
-    source = "the built-in sample, model-written" if data.train == SAMPLE_DATA else data.train
+    source = ", ".join(part.name for part in train.sources).replace(SAMPLE_DATA, "the built-in sample, model-written")
+    tallies = [part.corpus.tallies for part in train.sources]
+    forms = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.forms))
+    unused = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.unused_columns))
     return {
         "Model": f"{settings.model.path or 'new'}: {model.arch.family}, {count(blueprint.base):,} parameters",
         "Method": f"{method}; {count(blueprint.trainable):,} train",
         "Data": f"{source}: {_describe_rows(train)}, {train.tokens / len(train) / train.width:.0%} full",
+        "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
         "Validation": _describe_rows(val) if val else "none (set data.val)",
         "Steps": f"{schedule.total_steps:,} of {data.batch_size} rows x {settings.training.gradient_accumulation} "
-        f"micro-steps; {-(-data.batch_size // devices)} rows on a device",
+        f"micro-steps; {-(-data.batch_size // devices)} rows on a device, {per_process} in a process",
         "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
         f"{schedule.warmup_steps} warm-up steps",
         "Devices": f"{devices} x {machine.target.kind}{sharding}; {program.task.dtype.name}, {kernels}",
@@ -69,7 +74,7 @@ def run_facts(machine: Machine, feed: Feed, total_steps: int) -> dict[str, Any]:
     """Those that any kind of model has."""
     return {
         "total_steps": total_steps,
-        "steps_per_epoch": feed.steps_until(1),
+        "steps_per_epoch": feed.steps_per_epoch,
         "devices": [device.device_kind for device in machine.plan.devices],
         "versions": {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }

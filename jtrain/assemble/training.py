@@ -17,7 +17,8 @@ from jtrain.assemble.tabular import tabular_task
 from jtrain.config.keys import KEYS, flatten, to_settings
 from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.custom.task import Task
-from jtrain.data.feed import Feed
+from jtrain.data.feed import Feed, StepShape
+from jtrain.data.intake import Transform
 from jtrain.errors import UserError
 from jtrain.events import Hook, Tracker
 from jtrain.parallel import launch, processes
@@ -30,10 +31,15 @@ from jtrain.train.run_directory import RunDirectory
 
 
 def fit(
-    config: ConfigDict, *, task: Task | None = None, hooks: Sequence[Hook] = (), trackers: Sequence[Tracker] = ()
+    config: ConfigDict,
+    *,
+    task: Task | None = None,
+    transform: Transform | None = None,
+    hooks: Sequence[Hook] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> Result:
     """Trains to the end, resuming the run in `training.output_dir` if there is one."""
-    with build(config, task=task, hooks=hooks, trackers=trackers) as trainer:
+    with build(config, task=task, transform=transform, hooks=hooks, trackers=trackers) as trainer:
         for _ in trainer.steps():
             pass
     assert trainer.result is not None
@@ -41,14 +47,19 @@ def fit(
 
 
 def build(
-    config: ConfigDict, *, task: Task | None = None, hooks: Sequence[Hook] = (), trackers: Sequence[Tracker] = ()
+    config: ConfigDict,
+    *,
+    task: Task | None = None,
+    transform: Transform | None = None,
+    hooks: Sequence[Hook] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
     settings = to_settings(config)
     require_trackers(settings)
     launch.start(settings.training.distributed)
     machine = Machine.local().sharded(settings.sharding)
-    recipe = processes.primary_first(lambda: _read_recipe(settings, task))
+    recipe = processes.primary_first(lambda: _read_recipe(settings, task, transform))
     settings, training = recipe.settings, recipe.settings.training
     # Paths may differ between hosts; what they hold may not.
     keys = {name: value for name, value in flatten(recipe.resolved) if not KEYS[name].rules.is_path}
@@ -66,11 +77,14 @@ def build(
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
             )
-        identity = resume.run_identity(recipe, checkpoint)
+        plan = machine.plan
+        feed = recipe.feed(
+            StepShape(settings.data.batch_size, training.gradient_accumulation, len(plan.devices), plan.own_devices())
+        )
+        identity = resume.run_identity(recipe, feed, checkpoint)
         progress = resume.resumed_progress(checkpoint, identity, settings) if checkpoint else Progress()
         if progress.val_data != recipe.fingerprints.validation_data:
             progress.val_data, progress.validations = recipe.fingerprints.validation_data, []
-        feed = _feed(recipe, machine)
         total_steps = _total_steps(training, feed, progress)
         if checkpoint:
             resume.announce_changes(checkpoint, recipe.resolved, total_steps)
@@ -80,6 +94,7 @@ def build(
         prepared = recipe.prepare(machine, feed, total_steps, directory, identity)
         job, facts = prepared.job, prepared.facts | run_facts(machine, feed, total_steps)
         outputs = Outputs(directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts)
+        processes.on_primary(checkpoints.remove_partial)
         if progress.step < total_steps:
             kept, exports = _most_checkpoints(training, total_steps), 3 if job.validate else 1
             processes.on_primary(lambda: outputs.require_space(kept, exports))
@@ -89,19 +104,19 @@ def build(
         return Trainer(job, state, progress, outputs, routine, resources.pop_all())
 
 
-def _read_recipe(settings: Settings, task: Task | None) -> Recipe:
+def start(config: ConfigDict) -> None:
+    """Starts JAX as the config and the launcher ask. `build` does it too; call this before making a model for a task."""
+    launch.start(to_settings(config).training.distributed)
+
+
+def _read_recipe(settings: Settings, task: Task | None, transform: Transform | None) -> Recipe:
+    if transform and (task is not None or settings.model.mode == "tabular"):
+        raise UserError("transform is for a language model's records. Give a Task its own augment instead.")
     if task is not None:
         return CustomRecipe(settings, task, is_tabular=False)
     if settings.model.mode == "tabular":
         return CustomRecipe(settings, tabular_task(settings), is_tabular=True)
-    return LanguageRecipe(settings)
-
-
-def _feed(recipe: Recipe, machine: Machine) -> Feed:
-    training, plan = recipe.settings.training, machine.plan
-    shape = recipe.settings.data.batch_size, training.gradient_accumulation
-    seed = training.seed if training.shuffle else None
-    return Feed(recipe.rows, *shape, seed=seed, devices=len(plan.devices), own=plan.own_devices())
+    return LanguageRecipe(settings, transform)
 
 
 def _total_steps(training: TrainingSettings, feed: Feed, progress: Progress) -> int:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 import jtrain
-from jtrain.cli import evaluate, export, generate, monitor, plan, report, runs, train
+from jtrain.cli import evaluate, export, generate, monitor, plan, prepare, report, runs, train
 from jtrain.cli.overrides import keys_help, split_overrides
 
 _COMMANDS = {
@@ -12,6 +12,7 @@ _COMMANDS = {
     "eval": evaluate,
     "generate": generate,
     "export": export,
+    "prepare": prepare,
     "plan": plan,
     "monitor": monitor,
     "runs": runs,

@@ -13,7 +13,14 @@ _PREFIX = "--config."
 
 BASE_KEYS = ("model.path", "model.revision")
 """Where an adapter's base is now."""
-VALIDATION_KEYS = ("data.val", "data.input_column", "data.output_column", "data.seq_len")
+VALIDATION_KEYS = (
+    "data.val",
+    "data.input_column",
+    "data.output_column",
+    "data.seq_len",
+    "data.encoding",
+    "data.skip_bad_records",
+)
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

@@ -23,10 +23,9 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if min(len(names), 2) != ("list", "show", "compare").index(action) or (names and arguments.experiment):
         raise UserError(f"The forms are: {_USAGE}")
 
-    from rich.console import Console
-
     from jtrain.trackers.store import registry_path
     from jtrain.views.runs import comparison, find_run, listing, read_runs
+    from jtrain.views.terminal import show
 
     if names:
         runs = [find_run(name) for name in names]
@@ -35,7 +34,5 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if arguments.json:
         print(to_json({"runs": runs}))
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 1000  # a pipe wants whole lines
-        console.print(comparison(runs) if names else listing(runs))
+        show(comparison(runs) if names else listing(runs))
     return 0

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from jtrain.config.schema import Rules, Settings
 from jtrain.errors import UserError, suggest
 
@@ -26,11 +28,15 @@ class Key:
     optional: bool
     default: Any
     rules: Rules
+    entry: Any = None
+    """For a list of sections, their dataclass."""
 
     def parse(self, value: Any) -> Any:
         """The checked value. Text is converted, since flags and YAML deliver numbers and booleans as text."""
         if self.optional and self._means_unset(value):
             return None
+        if self.entry:
+            return self._parse_entries(value)
         try:
             parsed = self._convert(value)
         except (ValueError, TypeError, KeyError, OverflowError):
@@ -46,6 +52,22 @@ class Key:
             raise UserError(f"{self.name} must be below {rules.below}, not {parsed}.")
         return parsed
 
+    def _parse_entries(self, value: Any) -> tuple[dict[str, Any], ...]:
+        keys = {key.name.rpartition(".")[2]: key for key in _keys_of(self.entry, f"{self.name}.")}
+        with contextlib.suppress(yaml.YAMLError):
+            value = yaml.safe_load(value) or [] if isinstance(value, str) else value
+        if not isinstance(value, list | tuple) or not all(hasattr(entry, "items") for entry in value):
+            raise UserError(
+                f"{self.name} must be a list such as [{{data: a.jsonl, {list(keys)[-1]}: 2}}, {{data: b.jsonl}}]."
+            )
+        entries = [{_plain(name): item for name, item in entry.items() if item is not None} for entry in value]
+        for entry in entries:
+            if unknown := next((name for name in entry if name not in keys), None):
+                raise UserError(f"Unknown key {unknown} in {self.name}. {suggest(unknown, keys)}")
+            if "data" not in entry or ("output_column" in entry and "input_column" not in entry):
+                raise UserError(f"Each entry of {self.name} needs data, and with an output_column an input_column.")
+        return tuple({name: keys[name].parse(item) for name, item in entry.items()} for entry in entries)
+
     def _means_unset(self, value: Any) -> bool:
         # Lower-case "none" is a value of its own among the text keys.
         words = ("", "None", "null") if self.kind is str else ("", "None", "null", "none")
@@ -57,7 +79,7 @@ class Key:
         if self.kind is tuple:
             return tuple(filter(str.strip, self._split(value) if isinstance(value, str) else value))
         if self.kind is str:
-            text = os.fspath(value)
+            text = str(value) if type(value) is int else os.fspath(value)
             if not text:
                 raise ValueError
             return text.strip().lower() if self.rules.choices else text
@@ -85,7 +107,8 @@ def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
         arguments = typing.get_args(field.type)
         optional = type(None) in arguments
         kind: Any = arguments[0] if optional else typing.get_origin(field.type) or field.type
-        yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"])
+        entry = arguments[0] if kind is tuple and dataclasses.is_dataclass(arguments[0]) else None
+        yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"], entry)
 
 
 KEYS = {key.name: key for key in _keys_of(Settings, "")}
@@ -93,7 +116,12 @@ _ALIASES = {f"{name.rpartition('.')[0]}.{alias}": key for name, key in KEYS.item
 _SECTIONS = {name.rpartition(".")[0] for name in KEYS}
 
 
+def _plain(name: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
 def find_key(name: str) -> Key:
+    name = _plain(name)
     if key := KEYS.get(name) or _ALIASES.get(name):
         return key
     section, _, leaf = name.rpartition(".")
@@ -105,7 +133,7 @@ def find_key(name: str) -> Key:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
+    for name, value in ((_plain(name), value) for name, value in tree.items()):
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{name}.")
         elif value is not None or f"{prefix}{name}" not in _SECTIONS:
@@ -119,7 +147,7 @@ def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
         key = find_key(name)
         if key.name in values:
             raise UserError(f"{key.name} is set twice, once as {name}. Keep one.")
-        values[key.name] = key.parse(value)
+        values[key.name] = key.default if value is None else key.parse(value)
     return values
 
 
@@ -146,7 +174,8 @@ def to_settings(config: Any) -> Settings:
             if dataclasses.is_dataclass(field.type):
                 fields[field.name] = fill(field.type, f"{prefix}{field.name}.")
             elif prefix + field.name in values:
-                fields[field.name] = values[prefix + field.name]
+                value, entry = values[prefix + field.name], KEYS[prefix + field.name].entry
+                fields[field.name] = tuple(entry(**item) for item in value) if entry else value
         return section(**fields)
 
     return fill(Settings, "")

@@ -4,14 +4,15 @@ import functools
 import os
 import runpy
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from ml_collections import ConfigDict
 
-from jtrain.config.keys import KEYS, find_key, parse_tree
+from jtrain.config.entrenar import translate
+from jtrain.config.keys import KEYS, find_key, flatten, parse_tree
 from jtrain.errors import UserError
 from jtrain.files import read_text
 
@@ -40,10 +41,19 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     tree = _run_python(path) if path.suffix.lower() == ".py" else _read_yaml(path)
     config = default_config()
     try:
-        override(config, parse_tree(tree))
-    except UserError as error:
+        override(config, parse_tree(translate(dict(_unique(flatten(tree))))))
+    except (UserError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     return config
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: set[str] = set()
+    for name, value in pairs:
+        if name in seen or len(seen) > 10 * len(KEYS):  # YAML's aliases can make a small file endless
+            raise UserError(f"{name} is set twice, or there are too many keys. Keep one of each.")
+        seen.add(name)
+        yield name, value
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
@@ -68,10 +78,16 @@ def _run_python(path: Path) -> Mapping[str, Any]:
     return config.to_dict()
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys, and lose a whole section without a word."""
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text, for the schema to read: YAML's own rules make `010` eight and `no` false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two equal keys, and lose a whole section without a word."""
         seen = set()
         for name, _ in node.value:
             if str(name.value) in seen:
@@ -82,12 +98,16 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:
     try:
-        tree = yaml.load(read_text(path), _UniqueKeyLoader)
+        trees = [tree for tree in yaml.load_all(read_text(path).rstrip("\x1a"), _Loader) if tree is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
+        raise UserError(
+            f"{path}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and quote odd text."
+        ) from None
     except yaml.YAMLError as error:
         raise UserError(f"{path}: not valid YAML ({error}).") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold sections such as model:, data: and training:.")
-    return tree
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a config.") from None
+    if len(trees) != 1 or not isinstance(trees[0], dict):
+        raise UserError(f"{path} must hold one document, with sections such as model:, data: and training:.")
+    return trees[0]

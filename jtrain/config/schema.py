@@ -39,6 +39,7 @@ class ArchitectureOverrides:
     max_position_embeddings: int | None = key(None, "Longest row.", at_least=2, aliases=("max_seq_length",))
     rms_norm_eps: float | None = key(None, "Epsilon of the norms.", above=0)
     rope_theta: float | None = key(None, "Base of the rotary frequencies.", above=0)
+    use_bias: bool | None = key(None, "Give the attention's projections biases. A Qwen2 without them is a Llama.")
     tie_word_embeddings: bool | None = key(None, "Use the embedding table as the head.")
 
 
@@ -53,9 +54,28 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class _Source:
+    data: str = key(None, "As `data.train`.")
+    input_column: str | None = key(None, "As `data.input_column`, for this source.")
+    output_column: str | None = key(None, "As `data.output_column`, for this source.")
+
+
+@dataclass(frozen=True)
+class MixturePart(_Source):
+    weight: float = key(1.0, "Its share of the rows, relative to the others'.", above=0)
+
+
+@dataclass(frozen=True)
+class Stage(_Source):
+    until_step: int | None = key(None, "Its last step.", at_least=1)
+
+
+@dataclass(frozen=True)
 class DataSettings:
-    train: str | None = key(None, f"The training file, or `{SAMPLE_DATA}` for the built-in sample.", is_path=True)
-    val: str | None = key(None, "The validation file. The sample brings its own.", is_path=True)
+    train: str | None = key(None, f"A file, folder, pattern or `hf://` path; or `{SAMPLE_DATA}`.", is_path=True)
+    val: str | None = key(None, "The same for validation. The sample brings its own.", is_path=True)
+    val_fraction: float = key(0.0, "Share of the training records to validate on instead.", at_least=0, below=1)
+    mixture: tuple[MixturePart, ...] = key((), "In place of `train`: a list of `{data, weight}`.", is_path=True)
     tokenizer: str | None = key(
         None, f"A `tokenizer.json`, its folder, or `{BYTE_TOKENIZER}`. Unset: the model's.", is_path=True
     )
@@ -63,6 +83,8 @@ class DataSettings:
     add_tokens: tuple[str, ...] = key((), "Special tokens to add to the tokenizer. Their rows train, also under LoRA.")
     input_column: str | None = key(None, "The field with the prompt; on its own, the field with plain text.")
     output_column: str | None = key(None, "The field with the reply.")
+    encoding: str | None = key(None, "Of the text files, such as `cp1251`. Unset: Unicode or Windows-1252.")
+    skip_bad_records: bool = key(False, "Leave out and count a bad record, instead of stopping at it.")
     batch_size: int = key(8, "Rows in a micro-step, over all devices.", at_least=1)
     seq_len: int = key(1024, "The most tokens in a row.", at_least=2, aliases=("max_length",))
     packing: bool = key(True, "Fill each row with several records, which cannot see each other.")
@@ -70,6 +92,12 @@ class DataSettings:
     def __post_init__(self) -> None:
         if self.output_column and not self.input_column:
             raise UserError("data.output_column needs data.input_column, the field with the prompt.")
+        if self.val and self.val_fraction:
+            raise UserError("data.val and data.val_fraction both give validation data. Keep one.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"data.encoding cannot be {self.encoding!r}. Give one such as cp1251 or gbk.") from None
 
 
 _ADAM_KEYS = ("beta1", "beta2", "eps")
@@ -150,7 +178,15 @@ class TrainingSettings:
     patience: int = key(0, "Stop after this many validations with no new best; 0 never does.", at_least=0)
     profile_interval: int = key(0, "Steps between splits of the time; the first also writes a trace.", at_least=0)
     allow_changed_inputs: bool = key(False, "Resume although the data, its order or the base model has changed.")
+    curriculum: tuple[Stage, ...] = key((), "In place of `data.train`: a list of `{data, until_step}`.", is_path=True)
     distributed: DistributedSettings = DistributedSettings()
+
+    def __post_init__(self) -> None:
+        *ends, last = [stage.until_step for stage in self.curriculum] or [None]
+        if last is not None or None in ends or ends != sorted(set(filter(None, ends))):
+            raise UserError(
+                "In training.curriculum each until_step must be above the one before, and the last has none."
+            )
 
 
 @dataclass(frozen=True)
@@ -233,6 +269,8 @@ class Settings:
     tracking: TrackingSettings = TrackingSettings()
 
     def __post_init__(self) -> None:
+        if self.data.mixture and self.training.curriculum:
+            raise UserError("data.mixture and training.curriculum both name the training data. Keep one.")
         if self.model.revision and not self.model.path:
             raise UserError("model.revision needs a Hub id in model.path.")
         if (self.lora.rank or self.lora.adapter) and self.model.init == "random":

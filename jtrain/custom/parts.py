@@ -20,7 +20,9 @@ class ModelParts:
             copy.train() if training else copy.eval()
             self._graphs[training], *states = nnx.split(copy, nnx.RngState, nnx.Param, ...)
         self._random, weights, variables = states
-        self.weights, self.variables = _flatten(weights), _flatten(variables)
+        # In fp32 whatever the model's own type, or small updates would be rounded away.
+        self.weights = {name: array.astype(jnp.float32) for name, array in _flatten(weights).items()}
+        self.variables = _flatten(variables)
         """What the optimiser changes, and all other arrays but random keys."""
         if not self.weights:
             raise UserError("The task's model has no nnx.Param, so nothing would train.")
@@ -39,7 +41,7 @@ class ModelParts:
         return nnx.merge(
             self._graphs[training],
             random,
-            *jax.tree.map_with_path(lambda path, _: arrays[_name(path[1:])], self._states),
+            *jax.tree.map_with_path(lambda path, own: arrays[_name(path[1:])].astype(own.dtype), self._states),
         )
 
     @staticmethod

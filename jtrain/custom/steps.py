@@ -38,7 +38,7 @@ class CustomSteps:
             whole = jax.lax.with_sharding_constraint(state.weights, self._plan.replicated)
             gradient, (means, variables) = jax.grad(scaled, has_aux=True)(whole)
             sums = self._keep(optax.tree.add(carry[0], gradient), Role.ACCUMULATOR)
-            return (sums, variables), means
+            return (sums, optax.tree.cast_like(variables, carry[1])), means
 
         full, rest = divmod(rows, self._batch_size)
         carry, shares = (optax.tree.zeros_like(state.weights), state.variables), []

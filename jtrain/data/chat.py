@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from jtrain.data.examples import Conversation
+from jtrain.data.conversations import Conversation
 from jtrain.errors import UserError, first_line
 
 Span = tuple[int, int]
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _FILLER = "\ue000"  # private use: in no marker
 
 
@@ -35,14 +36,20 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` is most of a template's time, and Jinja would first let an attribute lookup fail."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], special_tokens: Iterable[str]) -> None:
         """`named_tokens` are variables such as `eos_token`; `special_tokens` is the text of all special tokens."""
         self.source = source
         self._special_tokens = list(special_tokens)
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = _to_json
         variables = {
             **named_tokens,
@@ -52,7 +59,7 @@ class ChatTemplate:
         # Few templates have generation tags, so turns are found without them.
         plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
         try:
-            self._template = environment.from_string(plain, globals=variables)
+            self._template, self._variables = environment.from_string(plain), environment.globals | variables
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set data.chat_template."
@@ -60,7 +67,12 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         try:
-            return self._template.render(**conversation._asdict(), add_generation_prompt=add_generation_prompt)
+            variables = {"messages": conversation.messages, "tools": conversation.tools, **self._variables}
+            # `render` would copy all variables twice more.
+            context = self._template.new_context(
+                variables | {"add_generation_prompt": add_generation_prompt}, shared=True
+            )
+            return "".join(self._template.root_render_func(context))
         except Exception as error:  # a template is a program, and may fail in any way
             raise UserError(
                 f"the chat template failed: {first_line(error)}. Mend the conversation, or set data.chat_template."
@@ -93,18 +105,30 @@ class ChatTemplate:
         text = self.render(conversation)
         header, end = self.markers
         # A message may quote the markers. Search a rendering in which the quotes are blotted out.
-        blotted = Conversation(*_blot(list(conversation), self.markers))
+        blotted = (
+            Conversation(*_blot(list(conversation), self.markers)) if self._may_quote(conversation) else conversation
+        )
         searched = text if blotted == conversation else self.render(blotted)
-        turns = re.finditer(f"{re.escape(header)}(.*?{re.escape(end)})", searched, re.DOTALL)
-        spans = [turn.span(1) for turn in turns]
+        spans, stop = [], 0
+        while (start := searched.find(header, stop)) >= 0 and (stop := searched.find(end, start + len(header))) >= 0:
+            stop += len(end)
+            spans.append((start + len(header), stop))
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
         if len(spans) != len(replies) or len(searched) != len(text):
             raise UserError(
                 f"the chat template shows {len(spans)} of the {len(replies)} assistant turns between {header!r} and "
                 f"{end!r}. Mend the conversation, or set data.chat_template."
             )
-        _require_tools_shown(conversation, text, [text[start:stop] for start, stop in spans], replies)
+        if conversation.tools or any("tool_calls" in reply for reply in replies):
+            _require_tools_shown(conversation, text, [text[start:stop] for start, stop in spans], replies)
         return text, spans
+
+    def _may_quote(self, conversation: Conversation) -> bool:
+        header, end = (marker.strip() for marker in self.markers)
+        return bool(conversation.tools) or any(
+            len(message) > 2 or header in message["content"] or end in message["content"]
+            for message in conversation.messages
+        )
 
 
 def _blot(value: Any, markers: Markers) -> Any:

@@ -1,18 +1,24 @@
-"""From records to tokens and their targets."""
+"""From texts to tokens and their targets."""
 
 import enum
+import itertools
+import re
+import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from jtrain.data.chat import Span
-from jtrain.data.examples import Columns, Completion, Conversation, Example, Text, Tokens, recognise
-from jtrain.data.records import Record
+from jtrain.data.record import MOST_CHARACTERS, too_long
 from jtrain.data.tokenizer import Tokenizer
-from jtrain.errors import UserError
 
 _BATCH_CHARACTERS = 1 << 20  # the tokenizer spreads a batch over all cores
+_PIECE_CHARACTERS = 1 << 15
+_SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\n)(?=\S)|(?<=\w)(?=[^\w\s])")
+_SEAM_CONTEXT = 256
 
 
 class Kind(enum.IntEnum):
@@ -22,84 +28,86 @@ class Kind(enum.IntEnum):
     CONVERSATION = 2
 
 
-class Document(NamedTuple):
-    ids: np.ndarray
-    is_target: np.ndarray
-    kind: Kind
-
-
-class _Rendered(NamedTuple):
+class Rendered(NamedTuple):
     text: str
     targets: list[Span] | None
     """None: all of it."""
     kind: Kind
+    key: int
+    """A hash of the record."""
+    is_first: bool = True
+    is_last: bool = True
+    """A long document comes in pieces."""
 
 
-def encode_records(
-    records: Iterable[Record], columns: Columns, tokenizer: Tokenizer, vocab_size: int
-) -> Iterator[Document]:
-    pending: list[_Rendered | Document] = []
-    size = 0
-    for place, fields in records:
-        try:
-            example = recognise(fields, columns)
-            item = _pretokenised(example, vocab_size) if isinstance(example, Tokens) else _render(example, tokenizer)
-            size += len(item.text.encode()) if isinstance(item, _Rendered) else len(item.ids)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
-        except UnicodeEncodeError:
-            raise UserError(f"{place}: the text has half of a surrogate pair, as from a cut emoji. Mend it.") from None
-        except RecursionError:
-            raise UserError(f"{place}: the record is nested too deeply. Mend or remove it.") from None
-        pending.append(item)
-        if size > _BATCH_CHARACTERS:
-            yield from _tokenise(pending, tokenizer)
-            pending, size = [], 0
-    yield from _tokenise(pending, tokenizer)
+class Document(NamedTuple):
+    ids: np.ndarray
+    is_target: np.ndarray
+    kind: Kind
+    key: int
+    is_first: bool = True
+    is_last: bool = True
 
 
-def _pretokenised(example: Tokens, vocab_size: int) -> Document:
-    outside = next((token for token in example.ids if not 0 <= token < vocab_size), None)
-    if outside is not None:
-        raise UserError(f"input_ids has {outside}, outside the vocabulary of {vocab_size}. Use this model's tokenizer.")
-    return Document(np.array(example.ids, np.uint32), np.array(example.is_target, bool), Kind.DOCUMENT)
+def pieces_of(stretches: Iterable[str], tokenizer: Tokenizer, place: str) -> Iterator[Rendered]:
+    """Cuts a long text where that changes no token, so that it need not be whole in memory and can use all cores."""
+    held, key, is_first = "", 0, True
+    for stretch in stretches:
+        held, key = held + stretch, zlib.crc32(stretch.encode(), key)
+        if len(held) > _PIECE_CHARACTERS and (seam := _find_seam(held, tokenizer)):
+            yield Rendered(held[:seam], None, Kind.DOCUMENT, key, is_first, is_last=False)
+            held, is_first = held[seam:], False
+        if len(held) > MOST_CHARACTERS:
+            raise too_long(place)
+    yield Rendered(held, None, Kind.DOCUMENT, key, is_first)
 
 
-def _render(example: Example, tokenizer: Tokenizer) -> _Rendered:
-    if isinstance(example, Text):
-        return _Rendered(example.text, None, Kind.DOCUMENT)
-    if isinstance(example, Completion):
-        if tokenizer.template is None:
-            text = example.prompt + example.reply
-            return _Rendered(text, [(len(example.prompt), len(text))], Kind.COMPLETION)
-        example = Conversation(
-            [{"role": "user", "content": example.prompt}, {"role": "assistant", "content": example.reply}]
-        )
-    assert isinstance(example, Conversation)
-    if not example.messages:
-        return _Rendered("", [], Kind.CONVERSATION)
-    if tokenizer.template is None:
-        raise UserError("messages need a chat template, and there is none. Set data.chat_template to a Jinja file.")
-    return _Rendered(*tokenizer.template.render_with_replies(example), Kind.CONVERSATION)
+def _find_seam(text: str, tokenizer: Tokenizer) -> int | None:
+    for match in itertools.islice(_SEAM.finditer(text, len(text) - 16 * _SEAM_CONTEXT, len(text) - _SEAM_CONTEXT), 8):
+        at = match.start()
+        before, after = text[at - _SEAM_CONTEXT : at], text[at : at + _SEAM_CONTEXT]
+        if tokenizer.encode(before) + tokenizer.encode(after) == tokenizer.encode(before + after):
+            return at
+    return None
 
 
-def _tokenise(items: list[_Rendered | Document], tokenizer: Tokenizer) -> Iterator[Document]:
-    """Each text is tokenised whole: its parts, tokenised apart, would give other ids at the seams."""
-    encodings = iter(tokenizer.backend.encode_batch([item.text for item in items if isinstance(item, _Rendered)]))
+def encode(items: Iterable[Rendered | Document], tokenizer: Tokenizer) -> Iterator[Document]:
+    """The tokenizer works on one batch while the next is being read."""
+    with ThreadPoolExecutor(1, "tokenizer") as pool:
+        waiting: deque[tuple[list, Future]] = deque()
+        for batch in _batches(items):
+            texts = [item.text for item in batch if isinstance(item, Rendered)]
+            waiting.append((batch, pool.submit(tokenizer.backend.encode_batch_fast, texts)))
+            if len(waiting) > 2:
+                yield from _documents(*waiting.popleft(), tokenizer)
+        while waiting:
+            yield from _documents(*waiting.popleft(), tokenizer)
+
+
+def _batches(items: Iterable[Rendered | Document]) -> Iterator[list[Rendered | Document]]:
+    batch, size = [], 0
     for item in items:
+        batch.append(item)
+        if (size := size + 64 + len(item[0])) > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _documents(batch: list[Rendered | Document], encoded: Future, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Each text was tokenised whole: its parts, tokenised apart, would give other ids at the seams."""
+    encodings = iter(encoded.result())
+    for item in batch:
         if isinstance(item, Document):
             yield item
             continue
-        encoding = next(encodings)
-        ids = np.array(encoding.ids, np.uint32)
-        is_target = np.full(len(ids), item.targets is None)
+        own = next(encodings).ids
+        is_framed = item.kind != Kind.CONVERSATION and (own or not item.is_first)
+        start = tokenizer.start_ids if is_framed and item.is_first else []
+        ids = np.array([*start, *own, tokenizer.eos_id] if is_framed and item.is_last else start + own, np.uint32)
+        is_target = np.ones(len(ids), bool)
+        is_target[: len(start) + (0 if item.targets is None else len(own))] = False
         if item.targets:
-            starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
-            for start, stop in item.targets:
-                is_target |= (stops > start) & (starts < stop)
-        if item.kind != Kind.CONVERSATION and len(ids):
-            ids = np.concatenate(
-                [np.array(tokenizer.start_ids, np.uint32), ids, np.array([tokenizer.eos_id], np.uint32)]
-            )
-            is_target = np.concatenate([np.zeros(len(tokenizer.start_ids), bool), is_target, [True]])
-        yield Document(ids, is_target, item.kind)
+            for first, stop in tokenizer.tokens_over(item.text, ids[len(start) : len(start) + len(own)], item.targets):
+                is_target[len(start) + first : len(start) + stop] = True
+        yield Document(ids, is_target, *item[2:])

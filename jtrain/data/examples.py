@@ -1,22 +1,16 @@
 """Recognising what a record holds."""
 
-import json
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from jtrain.data.conversations import Conversation, conversation, decoded, objects
+from jtrain.data.record import Fields, plain_name
 from jtrain.errors import UserError, suggest
 
 IGNORED_LABEL = -100
-
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
 
 
 class Text(NamedTuple):
@@ -24,21 +18,37 @@ class Text(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    ids: list[int]
-    is_target: list[bool]
+    ids: np.ndarray
+    is_target: np.ndarray
 
 
 class Completion(NamedTuple):
     prompt: str
     reply: str
-
-
-class Conversation(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    system: str = ""
 
 
 Example = Text | Tokens | Completion | Conversation
+
+
+class Form(NamedTuple):
+    name: str
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+# The first that a record has, with a value in its first field, counts.
+_FORMS = (
+    Form("token ids", ("input_ids",), ("labels", "attention_mask")),
+    Form("messages", ("messages",), ("system", "tools")),
+    *(Form("ShareGPT", (turns,), ("system", "tools")) for turns in ("conversations", "conversation")),
+    *(Form("Alpaca", ("instruction", reply), ("input", "context", "system")) for reply in ("output", "response")),
+    *(
+        Form("prompt and completion", pair, ("system", "tools"))
+        for pair in (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("input", "output"))
+    ),
+    *(Form("text", (field,)) for field in ("text", "content", "code")),
+)
 
 
 @dataclass(frozen=True)
@@ -46,99 +56,102 @@ class Columns:
     input: str | None = None
     output: str | None = None
 
+    @functools.cached_property
+    def forms(self) -> tuple[Form, ...]:
+        named = tuple(plain_name(name) for name in (self.input, self.output) if name)
+        return (Form("prompt and completion" if self.output else "text", named),) if named else _FORMS
 
-def recognise(fields: dict[str, Any], columns: Columns) -> Example:
-    if columns.input:
-        prompt = _column(fields, columns.input, "data.input_column")
-        return (
-            Completion(prompt, _column(fields, columns.output, "data.output_column"))
-            if columns.output
-            else Text(prompt)
-        )
-    if fields.get("input_ids") is not None:
-        return _tokens(fields["input_ids"], fields.get("labels"), fields.get("attention_mask"))
-    if fields.get("messages") is not None:
-        messages = [_message(message) for message in _objects(fields["messages"], "messages")]
-        return Conversation(messages, _objects(fields["tools"], "tools") if fields.get("tools") else None)
-    if "text" in fields:
-        return Text(_column(fields, "text", "text"))
-    raise UserError(
-        f"the record has no text, messages or input_ids, only: {', '.join(fields) or 'nothing'}. "
-        "Name its fields with data.input_column and data.output_column."
+    def is_header(self, cells: list[str]) -> bool:
+        names = set(map(plain_name, cells))
+        return any(names.issuperset(form.required) for form in self.forms)
+
+
+class Recognised(NamedTuple):
+    form: str
+    example: Example | None
+    """None if it is empty."""
+    unused: list[str]
+
+
+def recognise(written: Fields, columns: Columns) -> Recognised:
+    fields = {plain_name(name): value for name, value in written.items()}
+    if len(fields) < len(written):
+        fields = _without_twins(written)
+    present = [form for form in columns.forms if form.required[0] in fields and form.required[-1] in fields]
+    form = next((form for form in present if not _is_blank(fields[form.required[0]])), present[0] if present else None)
+    if form is None:
+        if all(map(_is_blank, fields.values())):
+            return Recognised("", None, [])
+        raise _unrecognised(written, fields, columns)
+    unused = [name for name in fields if name not in form.required and name not in form.optional]
+    return Recognised(form.name, None if _is_blank(fields[form.required[-1]]) else _example(form, fields), unused)
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list) and not value)
+
+
+def _without_twins(written: Fields) -> Fields:
+    fields: Fields = {}
+    for name, value in written.items():
+        if _is_blank(fields.get(plain_name(name))):
+            fields[plain_name(name)] = value
+        elif not _is_blank(value):
+            raise UserError(f"two fields are called {plain_name(name)}, but for case or spaces. Rename one.")
+    return fields
+
+
+def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserError:
+    for key, name in (("data.input_column", columns.input), ("data.output_column", columns.output)):
+        if name and plain_name(name) not in fields:
+            return UserError(f"the record has no field {name}, which {key} names. {suggest(name, written)}")
+    return UserError(
+        f"the record is in no known form; it has only {', '.join(written)}. If a field is missing, mend the record. "
+        "Otherwise name the fields with data.input_column and data.output_column."
     )
 
 
-def _column(fields: dict[str, Any], name: str, key: str) -> str:
-    if name not in fields:
-        raise UserError(f"the record has no field {name}, which {key} names. {suggest(name, fields)}")
-    value = fields[name]
-    if type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, str):
-        raise UserError(f"{name} must be text, not {json.dumps(value)[:60]}. Mend or remove the record.")
-    return value
+def _example(form: Form, fields: Fields) -> Example:
+    first, *rest = form.required
+    extra = {name: fields[name] for name in form.optional if not _is_blank(fields.get(name))}
+    if form.name == "token ids":
+        return _tokens({first: fields[first]} | extra)
+    if form.name == "text":
+        return Text(_text(fields, first))
+    if not rest:
+        return conversation(fields[first], **extra)
+    if isinstance(fields[first], list):  # TRL's prompt and completion, each a list of messages
+        return conversation([*objects(fields[first], first), *objects(fields[rest[0]], rest[0])], **extra)
+    prompt = "\n\n".join(_text(fields, name) for name in (first, *(n for n in ("input", "context") if n in extra)))
+    reply, system = _text(fields, rest[0]), _text(extra, "system")
+    if "tools" in extra:
+        return conversation([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}], **extra)
+    return Completion(prompt, reply, system)
 
 
-def _tokens(ids: Any, labels: Any, attention_mask: Any) -> Tokens:
-    for name, values in (("input_ids", ids), ("labels", labels), ("attention_mask", attention_mask)):
-        if values is None:
-            continue
-        if not isinstance(values, list) or any(type(value) is not int for value in values):
+def _text(fields: Fields, name: str) -> str:
+    value = fields.get(name)
+    if value is None or type(value) in (str, int, float):
+        return "" if value is None else str(value)
+    raise UserError(f"{name} must be text, not {str(value)[:60]}. Mend or remove the record.")
+
+
+def _tokens(fields: Fields) -> Tokens:
+    arrays = {}
+    for name, value in fields.items():
+        value = decoded(value, name)
+        if not isinstance(value, np.ndarray) and not (
+            isinstance(value, list) and set(map(type, value)) <= {int, float}
+        ):
             raise UserError(f"{name} must be a list of whole numbers.")
-        if len(values) != len(ids):
+        numbers = np.asarray(value, np.float64)  # pandas turns a column with a gap into floats
+        if numbers.ndim != 1 or not (np.abs(numbers) < 2**53).all() or (numbers % 1).any():
+            raise UserError(f"{name} must be a list of whole numbers.")
+        arrays[name] = numbers.astype(np.int64)
+        if len(arrays[name]) != len(arrays["input_ids"]):
             raise UserError(f"{name} must be as long as input_ids.")
-    pairs = list(zip(ids, labels or ids, strict=True))
-    if attention_mask:
-        pairs = [pair for pair, is_real in zip(pairs, attention_mask, strict=True) if is_real]
-    if any(label not in (token, IGNORED_LABEL) for token, label in pairs):
+    is_real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else slice(None)
+    ids, labels = arrays["input_ids"][is_real], arrays.get("labels", arrays["input_ids"])[is_real]
+    if ((labels != ids) & (labels != IGNORED_LABEL)).any():
         raise UserError(f"each label must equal its input id, or be {IGNORED_LABEL}. Do not shift the labels.")
-    return Tokens([token for token, _ in pairs], [label != IGNORED_LABEL for _, label in pairs])
-
-
-def _decoded(value: Any, name: str) -> Any:
-    """Exporters often store nested JSON as a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise UserError(f"{name} is text that is not valid JSON. Mend or remove the record.") from None
-
-
-def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    value = _decoded(value, name)
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise UserError(f"{name} must be a list of JSON objects.")
-    return value
-
-
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    # A template drops a role that it does not know, without a word.
-    role = _ROLES.get(str(message.get("role")).strip().lower())
-    if role is None:
-        raise UserError(f"a message has the unknown role {message.get('role')!r}. Use one of: {', '.join(_ROLES)}.")
-    result = {name: value for name, value in message.items() if value is not None} | {"role": role}
-    if calls := result.pop("tool_calls", None):
-        result["tool_calls"] = [_tool_call(call) for call in _objects(calls, "tool_calls")]
-        result.setdefault("content", "")
-    if "content" not in result:
-        raise UserError(f"a message of role {role} has no content. Mend or remove the record.")
-    return result | {"content": _content(result["content"])}
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise UserError(f"a message's content must be text, not {json.dumps(content)[:60]}.")
-    for part in _objects(content, "content"):
-        if part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
-            raise UserError(f"a message has a part of type {part.get('type')!r}. Only text can be trained on.")
-    return "".join(part["text"] for part in content)
-
-
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError("a tool call has no function name.")
-    # As a string, the arguments would be quoted a second time by the template.
-    function = function | {"arguments": _decoded(function.get("arguments") or {}, "a tool call's arguments")}
-    return (call if "function" in call else {"type": "function"}) | {"function": function}
+    return Tokens(ids, labels != IGNORED_LABEL)

@@ -1,81 +1,166 @@
-"""The records of a data file."""
+"""The records of a data file, whose kind is told by its content more than by its name."""
 
-import itertools
-import json
-from collections.abc import Iterator
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
 
-from jtrain.errors import UserError
-from jtrain.files import read_lines, read_text
+import zstandard
 
-_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".bin", ".xlsx", ".pdf", ".docx")
+from jtrain.data.formats import llmq
+from jtrain.data.formats.delimited import find_layout, read_delimited
+from jtrain.data.formats.json_records import looks_like_json, read_json
+from jtrain.data.formats.parquet import read_parquet
+from jtrain.data.record import IsHeader, PlainText, Record
+from jtrain.decoding import find_encoding
+from jtrain.errors import UserError, first_line
+from jtrain.files import cache_folder
+
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+
+_HEAD_CHARACTERS = 1 << 20
+_ENCODING_REMEDY = "Save it as UTF-8, or set data.encoding, for example to cp1251 or gbk."
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
+    b"%PDF-": "a PDF. Extract its text",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"\xff\xff\xff\xff": "an Arrow stream. Save it as Parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
 
 
-class Record(NamedTuple):
-    place: str
-    """The file and line, for messages."""
-    fields: dict[str, Any]
+class _Zstd(io.RawIOBase):
+    """The library's own reader takes a file that is cut short for a shorter one."""
 
+    def __init__(self, source: IO[bytes]) -> None:
+        self._source, self._pending = source, memoryview(b"")
+        self._frame: Any = None
 
-def is_plain_text(path: Path) -> bool:
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise UserError(f"{path}: {path.suffix} files cannot be read. Convert it to JSON Lines or plain text.")
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        return False
-    try:
-        return not isinstance(json.loads(_first_line(path)), dict)
-    except (ValueError, RecursionError):
+    def readable(self) -> bool:
         return True
 
-
-def read_records(path: Path) -> Iterator[Record]:
-    """A plain text file is one record. JSON may be lines or an array, whatever its name says."""
-    if path.suffix.lower() == ".parquet":
-        import pyarrow.parquet
-
-        rows = pyarrow.parquet.read_table(path).to_pylist()
-        yield from (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-        return
-    if is_plain_text(path):
-        text = read_text(path)
-        if "\0" in text:
-            raise UserError(f"{path} is a binary file. Give JSON Lines or plain text.")
-        yield Record(str(path), {"text": text})
-        return
-    for place, value in _array_items(path) if _first_line(path).startswith("[") else _line_items(path):
-        if isinstance(value, dict) and isinstance(value.get("examples"), list):
-            yield from (Record(f"{path}, record {n}", row) for n, row in enumerate(value["examples"], 1))
-            continue
-        if not isinstance(value, dict):
-            raise UserError(f'{place}: a record must be a JSON object, such as {{"text": "..."}}.')
-        yield Record(place, value)
+    def readinto(self, buffer: Any) -> int:
+        while not self._pending:
+            ended = self._frame is None or self._frame.eof
+            data = (self._frame.unused_data if ended and self._frame else b"") or self._source.read(1 << 12)
+            if not data:
+                if ended:
+                    return 0
+                raise EOFError("the file ends inside a frame")
+            self._frame = zstandard.ZstdDecompressor().decompressobj() if ended else self._frame
+            self._pending = memoryview(self._frame.decompress(data))
+        count = min(len(buffer), len(self._pending))
+        buffer[:count], self._pending = self._pending[:count], self._pending[count:]
+        return count
 
 
-def _first_line(path: Path) -> str:
-    return next(filter(None, map(str.strip, read_lines(path))), "")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda source: io.BufferedReader(_Zstd(source), 1 << 16),
+    b"\xfd7zXZ\0": lzma.open,
+    b"BZh91AY": bz2.open,
+}
 
 
-def _line_items(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(read_lines(path), 1):
-        # Files that were joined with `cat` have a byte-order mark in the middle.
-        if line := line.lstrip("\ufeff").strip():
-            yield f"{path}, line {number}", _parse(line, path, number)
+def kind_suffix(path: Path) -> str:
+    """`.csv` for `A.CSV.gz`."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
 
 
-def _array_items(path: Path) -> Iterator[tuple[str, Any]]:
-    places = (f"{path}, record {number}" for number in itertools.count(1))
-    return zip(places, _parse(read_text(path), path, 1), strict=False)
+@dataclass
+class Reader:
+    path: Path
+    is_header: IsHeader | None
+    encoding: str | None = None
+    vocabulary: llmq.Vocabulary | None = None
+    kind: str = ""
+    """Known once the first record is read."""
+    _share_done: Callable[[], float] = lambda: 0.0
 
+    @property
+    def share_done(self) -> float:
+        return self._share_done()
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
-            "The file must hold one JSON object on each line, or one array of them."
-        ) from None
-    except (RecursionError, ValueError):
-        raise UserError(f"{path}, line {first_line}: nested too deeply, or a number is too long. Mend it.") from None
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            with self._open() as file:
+                magic = file.read(32)
+            if kind := next((kind for start, kind in _OTHER_KINDS.items() if magic.startswith(start)), None):
+                raise UserError(f"{self.path} is {kind}.")
+            yield from self._binary(magic) if magic.startswith((b"PAR1", llmq.MAGIC)) else self._text()
+        except UnicodeError as error:
+            raise UserError(f"{self.path} is not in one encoding throughout ({error}). {_ENCODING_REMEDY}") from None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            raise UserError(f"Cannot read {self.path}: {first_line(error)}. Check it, or copy it again.") from None
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        with self.path.open("rb") as raw:
+            magic, size = raw.peek(8), max(self.path.stat().st_size, 1)
+            self._share_done = lambda: 1.0 if raw.closed else raw.tell() / size
+            decompress = next((open_ for start, open_ in _DECOMPRESSORS.items() if magic.startswith(start)), None)
+            yield decompress(raw) if decompress else raw
+
+    def _binary(self, magic: bytes) -> Iterator[Record]:
+        def report(share: float) -> None:
+            self._share_done = lambda: share
+
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(self._open())
+            if getattr(getattr(file, "raw", None), "name", None) is None:  # compressed, and these formats must seek
+                shutil.copyfileobj(
+                    file, file := stack.enter_context(tempfile.TemporaryFile(dir=cache_folder("tokens")))
+                )
+                file.seek(0)
+            report(0)
+            if magic.startswith(b"PAR1"):
+                self.kind = "Parquet"
+                yield from read_parquet(file, str(self.path), report)
+            elif self.vocabulary:
+                self.kind = "llmq tokens"
+                yield from llmq.read_llmq(file, str(self.path), self.vocabulary, report)
+            else:
+                raise UserError(f"{self.path} holds tokens, which only a language model can use.")
+
+    def _text(self) -> Iterator[Record]:
+        name, suffix = str(self.path), kind_suffix(self.path)
+        encoding = self.encoding or find_encoding(self._open, name, _ENCODING_REMEDY)
+        with self._open() as binary:
+            head = io.TextIOWrapper(binary, encoding).read(_HEAD_CHARACTERS)
+        is_json = looks_like_json(head)
+        layout = None if is_json else find_layout(head, self.is_header)
+        # Prose may begin with a line that reads "Text", or with a comma in it.
+        if (
+            layout
+            and suffix not in TABLE_SUFFIXES
+            and (len(layout.names) < 2 or layout.header_line or not self.is_header)
+        ):
+            layout = None
+        with self._open() as binary:
+            file = io.TextIOWrapper(binary, encoding)
+            if layout:
+                self.kind = "TSV" if layout.dialect["delimiter"] == "\t" and len(layout.names) > 1 else "CSV"
+                yield from read_delimited(file, name, layout)
+            elif is_json or suffix in JSON_SUFFIXES:
+                self.kind = "JSON"
+                yield from read_json(file, name, head)
+            elif suffix in TABLE_SUFFIXES and head.strip():
+                first = head.strip().partition("\n")[0][:200]
+                raise UserError(
+                    f"{name} has no header with the columns that are needed; it begins {first!r}. "
+                    "Name the columns with data.input_column and data.output_column, and add a header if there is none."
+                )
+            else:
+                self.kind = "plain text"
+                yield Record(name, PlainText(iter(lambda: file.read(1 << 16), "")))

@@ -1,19 +1,25 @@
-"""A corpus laid out in rows of one width."""
+"""Corpora laid out in rows of one width."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jtrain.data.corpus import Corpus
-from jtrain.data.encoding import Kind
 from jtrain.data.packing import split_documents
+from jtrain.data.split import Spans
 from jtrain.errors import UserError
+from jtrain.files import digest
 
 NO_TARGET = -1
 NO_ROW = -1
+
 _WIDTH_MULTIPLE = 64
+_CACHED_FROM_PIECES = 20_000
 
 Packer = Callable[[np.ndarray, int], np.ndarray]
 
@@ -35,48 +41,86 @@ class Work(NamedTuple):
     attended_pairs: int
 
 
-class Rows:
-    def __init__(self, corpus: Corpus, seq_len: int, pack: Packer | None, source: str) -> None:
-        self.corpus = corpus
+class SourceRows:
+    """One source's pieces, and the row that each is in."""
+
+    def __init__(self, name: str, corpus: Corpus, spans: Spans, seq_len: int, pack: Packer | None) -> None:
+        self.name, self.corpus, self.record_lengths = name, corpus, spans.lengths
         # Cutting a conversation would teach the model not to stop, or to answer half a question.
-        kept = (corpus.lengths <= seq_len) | (corpus.kinds == Kind.DOCUMENT)
+        kept = (spans.lengths <= seq_len) | spans.may_split
         self.records, self.too_long = int(kept.sum()), int((~kept).sum())
         if not self.records:
             raise UserError(
-                f"{source}: all {self.too_long} records are longer than data.seq_len ({seq_len}); they have "
-                f"{corpus.lengths.min()} to {corpus.lengths.max()} tokens. Raise data.seq_len."
+                f"{name}: all {self.too_long} records are longer than data.seq_len ({seq_len}); they have "
+                f"{spans.lengths.min()} to {spans.lengths.max()} tokens. Raise data.seq_len."
             )
-        document_starts = np.cumsum(corpus.lengths) - corpus.lengths
-        starts, lengths = split_documents(document_starts[kept], corpus.lengths[kept], seq_len)
-        row_of_piece = pack(lengths, seq_len) if pack else np.arange(len(lengths))
-        order = np.argsort(row_of_piece, kind="stable")
-        self._starts, self._lengths = starts[order], lengths[order]
-        self._first_piece = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece))])
-        self.tokens = int(lengths.sum())
-        fullest = int(np.add.reduceat(self._lengths, self._first_piece[:-1]).max())
-        self.width = min(seq_len, -(-fullest // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
-        """`seq_len`, less the columns that would be padding in every row."""
+        starts, lengths = split_documents(spans.starts[kept], spans.lengths[kept], seq_len)
+        order, counts = self._plan(lengths, seq_len, pack)
+        self.starts, self.lengths = starts[order], lengths[order]
+        self.first_piece = np.concatenate([[0], np.cumsum(counts)])
+
+    def _plan(self, lengths: np.ndarray, seq_len: int, pack: Packer | None) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces in the order of their rows, and how many each row has."""
+        if pack is None:
+            return np.arange(len(lengths)), np.ones(len(lengths), np.int64)
+        key = digest(hashlib.sha256(lengths.data).hexdigest(), seq_len, pack.__name__)
+        path = self.corpus.folder / f"rows-{key}.npz"
+        with contextlib.suppress(Exception), np.load(path) as cached:  # missing or damaged: plan again
+            return cached["order"], cached["counts"]
+        row_of_piece = pack(lengths, seq_len)
+        order, counts = np.argsort(row_of_piece, kind="stable"), np.bincount(row_of_piece)
+        if len(lengths) >= _CACHED_FROM_PIECES:
+            with contextlib.suppress(OSError):
+                np.savez(partial := path.with_name(f".{os.getpid()}.npz"), order=order, counts=counts)
+                partial.replace(path)
+        return order, counts
 
     def __len__(self) -> int:
-        return len(self._first_piece) - 1
+        return len(self.first_piece) - 1
+
+
+class Rows:
+    """The rows of one or more sources, numbered through."""
+
+    def __init__(self, sources: Sequence[SourceRows], seq_len: int) -> None:
+        self.sources = list(sources)
+        self.first_row = np.cumsum([0, *map(len, sources)])
+        self.records = sum(source.records for source in sources)
+        self.tokens = sum(int(source.lengths.sum()) for source in sources)
+        fullest = max(int(np.add.reduceat(source.lengths, source.first_piece[:-1]).max()) for source in sources)
+        self.width = min(seq_len, -(-fullest // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
+        """`seq_len`, less the columns that would be padding in every row."""
+        self._length = int(self.first_row[-1])
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def is_chat(self) -> bool:
+        return any(source.corpus.is_chat for source in self.sources)
+
+    @property
+    def added_tokens(self) -> list[int]:
+        return sorted({token for source in self.sources for token in source.corpus.added_tokens})
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([source.corpus.fingerprint for source in self.sources])
 
     def first(self, count: int) -> "Rows":
         rows = copy.copy(self)
-        rows._first_piece = self._first_piece[: count + 1]
+        rows._length = count
         return rows
 
     def gather(self, rows: np.ndarray, serials: np.ndarray) -> Batch:
         """The rows with these numbers, in an array of any shape. `NO_ROW` gives padding."""
-        shape = (*rows.shape, self.width)
-        zeros = np.zeros(shape, np.int32)
+        zeros = np.zeros((*rows.shape, self.width), np.int32)
         batch = Batch(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32))
         for slot, row in np.ndenumerate(rows):
-            if row == NO_ROW:
-                continue
-            pieces, column = slice(self._first_piece[row], self._first_piece[row + 1]), 0
-            for start, length in zip(self._starts[pieces].tolist(), self._lengths[pieces].tolist(), strict=True):
-                ids = self.corpus.ids[start : start + length].astype(np.int32)
-                is_target = self.corpus.is_target[start + 1 : start + length]
+            column = 0
+            for corpus, start, length in self._pieces(row) if row != NO_ROW else ():
+                ids = corpus.ids[start : start + length].astype(np.int32)
+                is_target = corpus.is_target[start + 1 : start + length]
                 batch.tokens[slot][column : column + length] = ids
                 batch.positions[slot][column : column + length] = np.arange(length)
                 batch.targets[slot][column : column + length - 1] = np.where(is_target, ids[1:], NO_TARGET)
@@ -85,5 +129,12 @@ class Rows:
 
     def work(self, rows: np.ndarray) -> Work:
         """From the lengths alone, so that no tokens are read."""
-        lengths = np.concatenate([self._lengths[self._first_piece[row] : self._first_piece[row + 1]] for row in rows])
-        return Work(int(lengths.sum()), int(np.sum(lengths * (lengths + 1) // 2)))
+        lengths = [length for row in rows for _, _, length in self._pieces(row)]
+        return Work(sum(lengths), sum(length * (length + 1) // 2 for length in lengths))
+
+    def _pieces(self, row: int) -> Iterator[tuple[Corpus, int, int]]:
+        index = int(self.first_row.searchsorted(row, "right")) - 1
+        source, own = self.sources[index], row - self.first_row[index]
+        pieces = slice(source.first_piece[own], source.first_piece[own + 1])
+        for start, length in zip(source.starts[pieces].tolist(), source.lengths[pieces].tolist(), strict=True):
+            yield source.corpus, start, length

@@ -1,14 +1,18 @@
 """A tokenizer with its special tokens and chat template."""
 
+import bisect
 import functools
+import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 
-from jtrain.data.chat import ChatTemplate
-from jtrain.data.examples import Conversation
+from jtrain.data.chat import ChatTemplate, Span
+from jtrain.data.conversations import Conversation
 from jtrain.errors import UserError, first_line
 from jtrain.files import digest, read_json_object, read_text, write_json
 
@@ -64,8 +68,47 @@ class Tokenizer:
     def template(self) -> ChatTemplate | None:
         if not self.template_source:
             return None
+        return ChatTemplate(self.template_source, self._named, self._special_texts())
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._special_texts())))
+
+    def _special_texts(self) -> list[str]:
         special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
-        return ChatTemplate(self.template_source, self._named, [*special, self._named["eos_token"]])
+        return [*special, self._named["eos_token"]]
+
+    def end_of_text_ids(self) -> list[int]:
+        """The likeliest first: a chat model's own EOS may only end a turn."""
+        return [
+            *(token for token in map(self.backend.token_to_id, _USUAL_END_TOKENS) if token is not None),
+            self.eos_id,
+        ]
+
+    def tokens_over(self, text: str, ids: np.ndarray, spans: Sequence[Span]) -> list[Span]:
+        """For each span of characters in `text`, the span of its `ids` that touch it."""
+        # Asking the tokenizer for offsets makes it much slower. A byte-level one's follow from the tokens' sizes,
+        # unless it has changed the text first.
+        normalizer, sizes = self.backend.normalizer, self._token_bytes
+        if sizes is not None and (text.isascii() or normalizer is None or normalizer.normalize_str(text) == text):
+            stops = sizes[ids].cumsum().tolist()
+            if stops and stops[-1] == len(text.encode()):
+                edges = spans if text.isascii() else [tuple(len(text[:at].encode()) for at in span) for span in spans]
+                return [(bisect.bisect_right(stops, a), bisect.bisect_left(stops, b) + 1) for a, b in edges if b > a]
+        offsets = self.backend.encode(text).offsets
+        starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
+        return [(bisect.bisect_right(stops, a), bisect.bisect_left(starts, b)) for a, b in spans]
+
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        sizes = np.zeros(self.size, np.int64)
+        vocabulary = self.backend.get_vocab(with_added_tokens=False)
+        sizes[list(vocabulary.values())] = list(map(len, vocabulary))  # a character there stands for a byte
+        for number, token in self.backend.get_added_tokens_decoder().items():
+            sizes[number] = len(token.content.encode())
+        return sizes
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
@@ -95,7 +138,7 @@ class Tokenizer:
         return filter(None, (stream.step(self.backend, token) for token in ids))
 
     def fingerprint(self) -> str:
-        return digest(self._definition, self._named, self.template_source)
+        return digest(hashlib.sha256(self._definition.encode()).hexdigest(), self._named, self.template_source)
 
     def end_of_turn_ids(self) -> list[int]:
         """The special token that ends a reply, if the template has one."""

@@ -24,11 +24,12 @@ def write_model_card(folder: Path, config: Mapping[str, Any], facts: Mapping[str
     method = "from scratch" if from_scratch else "full fine-tune"
     if lora["rank"]:
         method = f"{'QLoRA (NF4)' if lora['quantize_base'] else 'LoRA'}, rank {lora['rank']}"
+    sources = [part["data"] for part in training["curriculum"] or data["mixture"]] or [data["train"]]
     rows = {
         "Base model": None if from_scratch else model["path"] if on_hub else Path(model["path"]).name,
         "Revision": model["revision"],
         "Method": method,
-        "Data": "jtrain's model-written sample" if data["train"] == SAMPLE_DATA else Path(data["train"]).name,
+        "Data": ", ".join(_data_name(name) for name in sources),
         "Rows in a step": data["batch_size"] * training["gradient_accumulation"],
         "Longest row": data["seq_len"],
         "Optimiser": f"{config['optimizer']['name']}, rate {config['optimizer']['lr']:g}, {training['lr_scheduler']}",
@@ -40,6 +41,16 @@ def write_model_card(folder: Path, config: Mapping[str, Any], facts: Mapping[str
         f"---\n{yaml.safe_dump(header)}---\n\n# {_cell(Path(training['output_dir']).name)}\n\n"
         f"Trained with jtrain. Load this folder with `{loader}.from_pretrained`.\n\n| | |\n|---|---|\n{table}",
         encoding="utf-8",
+    )
+
+
+def _data_name(name: str) -> str:
+    return (
+        "jtrain's model-written sample"
+        if name == SAMPLE_DATA
+        else name
+        if name.startswith("hf://")
+        else Path(name).name
     )
 
 

@@ -33,11 +33,17 @@ class EndWhenNotFinite:
 class SpikeGuard:
     def __init__(self, factor: float) -> None:
         """A `factor` of 0 turns it off."""
-        self._factor, self.state = factor, self._first_state()
+        self._factor = factor
+        self.forget()
 
-    @staticmethod
-    def _first_state() -> dict[str, Any]:
-        return {"seen": 0, "mean": 0.0, "first_mean": 0.0, "high_steps": 0, "just_restored": False}
+    def forget(self) -> None:
+        self.state: dict[str, Any] = {
+            "seen": 0,
+            "mean": 0.0,
+            "first_mean": 0.0,
+            "high_steps": 0,
+            "just_restored": False,
+        }
 
     @property
     def limit(self) -> float:
@@ -48,8 +54,6 @@ class SpikeGuard:
         state = self.state
         if event["type"] == "pass_over":
             state.update(high_steps=0, just_restored=True)
-        if event["type"] == "curriculum_transition":
-            self.state = self._first_state()
         if event["type"] != "step" or not self._factor or not math.isfinite(loss := event["loss"]):
             return None
         # While every step since a rollback is skipped, the weights are the good ones, and only the data can be bad.

@@ -65,6 +65,11 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         result["rope_parameters"] = config["rope_parameters"] | {"rope_theta": changes["rope_theta"]}
     if "num_hidden_layers" in changes and not _uses_sliding_window(config):
         result.pop("layer_types", None)
+    if (has_bias := changes.pop("use_bias", None)) is not None:
+        if config.get("model_type") != "qwen2":
+            changes["attention_bias"] = has_bias
+        elif not has_bias:
+            changes |= {"model_type": "llama", "attention_bias": False}
     return result | changes
 
 

@@ -71,6 +71,11 @@ def find_place(settings: DistributedSettings, environment: Mapping[str, str]) ->
         raise UserError(f"Set training.distributed.rank to a number below the world size of {place.world_size}.")
     if not re.fullmatch(r".+:\d{1,5}", place.coordinator_addr or ""):
         raise UserError("Set training.distributed.coordinator_addr to HOST:PORT, a free port on the host of rank 0.")
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    if visible and (place.local_rank or 0) > visible.count(","):
+        raise UserError(
+            f"The local rank is {place.local_rank}, but only the GPUs {visible} are visible. Start fewer processes."
+        )
     return place
 
 
@@ -81,11 +86,12 @@ def _number(environment: Mapping[str, str], name: str) -> int:
 
 
 def _has_its_gpus_to_itself(environment: Mapping[str, str], size_variable: str) -> bool:
-    """Alone on its host, a process takes all GPUs; given just one by the launcher, it takes that."""
+    """Alone on its host, a process takes all GPUs; given its own by the launcher, it takes those."""
     alone = {
         "WORLD_SIZE": environment.get("LOCAL_WORLD_SIZE") == "1",
         "OMPI_COMM_WORLD_SIZE": environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1",
-        "SLURM_STEP_NUM_TASKS": environment.get("SLURM_STEP_NUM_NODES") == environment[size_variable],
+        "SLURM_STEP_NUM_TASKS": environment.get("SLURM_STEP_NUM_NODES") == environment[size_variable]
+        or bool(environment.get("SLURM_GPUS_PER_TASK")),
     }
     return alone[size_variable] or "," not in environment.get("CUDA_VISIBLE_DEVICES", ",")
 
@@ -119,5 +125,5 @@ def _connect(place: DistributedSettings) -> None:
     except RuntimeError as error:
         raise UserError(
             f"Cannot join the {place.world_size} processes at {address}: {first_line(error)}\n"
-            "Check training.distributed, and build the trainer before anything else uses JAX."
+            "Check training.distributed, and call jtrain.start(config) before anything else uses JAX."
         ) from None

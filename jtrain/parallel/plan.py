@@ -77,7 +77,7 @@ def device_bytes(placed: Any) -> int:
     return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(placed))
 
 
-def put(tensor: Any, sharding: NamedSharding) -> jax.Array:
+def put(tensor: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Sends each device its shard and nothing more."""
     on_host = np.asarray(tensor)
     return jax.make_array_from_callback(on_host.shape, sharding, lambda index: on_host[index])

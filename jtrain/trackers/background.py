@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from jtrain.errors import first_line
 from jtrain.events import Event, Tracker
 
 _FLUSH_SECONDS = 2.0
+_MOST_FAILURES = 150
 _CLOSE_SECONDS = 120.0
 
 
@@ -20,11 +22,12 @@ class SlowTracker(Tracker, Protocol):
 
 
 class Background:
-    """Runs trackers in a thread. One that fails is turned off, and the others go on."""
+    """Runs trackers in a thread. One that keeps failing is turned off, and the others go on."""
 
     def __init__(self, trackers: Sequence[SlowTracker]) -> None:
         self._trackers = list(trackers)
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._failures: Counter[SlowTracker] = Counter()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trackers", daemon=True)
 
@@ -43,20 +46,27 @@ class Background:
         while not is_last:
             is_last = self._closing.is_set()
             events = [self._events.get() for _ in range(self._events.qsize())]
-            self._each(lambda tracker, events=events: _deliver(tracker, events))  # type: ignore[misc]
+            self._each(lambda tracker, events=events: [*map(tracker.record, events)])  # type: ignore[misc]
+            self._each(self._flush)
             self._closing.wait(_FLUSH_SECONDS)
         self._each(lambda tracker: tracker.close())
 
-    def _each(self, call: Callable[[SlowTracker], None]) -> None:
+    def _flush(self, tracker: SlowTracker) -> None:
+        """A disk or a lock is often back a moment later."""
+        try:
+            tracker.flush()
+            self._failures[tracker] = 0
+        except Exception as error:
+            self._failures[tracker] += 1
+            if self._failures[tracker] == 1:
+                messages.warn(f"{type(tracker).__name__} failed, and will be tried again: {first_line(error)}")
+            elif self._failures[tracker] > _MOST_FAILURES:
+                raise
+
+    def _each(self, call: Callable[[SlowTracker], object]) -> None:
         for tracker in list(self._trackers):
             try:
                 call(tracker)
             except Exception as error:  # losing a chart is no reason to lose a run
                 messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
                 self._trackers.remove(tracker)
-
-
-def _deliver(tracker: SlowTracker, events: list[Event]) -> None:
-    for event in events:
-        tracker.record(event)
-    tracker.flush()

@@ -13,10 +13,16 @@ from jtrain.trackers.log import is_logged
 from jtrain.trackers.wording import clock, describe
 
 
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that reads us, and Rich would then exit before the checkpoint is saved."""
+        self.quiet = True
+
+
 class ConsoleProgress:
     def __init__(self, interval: int) -> None:
         self._interval = interval
-        self._console = rich.console.Console()
+        self._console = _Console()
         self._bar: rich.progress.Progress | None = None
         self._recent_seconds: deque[float] = deque(maxlen=25)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jtrain.events import Event
-from jtrain.files import read_lines, to_json
+from jtrain.files import to_json
 
 
 def is_logged(event: Event, interval: int) -> bool:
@@ -16,9 +16,10 @@ def is_logged(event: Event, interval: int) -> bool:
 
 def read_events(path: Path) -> Iterator[Event]:
     """Leaves out a line that is still being written, or that a kill has torn."""
-    for line in read_lines(path) if path.is_file() else ():
-        with contextlib.suppress(ValueError):
-            yield json.loads(line)
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
 
 
 class TrainingLog:

@@ -28,10 +28,13 @@ class Checkpoint(NamedTuple):
     folder: Path
     metadata: dict[str, Any]
 
-    def restore(self, wanted: Any) -> Any:
+    def restore(self, wanted: Any, *, alone: bool = False) -> Any:
         """A tree like `wanted`, whose leaves give shapes and shardings. It may be a part of what was saved."""
         context = ocp.Context()
         context.pytree.loading.partial_load = True
+        if alone and jax.process_count() > 1:  # without waiting for the other processes
+            options, own = context.multiprocessing, jax.process_index()
+            options.primary_host, options.active_processes, options.barrier_sync_key_prefix = own, {own}, f"alone{own}"
         with context:
             arrays = ocp.load(self.folder.absolute() / "arrays", by_path(wanted))
         return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in by_path(wanted)])
@@ -59,12 +62,13 @@ class Checkpoints:
         """The newest that is intact. Nothing on disk is changed."""
         return self._shared(lambda: self._find_intact(self.steps()[::-1]))
 
-    def rewind(self, before: int) -> Checkpoint | None:
+    def rewind(self, before: int, not_before: int) -> Checkpoint | None:
         """The newest intact one before that step, or else the oldest. Those after it are deleted."""
 
         def choose() -> tuple[int, dict[str, Any]] | None:
-            earlier = [step for step in self.steps() if step < before]
-            found = self._find_intact([*earlier[::-1], *self.steps()[len(earlier) :]])
+            steps = [step for step in self.steps() if step >= not_before]
+            earlier = [step for step in steps if step < before]
+            found = self._find_intact([*earlier[::-1], *steps[len(earlier) :]])
             self.tidy()
             for step in self.steps():
                 if found and step > found[0]:
@@ -93,10 +97,16 @@ class Checkpoints:
             )
         return None
 
-    def tidy(self) -> None:
-        """Removes what a killed save left, and moves damaged checkpoints out of the way."""
+    def remove_partial(self) -> None:
+        """What a killed save left."""
         for partial in self.folder.glob(".*.partial"):
             shutil.rmtree(partial)
+
+    def has(self, step: int) -> bool:
+        return step in processes.on_primary(self.steps)
+
+    def tidy(self) -> None:
+        """Moves damaged checkpoints out of the way."""
         for folder in self._damaged:
             names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
             kept = folder.rename(next(name for name in names if not name.exists()))

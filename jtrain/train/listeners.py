@@ -1,6 +1,7 @@
 """Delivering events to trackers and hooks, and collecting what hooks ask for."""
 
 import copy
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ class Listeners:
             while name in self._stateful:
                 name += "+"
             self._stateful[name] = hook
-        self._first_states = self.hook_states()
+        self.hook_states()  # refuses now what could not be saved later
+        self._first_states = {name: copy.deepcopy(hook.state) for name, hook in self._stateful.items()}
 
     def emit(self, kind: str, **fields: Any) -> None:
         self.send(make_event(kind, **fields))
@@ -50,12 +52,18 @@ class Listeners:
         self.requested &= ~action
         return was_requested
 
-    def hook_states(self) -> dict[str, Any]:
-        return {name: copy.deepcopy(hook.state) for name, hook in self._stateful.items()}
+    def hook_states(self) -> dict[str, str]:
+        try:
+            return {
+                name: json.dumps(hook.state, default=lambda array: array.tolist())
+                for name, hook in self._stateful.items()
+            }
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"A hook's state must consist of JSON values and arrays: {error}") from None
 
-    def restore(self, states: Mapping[str, Any]) -> None:
+    def restore(self, states: Mapping[str, str]) -> None:
         for name, hook in self._stateful.items():
-            hook.state = copy.deepcopy(states.get(name, self._first_states[name]))
+            hook.state = json.loads(states[name]) if name in states else copy.deepcopy(self._first_states[name])
 
     def close(self) -> None:
         self._tell_trackers(lambda tracker: tracker.close())

@@ -71,7 +71,7 @@ class Trainer:
         self._patience, self._resources = routine.patience, resources
         self._epochs = EpochTally(self._listeners, job.is_language)
         self._listeners.restore(progress.hooks)
-        self._saved_step = progress.step or None
+        self._saved_step = progress.step if outputs.checkpoints.has(progress.step) else None
         self._upcoming: StepData | None = None
         self._evaluated: tuple[int, Evaluation] | None = None
         self._clock_zero: float | None = None
@@ -81,7 +81,7 @@ class Trainer:
 
     def steps(self) -> Iterator[StepReport]:
         """Trains, yielding after each step. By the last yield, `final/` is written. Call it again to go on."""
-        if self._why_over() and self._outputs.has_final(self._progress.step):
+        if self._outputs.is_complete(self._progress.step, bool(self._why_over())):
             messages.note(
                 f"The run in {self._outputs.path} is complete, at step {self._progress.step}. To train further, raise "
                 "training.max_steps, epochs or patience; to start anew, choose another training.output_dir."
@@ -175,6 +175,10 @@ class Trainer:
         progress, job, timing = self._progress, self._job, self._profile.timing
         with timing("data"):
             data = self._upcoming or job.feed.at(progress.cursor)
+        if data.new_stage or progress.is_just_changed():
+            self._state = self._rollbacks.forget(self._state)
+        if data.new_stage:
+            self._listeners.emit("curriculum_transition", step=progress.step + 1, **data.new_stage)
         self._epochs.enter(progress, data.epoch, self._elapsed())
         with self._profile.tracing(progress.step + 1):
             started = time.perf_counter()
@@ -246,8 +250,9 @@ class Trainer:
             self._listeners.emit("early_stop", step=progress.step, reason=reason)
         if self._job.validate:
             self.evaluate()
+        self._rollbacks.require_sound_end(progress, is_validated=bool(self._job.validate))
         self.save()
-        self._outputs.write_final(self._state, progress)
+        self._outputs.write_final(self._state, progress, by_hook=not self._why_over())
         processes.barrier()  # no process reports success before the one that writes
         self._end("complete", reason)
 
@@ -257,7 +262,7 @@ class Trainer:
         for array in jax.tree.leaves(self._state):  # there may be no room for two
             array.delete()
         self._state = checkpoint.restore(self._outputs.shapes) if checkpoint else self._job.first_state()
-        self._saved_step, self._upcoming, self._evaluated = self._progress.step or None, None, None
+        self._saved_step, self._upcoming, self._evaluated = self._progress.step if checkpoint else None, None, None
         self._listeners.restore(self._progress.hooks)
         self._listeners.requested = Action(0)
         self._listeners.send(event)

@@ -63,6 +63,11 @@ class Outputs:
             self.directory.write_config(self.config)
             self.checkpoints.tidy()
             self.exporter.prepare()
+            if step == 0 and self.directory.best.exists():  # of a run that ended before its first checkpoint
+                shutil.rmtree(aside := self.path / "best.abandoned", ignore_errors=True)
+                messages.note(
+                    f"The run starts anew. An earlier start's best/ is kept as {self.directory.best.rename(aside)}."
+                )
 
         processes.on_primary(prepare)
         return make_event("config", step=step, **self.header)
@@ -88,11 +93,14 @@ class Outputs:
         changing = {"progress": dataclasses.asdict(progress), "val_loss": progress.val_loss_at(progress.step)}
         self.checkpoints.start_saving(progress.step, state, fixed | changing, prune)
 
-    def has_final(self, step: int) -> bool:
-        return processes.on_primary(lambda: read_stamp(self.directory.final)).get("step") == step
+    def is_complete(self, step: int, is_over: bool) -> bool:
+        """A hook's stop holds until the run is given another length."""
+        stamp = processes.on_primary(lambda: read_stamp(self.directory.final))
+        return stamp.get("step") == step and (is_over or stamp.get("stopped_short_of") == self.facts["total_steps"])
 
-    def write_final(self, state: TrainState, progress: Progress) -> None:
-        self.exporter.write(self.directory.final, state, progress.facts())
+    def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
+        stop = {"stopped_short_of": self.facts["total_steps"]} if by_hook else {}
+        self.exporter.write(self.directory.final, state, progress.facts() | stop)
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.
@@ -106,7 +114,9 @@ class Outputs:
             if not folder.is_dir():
                 raise UserError(f"Step {step} has no checkpoint in {self.path}. Call trainer.save() before leaving.")
             wanted = {"weights": self.shapes.weights, "variables": self.shapes.variables}
-            on_host = Checkpoint(folder, {}).restore(jax.tree.map(lambda x: np.empty(x.shape, x.dtype), wanted))
+            on_host = Checkpoint(folder, {}).restore(
+                jax.tree.map(lambda x: np.empty(x.shape, x.dtype), wanted), alone=True
+            )
             return self.exporter.named(on_host["weights"] | on_host["variables"])
 
         return read

@@ -22,7 +22,13 @@ class Progress:
     """The sums of the epoch that is under way."""
     passed_over: list[list[int]] = field(default_factory=list)
     """The first and last step that each rollback leaves out."""
-    hooks: dict[str, Any] = field(default_factory=dict)
+    hooks: dict[str, str] = field(default_factory=dict)
+    """Each one's state as JSON text, which unlike the manifest may hold an infinity."""
+    changed_at: list[int] | None = None
+    """The step and cursor from which the run went on with other inputs. No rollback goes behind it."""
+
+    def is_just_changed(self) -> bool:
+        return self.changed_at is not None and self.changed_at[0] == self.step
 
     def val_loss_at(self, step: int) -> float | None:
         return next((loss for at, _, loss in self.validations if at == step), None)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jtrain.data.feed import Feed
+from jtrain.data.feed import EpochFeed, StepShape
+from jtrain.data.order import EachOnce
 from jtrain.data.rows import Rows
 from jtrain.nn.names import Weights
 from jtrain.parallel.plan import ShardingPlan
@@ -18,7 +19,8 @@ from jtrain.train.reports import Evaluation, perplexity
 def make_validator(
     task: LanguageTask, plan: ShardingPlan, rows: Rows, batch_size: int
 ) -> Callable[[Weights], Evaluation]:
-    feed = Feed(rows, min(batch_size, len(rows)), 1, seed=None, devices=len(plan.devices), own=plan.own_devices())
+    shape = StepShape(min(batch_size, len(rows)), 1, len(plan.devices), plan.own_devices())
+    feed = EpochFeed(rows, EachOnce(len(rows), None), shape)
     eval_step = make_eval_step(task, plan)
 
     def validate(weights: Weights) -> Evaluation:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +15,13 @@ STATUS_STYLES = {"running": "cyan", "complete": "green", "interrupted": "yellow"
 
 _BRAILLE_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 _LABEL_WIDTH = 9
+
+
+def show(*renderables: RenderableType) -> None:
+    console = Console()
+    console.width = console.width if console.is_terminal else 1000  # a pipe wants whole lines
+    for renderable in renderables:
+        console.print(renderable)
 
 
 def plain(value: Any, style: str = "") -> Text:

@@ -10,8 +10,6 @@ import transformers
 from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
-from jtrain.data.corpus import load_corpus
-from jtrain.data.examples import Columns
 from jtrain.data.tokenizer import load_tokenizer
 
 LLAMA3_SCALING = {
@@ -113,7 +111,7 @@ def test_ids_equal_apply_chat_template(family, tmp_path):
     ]
     ours, theirs = load_tokenizer(folder, template), transformers.AutoTokenizer.from_pretrained(folder)
     for record in conversations:
-        corpus = load_corpus(write_jsonl(tmp_path / "chat.jsonl", [record]), Columns(), ours, ours.size)
+        corpus = support.corpus_of(write_jsonl(tmp_path / "chat.jsonl", [record]), ours)
         expected = theirs.apply_chat_template(
             record["messages"], record.get("tools"), chat_template=template, return_dict=False
         )

@@ -1,0 +1,89 @@
+"""Tokenising JSON Lines against bare `tokenizers`: speed, peak memory, and the time of a second start. Linux only."""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from jtrain.assemble.data import DataSet
+from jtrain.assemble.model import read_model
+from jtrain.config.keys import to_settings
+from jtrain.data.conversations import Conversation
+from jtrain.data.feed import StepShape
+
+
+def data_set(model: str, path: Path) -> DataSet:
+    settings = to_settings({"model": {"path": model}, "data": {"train": path}})
+    return DataSet(settings, read_model(settings))
+
+
+def write_file(seed_file: Path, path: Path, megabytes: int, form: str) -> None:
+    rows = [json.loads(line) for line in seed_file.read_text(encoding="utf-8").splitlines()]
+    with path.open("w", encoding="utf-8") as file:
+        size = 0
+        for number, row in enumerate(itertools.cycle(rows)):
+            question, answer = f"{number}. {row['question']}", row["answer"]
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            size += file.write(
+                json.dumps({"text": f"{question}\n{answer}"} if form == "text" else {"messages": turns}) + "\n"
+            )
+            if size >= megabytes * 10**6:
+                return
+
+
+def bare_seconds(model: str, path: Path) -> float:
+    """Of `encode_batch` alone: reading, parsing and rendering are not counted."""
+    tokenizer, seconds = data_set(model, path).model.tokenizer, 0.0
+    with path.open(encoding="utf-8") as file:
+        while records := [json.loads(line) for line in itertools.islice(file, 2000)]:
+            texts = [r.get("text") or tokenizer.template.render(Conversation(r["messages"])) for r in records]
+            started = time.perf_counter()
+            tokenizer.backend.encode_batch(texts)
+            seconds += time.perf_counter() - started
+    return seconds
+
+
+def first_batch(model: str, path: Path, step: int) -> tuple[float, float]:
+    """Seconds from reading the tokenizer to that step's batch, and the process's peak gigabytes."""
+    started = time.perf_counter()
+    feed = data_set(model, path).feed(StepShape(8))
+    epochs, steps = divmod(step, feed.steps_until(1))
+    feed.at(epochs * feed.epoch_length + steps * feed.rows_per_step)
+    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def in_new_process(function: Callable, *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder or Hub id with a config and a tokenizer")
+    parser.add_argument("gsm8k", type=Path, help="train.jsonl of openai/grade-school-math, which is repeated")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[50, 500])
+    parser.add_argument("--form", choices=("text", "messages"), default="text")
+    arguments = parser.parse_args()
+    for megabytes in arguments.megabytes:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["JTRAIN_CACHE_DIR"], job = folder, (arguments.model, Path(folder, "data.jsonl"))
+            write_file(arguments.gsm8k, job[1], megabytes, arguments.form)
+            bare, (ours, peak) = in_new_process(bare_seconds, *job), in_new_process(first_batch, *job, 0)
+            early, late = (in_new_process(first_batch, *job, step)[0] for step in (10, 1_000_000))
+        print(
+            f"{megabytes} MB of {arguments.form}: {ours:.1f} s, {bare / ours:.0%} of bare speed, peak {peak:.2f} GB; "
+            f"second start {early:.2f} s at step 10, {late:.2f} s at step 1,000,000",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -27,7 +27,8 @@ def gib(size: float) -> str:
 def print_table(facts: Mapping[str, str]) -> None:
     width = max(map(len, facts))
     if not _muted:
-        print("".join(f"{name:<{width}}  {printable(text)}\n" for name, text in facts.items()), flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print("".join(f"{name:<{width}}  {printable(text)}\n" for name, text in facts.items()), flush=True)
 
 
 def _say(label: str, text: str) -> None:

@@ -105,7 +105,7 @@ def build(
 
 
 def start(config: ConfigDict) -> None:
-    """Starts JAX as the config and the launcher ask. `build` does it too; call this before making a model for a task."""
+    """Starts JAX as the config and the launcher ask. `build` does it too, but too late for a task's model."""
     launch.start(to_settings(config).training.distributed)
 
 

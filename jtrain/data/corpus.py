@@ -100,16 +100,16 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
 
 def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: Sequence[Path]) -> str:
     lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
-    occurs, length = np.zeros(intake.vocab_size, bool), 0
+    length = 0
     with (folder / "ids").open("wb", 1 << 20) as ids, (folder / "is_target").open("wb", 1 << 20) as is_target:
         for document in documents:
-            flags = document.is_target.tobytes()
+            flags = document.is_target
             if document.is_first:
                 flags, length = b"\0" + flags[1:], 0  # nothing predicts the first token
             if document.is_last:
                 flags = flags.rstrip(b"\0")  # what follows the last target changes no loss
             kept = document.ids[: len(flags)]
-            occurs[kept], length = True, length + len(kept)
+            length += len(kept)
             ids.write(kept.data)
             is_target.write(flags[: len(kept)])
             if document.is_last and length:
@@ -124,6 +124,10 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())
     fingerprint = digest([file_digest(folder / name) for name in _ARRAYS if name != "keys"])
+    occurs = np.zeros(intake.vocab_size, bool)
+    with (folder / "ids").open("rb") as ids:
+        while chunk := ids.read(1 << 22):
+            occurs[np.frombuffer(chunk, np.uint32)] = True
     added = [token for token in sorted(intake.tokenizer.backend.get_added_tokens_decoder()) if occurs[token]]
     summary = {
         "sizes": _sizes(folder),

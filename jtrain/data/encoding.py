@@ -1,7 +1,9 @@
 """From texts to tokens and their targets."""
 
+import array
 import enum
 import itertools
+import os
 import re
 import zlib
 from collections import deque
@@ -15,7 +17,7 @@ from jtrain.data.chat import Span
 from jtrain.data.record import MOST_CHARACTERS, too_long
 from jtrain.data.tokenizer import Tokenizer
 
-_BATCH_CHARACTERS = 1 << 20  # the tokenizer spreads a batch over all cores
+_BATCH_CHARACTERS = (1 << 17) * min(os.cpu_count() or 1, 16)  # the tokenizer spreads a batch over all cores
 _PIECE_CHARACTERS = 1 << 15
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\n)(?=\S)|(?<=\w)(?=[^\w\s])")
 _SEAM_CONTEXT = 256
@@ -42,7 +44,8 @@ class Rendered(NamedTuple):
 
 class Document(NamedTuple):
     ids: np.ndarray
-    is_target: np.ndarray
+    is_target: bytes | bytearray
+    """0 or 1 for each token."""
     kind: Kind
     key: int
     is_first: bool = True
@@ -104,10 +107,14 @@ def _documents(batch: list[Rendered | Document], encoded: Future, tokenizer: Tok
         own = next(encodings).ids
         is_framed = item.kind != Kind.CONVERSATION and (own or not item.is_first)
         start = tokenizer.start_ids if is_framed and item.is_first else []
-        ids = np.array([*start, *own, tokenizer.eos_id] if is_framed and item.is_last else start + own, np.uint32)
-        is_target = np.ones(len(ids), bool)
-        is_target[: len(start) + (0 if item.targets is None else len(own))] = False
+        framed = start + own + [tokenizer.eos_id] * bool(is_framed and item.is_last)
+        ids = np.frombuffer(array.array("I", framed), np.uint32)
+        is_target = (
+            bytearray(len(start))
+            + bytes([item.targets is None]) * len(own)
+            + b"\1" * (len(ids) - len(start) - len(own))
+        )
         if item.targets:
             for first, stop in tokenizer.tokens_over(item.text, ids[len(start) : len(start) + len(own)], item.targets):
-                is_target[len(start) + first : len(start) + stop] = True
+                is_target[len(start) + first : len(start) + stop] = b"\1" * (stop - first)
         yield Document(ids, is_target, *item[2:])

@@ -113,7 +113,7 @@ class Intake:
                 f"input_ids has {outside[0]}, outside the vocabulary of {self.vocab_size}. Use this model's tokenizer."
             )
         ids = example.ids.astype(np.uint32)
-        return Document(ids, example.is_target, Kind.DOCUMENT, zlib.crc32(ids.data))
+        return Document(ids, example.is_target.tobytes(), Kind.DOCUMENT, zlib.crc32(ids.data))
 
     def _as_text(self, example: Example) -> Rendered:
         template = self.tokenizer.template

@@ -45,6 +45,7 @@ class Tokenizer:
         leading = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else 0
         self.start_ids: list[int] = probe.ids[:leading]
         self.backend.post_processor = None
+        self._normalizer = self.backend.normalizer
 
         named = {name: config.get(name) for name in _TOKEN_NAMES}
         self._named = {name: v["content"] if isinstance(v, dict) else v for name, v in named.items() if v}
@@ -89,15 +90,15 @@ class Tokenizer:
         """For each span of characters in `text`, the span of its `ids` that touch it."""
         # Asking the tokenizer for offsets makes it much slower. A byte-level one's follow from the tokens' sizes,
         # unless it has changed the text first.
-        normalizer, sizes = self.backend.normalizer, self._token_bytes
+        normalizer, sizes = self._normalizer, self._token_bytes
         if sizes is not None and (text.isascii() or normalizer is None or normalizer.normalize_str(text) == text):
-            stops = sizes[ids].cumsum().tolist()
-            if stops and stops[-1] == len(text.encode()):
+            stops = sizes.take(ids).cumsum().data
+            if len(stops) and stops[-1] == len(text.encode()):
                 edges = spans if text.isascii() else [tuple(len(text[:at].encode()) for at in span) for span in spans]
                 return [(bisect.bisect_right(stops, a), bisect.bisect_left(stops, b) + 1) for a, b in edges if b > a]
         offsets = self.backend.encode(text).offsets
-        starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
-        return [(bisect.bisect_right(stops, a), bisect.bisect_left(starts, b)) for a, b in spans]
+        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+        return [(bisect.bisect_right(ends, a), bisect.bisect_left(starts, b)) for a, b in spans]
 
     @functools.cached_property
     def _token_bytes(self) -> np.ndarray | None:

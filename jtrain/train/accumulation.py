@@ -28,6 +28,8 @@ def differentiate(
         n for n in state.weights if not parts_are_shared or plan.split_axis(n, shapes[n].shape, Role.ACCUMULATOR)
     ]
 
+    has_parts &= bool(compared)
+
     def accumulate(trainable: Weights, frozen: Weights, batch: Batch, steps: Array, scale: Array) -> Any:
         # One divisor for the whole step, so that every target weighs the same however the rows are dealt out.
         targets = sum_over_devices(jnp.sum(batch.targets != NO_TARGET))
@@ -39,7 +41,7 @@ def differentiate(
 
         def add_micro_step(index: Any, carry: tuple[Tally, Array]) -> tuple[Tally, Array]:
             tally = task.add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * scale)
-            return carry[0].plus(tally), lax.cond(has_parts & (index == 0), measure_part, lambda: carry[1])
+            return carry[0].plus(tally), lax.cond(index == 0, measure_part, lambda: carry[1]) if has_parts else carry[1]
 
         carry = Tally.empty(batch.tokens.shape[-1]), jnp.float32(0)
         tally, part = (
@@ -55,7 +57,7 @@ def differentiate(
         state.weights, frozen, batch, steps, scale
     )
     scalars = tally.scalars()
-    if has_parts and compared:
+    if has_parts:
         scalars |= _noise(optax.tree.norm([gradient[name] / scale for name in compared], squared=True), tally, *parts)
     return Outcome(tally.mean_loss, tally.targets.sum(), gradient, {}, scalars)
 

@@ -21,7 +21,10 @@ def find_encoding(opener: Callable[[], AbstractContextManager[IO[bytes]]], name:
         if wide := _wide_encoding(chunk[:4096]):
             return wide
         if b"\0" in chunk:
-            raise UserError(f"{name} is a binary file of a kind that cannot be read.")
+            line = chunk.count(b"\n", 0, chunk.index(0)) + 1
+            raise UserError(
+                f"{name}, line {line} has a zero byte. Remove it; a binary file of this kind cannot be read."
+            )
         decoder, line, has_utf8 = codecs.getincrementaldecoder("utf-8")(), 1, False
         while True:
             try:

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from jtrain import messages
+from jtrain.errors import first_line
+
 Event = dict[str, Any]
 """One line of `training_log.jsonl`."""
 
@@ -32,3 +35,13 @@ class Tracker(Protocol):
 
 def make_event(kind: str, **fields: Any) -> Event:
     return {"type": kind, "timestamp": int(time.time() * 1000), **fields}
+
+
+def tell_each(trackers: list[Any], call: Callable[[Any], object]) -> None:
+    """Removes a tracker that fails from the list: losing a chart is no reason to lose a run."""
+    for tracker in list(trackers):
+        try:
+            call(tracker)
+        except Exception as error:
+            messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
+            trackers.remove(tracker)

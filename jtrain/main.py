@@ -1,6 +1,7 @@
 """`python -m jtrain.main`, and the `jtrain` script."""
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from jtrain.errors import TrainingError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return cli.run(sys.argv[1:] if argv is None else argv)
     except (UserError, TrainingError) as error:

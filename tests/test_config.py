@@ -15,7 +15,7 @@ def test_shipped_configs_need_no_further_flag(path):
 
 def test_yaml_and_flags_are_read_as_people_write_them(tmp_path):
     path = tmp_path / "run.yaml"
-    path.write_text('optimizer: {lr: 1e-4}\ndata:\n  packing: "false"\n  max_length: 64\nlora:\n', "utf-16")
+    path.write_text('optimizer: {lr: 1e-4}\ndata:\n  packing: "false"\n\xa0 max_length:\xa064\nlora:\n', "utf-16")
     config = jtrain.load_config(path)
     assert (config.optimizer.lr, config.data.packing, config.data.seq_len) == (1e-4, False, 64)
     arguments = ["--config.training.max_steps=1e3", "x", "--config.lora.target_modules", "q_proj,k_proj"]

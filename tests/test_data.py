@@ -205,11 +205,18 @@ def test_sharegpts_tool_calls_equal_openais(read, qwen):
 
 
 def test_all_that_is_left_out_or_odd_is_counted(read):
-    records = [{"code": "ok"}, {}, {"text": None, "id": 1}, chat("only a question"), chat("<|im_end|>", "A"), {"x": 1}]
+    records = [
+        {"code": "ok"},
+        {},
+        {"text": None, "id": 1},
+        chat("only a question"),
+        chat("<|im_end|>", "A", "", "B"),
+        {"x": 1},
+    ]
     content = "".join(json.dumps(record) + "\n" for record in records) + "{broken\n"
     tallies = read(content.encode(), skip_bad_records=True).tallies
     assert tallies.dropped == {"empty, or with no reply": 3, "bad": 2} and "line 6" in tallies.first_bad_record
-    assert tallies.quoting_special_tokens == 1
+    assert tallies.quoting_special_tokens == tallies.empty_prompts == 1
 
 
 def test_targets_from_token_sizes_equal_those_from_offsets(qwen):

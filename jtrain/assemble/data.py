@@ -97,6 +97,8 @@ class DataSet:
         for reason, count in tallies.dropped.items():
             first = f" The first: {tallies.first_bad_record}" if reason == "bad" else ""
             messages.warn(f"{name}: left out {count:,} records that are {reason}.{first}")
+        if tallies.empty_prompts:
+            messages.warn(f"{name}: {tallies.empty_prompts:,} conversations have an empty prompt. They are kept.")
         if tallies.quoting_special_tokens:
             messages.warn(
                 f"{name}: {tallies.quoting_special_tokens:,} conversations have the text of a special token in a "

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import runpy
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
@@ -97,8 +98,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:
+    # Text from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda gap: gap[0].replace("\xa0", " "), read_text(path).rstrip("\x1a"))
     try:
-        trees = [tree for tree in yaml.load_all(read_text(path).rstrip("\x1a"), _Loader) if tree is not None]
+        trees = [tree for tree in yaml.load_all(text, _Loader) if tree is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(

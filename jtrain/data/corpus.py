@@ -22,7 +22,7 @@ from jtrain.data.records import Reader, kind_suffix
 from jtrain.errors import UserError
 from jtrain.files import cache_folder, digest, file_digest, input_digest, read_json_object, write_json
 
-_CACHE_VERSION = 3  # raise it whenever the same input would give other tokens
+_CACHE_VERSION = 4  # raise it whenever the same input would give other tokens
 _ARRAYS = {"ids": np.uint32, "is_target": np.bool_, "lengths": np.int64, "kinds": np.uint8, "keys": np.uint32}
 _ABANDONED_SECONDS = 7 * 24 * 3600
 

@@ -31,6 +31,7 @@ class Tallies:
     dropped: Counter[str] = field(default_factory=Counter)
     first_bad_record: str | None = None
     quoting_special_tokens: int = 0
+    empty_prompts: int = 0
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Intake:
             RecursionError: "the record is nested too deeply. Mend or remove it.",
         }.get(type(error), str(error))
         if not self.skip_bad_records:
-            raise UserError(f"{place}: {cause}\nTo leave out such records, set data.skip_bad_records=true.") from None
+            raise UserError(f"{place}: {cause} To leave out such records, set data.skip_bad_records=true.") from None
         self.tallies.dropped["bad"] += 1
         self.tallies.first_bad_record = self.tallies.first_bad_record or f"{place}: {cause}"
 
@@ -132,6 +133,7 @@ class Intake:
         text.encode()
         said = [message["content"] for message in example.messages if message["role"] != "assistant"]
         self.tallies.quoting_special_tokens += any(map(self.tokenizer.special_pattern.search, said))
+        self.tallies.empty_prompts += "" in said
         return Rendered(text, replies, Kind.CONVERSATION, _key([message["content"] for message in example.messages]))
 
 

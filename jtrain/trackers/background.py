@@ -3,12 +3,12 @@
 import queue
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from jtrain import messages
 from jtrain.errors import first_line
-from jtrain.events import Event, Tracker
+from jtrain.events import Event, Tracker, tell_each
 
 _FLUSH_SECONDS = 2.0
 _MOST_FAILURES = 150
@@ -46,10 +46,10 @@ class Background:
         while not is_last:
             is_last = self._closing.is_set()
             events = [self._events.get() for _ in range(self._events.qsize())]
-            self._each(lambda tracker, events=events: [*map(tracker.record, events)])  # type: ignore[misc]
-            self._each(self._flush)
+            tell_each(self._trackers, lambda tracker, events=events: [*map(tracker.record, events)])  # type: ignore[misc]
+            tell_each(self._trackers, self._flush)
             self._closing.wait(_FLUSH_SECONDS)
-        self._each(lambda tracker: tracker.close())
+        tell_each(self._trackers, lambda tracker: tracker.close())
 
     def _flush(self, tracker: SlowTracker) -> None:
         """A disk or a lock is often back a moment later."""
@@ -62,11 +62,3 @@ class Background:
                 messages.warn(f"{type(tracker).__name__} failed, and will be tried again: {first_line(error)}")
             elif self._failures[tracker] > _MOST_FAILURES:
                 raise
-
-    def _each(self, call: Callable[[SlowTracker], object]) -> None:
-        for tracker in list(self._trackers):
-            try:
-                call(tracker)
-            except Exception as error:  # losing a chart is no reason to lose a run
-                messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
-                self._trackers.remove(tracker)

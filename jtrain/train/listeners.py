@@ -2,14 +2,13 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jtrain import messages
-from jtrain.errors import UserError, first_line
-from jtrain.events import Action, Event, Hook, Tracker, make_event
+from jtrain.errors import UserError
+from jtrain.events import Action, Event, Hook, Tracker, make_event, tell_each
 from jtrain.parallel import processes
 
 
@@ -30,14 +29,14 @@ class Listeners:
         self.send(make_event(kind, **fields))
 
     def send(self, event: Event) -> None:
-        self._tell_trackers(lambda tracker: tracker.record(event))
+        tell_each(self._trackers, lambda tracker: tracker.record(event))
         for hook in self._hooks:
             answer = hook(event)
             if isinstance(answer, Action):
                 self.requested |= answer
             elif isinstance(answer, Mapping):
                 reply = answer if "timestamp" in answer else scalars_event(event.get("step", 0), answer)
-                self._tell_trackers(lambda tracker, reply=reply: tracker.record(reply))  # type: ignore[misc]
+                tell_each(self._trackers, lambda tracker, reply=reply: tracker.record(reply))  # type: ignore[misc]
             elif answer is not None:
                 raise UserError(f"A hook returned {answer!r}. Return a jtrain.Action, a dict of numbers, or None.")
 
@@ -66,15 +65,7 @@ class Listeners:
             hook.state = json.loads(states[name]) if name in states else copy.deepcopy(self._first_states[name])
 
     def close(self) -> None:
-        self._tell_trackers(lambda tracker: tracker.close())
-
-    def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
-        for tracker in list(self._trackers):
-            try:
-                call(tracker)
-            except Exception as error:  # losing a chart is no reason to lose a run
-                messages.warn(f"{type(tracker).__name__} failed and is turned off: {first_line(error)}")
-                self._trackers.remove(tracker)
+        tell_each(self._trackers, lambda tracker: tracker.close())
 
 
 def scalars_event(step: int, scalars: Mapping[str, Any]) -> Event:

@@ -113,6 +113,9 @@ def test_a_record_past_the_limit_is_refused(before, read, monkeypatch):
     [
         ("a.csv", "text\nПривет, мир".encode("cp1251"), {"encoding": "cp1251"}, "Привет, мир"),
         ("a.tsv", 'id\ttext\n1\t"Hi" he said\n', {}, '"Hi" he said'),
+        ("a.md", "Code, tests and docs\nare all here.\n", {}, "Code, tests and docs\nare all here.\n"),
+        ("a.csv", "text\nfirst\nsome, code, here\n", {}, "first<|endoftext|>some, code, here"),
+        ("a.csv", "Text\n\nid,text\n1,a\n", {}, "a"),
         ("a.txt", "[Chapter 1]\nText\n", {}, "[Chapter 1]\nText\n"),
         ("a.txt", "Text\r\nof a book", {}, "Text\nof a book"),
     ],

@@ -16,7 +16,7 @@ from typing import IO, Any
 import zstandard
 
 from jtrain.data.formats import llmq
-from jtrain.data.formats.delimited import find_layout, read_delimited
+from jtrain.data.formats.delimited import find_layout, is_clearly_table, read_delimited
 from jtrain.data.formats.json_records import looks_like_json, read_json
 from jtrain.data.formats.parquet import read_parquet
 from jtrain.data.record import IsHeader, PlainText, Record
@@ -140,12 +140,7 @@ class Reader:
             head = io.TextIOWrapper(binary, encoding).read(_HEAD_CHARACTERS)
         is_json = looks_like_json(head)
         layout = None if is_json else find_layout(head, self.is_header)
-        # Prose may begin with a line that reads "Text", or with a comma in it.
-        if (
-            layout
-            and suffix not in TABLE_SUFFIXES
-            and (len(layout.names) < 2 or layout.header_line or not self.is_header)
-        ):
+        if layout and suffix not in TABLE_SUFFIXES and not (self.is_header and is_clearly_table(head, layout)):
             layout = None
         with self._open() as binary:
             file = io.TextIOWrapper(binary, encoding)

@@ -27,7 +27,6 @@ def differentiate(
     compared = [
         n for n in state.weights if not parts_are_shared or plan.split_axis(n, shapes[n].shape, Role.ACCUMULATOR)
     ]
-
     has_parts &= bool(compared)
 
     def accumulate(trainable: Weights, frozen: Weights, batch: Batch, steps: Array, scale: Array) -> Any:

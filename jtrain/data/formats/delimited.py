@@ -22,25 +22,33 @@ class Layout(NamedTuple):
 
 def find_layout(head: str, is_header: IsHeader | None) -> Layout | None:
     """The first line that `is_header` accepts; without one, the first with as many names as any."""
-    lines, layouts = head.split("\n"), []
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for delimiter in (
-            (delimiter for delimiter in _DELIMITERS if delimiter in line) if any(map(line.count, _DELIMITERS)) else "\t"
-        ):
-            dialect: dict[str, Any] = {
-                "delimiter": delimiter,
-                "skipinitialspace": line.count(f"{delimiter} ") == line.count(delimiter) > 0,
-            }
-            names = next(csv.reader([line[:100_000]], **dialect), [])
-            if any(names) and (is_header is None or is_header(names)):
-                layouts.append(Layout(number, names, dialect))
+    lines = head.split("\n")
+    readings = (layout for number, line in enumerate(lines[:_MOST_TITLE_LINES]) for layout in _readings(number, line))
+    layouts = [layout for layout in readings if any(layout.names) and (is_header is None or is_header(layout.names))]
     if not layouts:
         return None
-    # A title such as "Text" could pass for a header, but has fewer cells than the real one.
-    layout = max(layouts if is_header else layouts[:8], key=lambda layout: sum(map(bool, layout.names)))
+    if is_header:  # a title such as "Text" passes for a header, but has the real one right below it
+        first = layouts[0].header_line
+        layouts = [layout for layout in layouts if not "".join(lines[first + 1 : layout.header_line]).strip()]
+    layout = max(layouts[:8], key=lambda layout: sum(map(bool, layout.names)))
     if layout.dialect["delimiter"] == "\t" and _has_stray_quotes(lines[layout.header_line : -1]):
         layout.dialect["quoting"] = csv.QUOTE_NONE
     return layout
+
+
+def _readings(number: int, line: str) -> Iterator[Layout]:
+    # A lone column is read with tabs, so that its commas need no quotes.
+    for delimiter in [delimiter for delimiter in _DELIMITERS if delimiter in line] or ["\t"]:
+        is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        yield Layout(number, next(csv.reader([line[:100_000]], **dialect), []), dialect)
+
+
+def is_clearly_table(head: str, layout: Layout) -> bool:
+    """For a file whose name does not say so. Prose may begin with a line such as "Code, tests and docs"."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    rows = list(itertools.islice(filter(any, csv.reader(io.StringIO(head), **layout.dialect)), 6))
+    return layout.header_line == 0 and len(layout.names) > 1 and {len(row) for row in rows[1:5]} == {len(layout.names)}
 
 
 def _has_stray_quotes(lines: list[str]) -> bool:

@@ -54,7 +54,7 @@ def run_both(*configs, number=None):
 def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     reference = one_device_run("qlora")
     config = support.variant(reference, tmp_path, sharding__zero_stage=3)
-    command = [support.ROOT / "scripts/launch.sh", "2", *flags(config)]
+    command = ["timeout", "--kill-after=10", "240", support.ROOT / "scripts/launch.sh", "2", *flags(config)]
     shown = subprocess.run(command, env=environment(), check=True, stdout=subprocess.PIPE, text=True).stdout
     assert_same_run(config, reference)
     assert len(events(config, "config")[0]["devices"]) == 4

@@ -48,7 +48,7 @@ def test_pallas_matches_its_twin_and_the_dense_product(tokens, dtype, tolerance)
 
     dense = np.asarray(dequantise(weight))
     exact = x.astype(np.float32) @ dense.T, d_out.astype(np.float32) @ dense
-    backends = TritonNf4(interpret=True, most_fused_tokens=200), XlaNf4()
+    backends = TritonNf4(interpret=True, fused=frozenset({(150, 96, 192)})), XlaNf4()
     for ours, twin, expected in zip(
         *(differentiate(dataclasses.replace(weight, backend=b)) for b in backends), exact, strict=True
     ):

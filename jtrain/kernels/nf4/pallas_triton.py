@@ -23,6 +23,9 @@ from jtrain.kernels.triton_dot import dot
 
 Ref = Any
 
+FEW_TOKENS = 16
+"""Up to so many, as in generation, a product is always fused: it moves a ninth of the bytes."""
+
 _BYTES = BLOCK // 2
 _TILE_ROWS = 64
 
@@ -30,17 +33,18 @@ _TILE_ROWS = 64
 @dataclass(frozen=True)
 class TritonNf4:
     interpret: bool
-    most_fused_tokens: int = 1024
+    fused: frozenset[tuple[int, int, int]] = frozenset()
+    """The products, as `(tokens, outputs, inputs)` of the weight, that were timed and are faster fused."""
 
     def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
-        if len(x_ni) > self.most_fused_tokens:
+        if not self._fuses(len(x_ni), codes):
             return x_ni @ self.dequantise(codes, scales, x_ni.dtype).T
         rows = _tile_rows(codes)
         weight_specs = [pl.BlockSpec((rows, array.shape[1]), lambda n, o: (o, 0)) for array in (codes, scales)]
         return self._fused(_forward_kernel, x_ni, codes, scales, weight_specs, len(codes), rows)
 
     def backward(self, d_no: Array, codes: Array, scales: Array) -> Array:
-        if len(d_no) > self.most_fused_tokens:
+        if not self._fuses(len(d_no), codes):
             return d_no @ self.dequantise(codes, scales, d_no.dtype)
         weight_specs = [pl.BlockSpec((len(codes), width), lambda n, i: (0, i)) for width in (_BYTES, 1)]
         return self._fused(_backward_kernel, d_no, codes, scales, weight_specs, 2 * codes.shape[1], BLOCK)
@@ -56,6 +60,9 @@ class TritonNf4:
             out_specs=tiles[2],
             out_shape=jax.ShapeDtypeStruct((outputs, blocks * BLOCK), dtype),
         )(codes, scales)
+
+    def _fuses(self, tokens: int, codes: Array) -> bool:
+        return tokens <= FEW_TOKENS or (tokens, len(codes), 2 * codes.shape[1]) in self.fused
 
     def _fused(
         self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, width: int, tile_width: int

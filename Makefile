@@ -32,7 +32,7 @@ lint: $(VENVS)/lint/installed
 test-peers: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server
 	PATH="$$PATH:$(abspath $(VENVS))/llama.cpp/bin" $(VENVS)/peers/bin/python -m pytest tests/peers
 
-test-gpu-compile: $(VENVS)/gpu-compile/installed
+test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisasm
 	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
 
 test-colab: $(VENVS)/colab/installed
@@ -46,6 +46,11 @@ test-install:
 
 $(VENVS)/llama.cpp/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(abspath $(VENVS))/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+# Kept out of site-packages: on finding its folder nvidia/cu13 there, JAX stops looking for CUDA 12's ptxas.
+$(VENVS)/gpu-compile/bin/nvdisasm: | $(VENVS)/gpu-compile/installed
+	$(@D)/python -m pip install --quiet --upgrade --target $(VENVS)/nvdisasm nvidia-cuda-nvdisasm
+	cp $(VENVS)/nvdisasm/nvidia/cu13/bin/nvdisasm $@
 
 $(VENVS)/%/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jtrain needs Python 3.11 or later: set PYTHON.")'

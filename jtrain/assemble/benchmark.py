@@ -21,7 +21,7 @@ from jtrain.data.rows import Work
 from jtrain.errors import UserError
 from jtrain.models.blueprint import size_in_bytes
 from jtrain.parallel import processes
-from jtrain.train.loop import Job
+from jtrain.train.job import Job
 from jtrain.train.progress import Progress
 from jtrain.train.run_directory import RunDirectory
 from jtrain.train.step import TrainState
@@ -84,9 +84,9 @@ def _run_steps(job: Job, state: TrainState, count: int) -> tuple[TrainState, lis
     upcoming, timed = job.feed.at(0), []
     for _ in range(count):
         data, started = upcoming, time.perf_counter()
-        state, metrics = job.step(state, data)
+        wait = job.start_step(state, data)
         upcoming = job.feed.at(data.next_cursor)
-        state, metrics = job.finished(state, metrics, data)
+        state, metrics = wait()
         jax.block_until_ready(state)
         timed.append(_Timed(time.perf_counter() - started, data.work, int(metrics.targets)))
     return state, timed

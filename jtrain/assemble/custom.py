@@ -28,8 +28,9 @@ from jtrain.nn.names import Weights
 from jtrain.optim.optimizer import make_optimizer
 from jtrain.parallel import processes
 from jtrain.parallel.plan import ShardingPlan, put
-from jtrain.train.checkpoints import Checkpoint, by_path
-from jtrain.train.loop import Job
+from jtrain.train.array_files import by_path
+from jtrain.train.checkpoints import Checkpoint
+from jtrain.train.job import Job
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, stamped_folder
 from jtrain.train.step import TrainState

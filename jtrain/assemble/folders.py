@@ -12,6 +12,7 @@ import numpy as np
 
 import jtrain
 from jtrain.assemble.model import ModelFiles
+from jtrain.errors import TrainingError
 from jtrain.files import read_json_object, replacing_folder
 from jtrain.hf import tensors
 from jtrain.hf.adapter import peft_name, write_adapter
@@ -95,10 +96,15 @@ class LanguageExporter:
         named = file_tensors(state.weights)
         if not processes.is_primary():
             collections.deque(named, maxlen=0)  # takes part in the gathers
-        elif self.blueprint.lora:
-            self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
-        else:
-            self.writer.write_model(destination, named, self.dtype, facts)
+            return
+        try:
+            if self.blueprint.lora:
+                self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
+            else:
+                self.writer.write_model(destination, named, self.dtype, facts)
+        except TrainingError:
+            collections.deque(named, maxlen=0)  # the other processes are still gathering
+            raise
 
     def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {peft_name(name) if self.blueprint.lora else name: tensor for name, tensor in file_tensors(weights)}

@@ -12,7 +12,7 @@ from jtrain.config.keys import KEYS
 from jtrain.config.schema import DistributedSettings, Settings
 from jtrain.data.feed import Feed, StepShape
 from jtrain.train.checkpoints import Checkpoint
-from jtrain.train.loop import Job
+from jtrain.train.job import Job
 from jtrain.train.outputs import Exporter
 from jtrain.train.run_directory import RunDirectory
 from jtrain.train.step import TrainState

@@ -29,8 +29,9 @@ def require_trackers(settings: Settings) -> None:
 
 
 def make_routine(
-    settings: Settings, directory: RunDirectory, hooks: Sequence[Hook], trackers: Sequence[Tracker]
+    settings: Settings, directory: RunDirectory, hooks: Sequence[Hook], trackers: Sequence[Tracker], owns_loop: bool
 ) -> Routine:
+    """`owns_loop` is false when the caller gets each step's report, and may do anything before the next."""
     training, spikes = settings.training, SpikeGuard(settings.guards.spike_factor)
     non_finite = EndWhenNotFinite(settings.guards.max_non_finite)
     own: list[Hook] = [
@@ -48,6 +49,7 @@ def make_routine(
         Rollbacks(settings.guards.max_rollbacks, spikes, non_finite),
         Profile(training.profile_interval, directory.path / "profile"),
         training.patience,
+        runs_ahead=owns_loop and not hooks,
     )
 
 

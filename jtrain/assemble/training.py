@@ -39,7 +39,7 @@ def fit(
     trackers: Sequence[Tracker] = (),
 ) -> Result:
     """Trains to the end, resuming the run in `training.output_dir` if there is one."""
-    with build(config, task=task, transform=transform, hooks=hooks, trackers=trackers) as trainer:
+    with _build(config, task, transform, hooks, trackers, owns_loop=True) as trainer:
         for _ in trainer.steps():
             pass
     assert trainer.result is not None
@@ -55,6 +55,17 @@ def build(
     trackers: Sequence[Tracker] = (),
 ) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
+    return _build(config, task, transform, hooks, trackers, owns_loop=False)
+
+
+def _build(
+    config: ConfigDict,
+    task: Task | None,
+    transform: Transform | None,
+    hooks: Sequence[Hook],
+    trackers: Sequence[Tracker],
+    owns_loop: bool,
+) -> Trainer:
     settings = to_settings(config)
     require_trackers(settings)
     machine, recipe, feed = read_inputs(settings, task, transform)
@@ -65,7 +76,7 @@ def build(
         resources.enter_context(directory.claim())
         checkpoints = Checkpoints(directory.checkpoints, training.max_checkpoints, training.keep_interval)
         checkpoint = checkpoints.newest()
-        if checkpoint is None and directory.final.exists():
+        if checkpoint is None and directory.final.exists() and not directory.has_unsaved_end(recipe.resolved):
             raise UserError(
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
@@ -82,14 +93,16 @@ def build(
 
         prepared = recipe.prepare(machine, feed, total_steps, directory, identity)
         job, facts = prepared.job, prepared.facts | run_facts(machine, feed, total_steps)
-        outputs = Outputs(directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts)
+        outputs = Outputs(
+            directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts, False
+        )
         processes.on_primary(checkpoints.remove_partial)
         if progress.step < total_steps:
             kept, exports = _most_checkpoints(training, total_steps), 3 if job.validate else 1
             processes.on_primary(lambda: outputs.require_space(kept, exports))
         with job.explaining_memory():
             state = checkpoint.restore(prepared.shapes) if checkpoint else job.first_state()
-        routine = make_routine(settings, directory, hooks, trackers)
+        routine = make_routine(settings, directory, hooks, trackers, owns_loop)
         return Trainer(job, state, progress, outputs, routine, resources.pop_all())
 
 

@@ -15,4 +15,6 @@ def rounded(name: str, tensor: np.ndarray, dtype: np.dtype, stochastic: bool) ->
     if not stochastic or dtype != ml_dtypes.bfloat16 or tensor.dtype != np.float32:
         return tensor.astype(dtype, copy=False)
     noise = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 1 << 16, tensor.shape, np.uint16)
-    return ((tensor.view(np.uint32) + noise) >> 16).astype(np.uint16).view(dtype)
+    bits = tensor.view(np.uint32) + noise
+    bits >>= 16
+    return bits.astype(np.uint16).view(dtype)

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jtrain.nn.names import Weights, is_stacked
-from jtrain.parallel.plan import put
+from jtrain.parallel.plan import put, short_lived
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -74,5 +74,5 @@ def on_host(array: Any, layer: int | None = None) -> np.ndarray:
     if isinstance(array, np.ndarray):
         return array if layer is None else array[layer]
     if layer is None and array.is_fully_addressable:
-        return np.asarray(array)  # joined on the host: a device may have no room for a whole table
+        return np.asarray(short_lived(array))  # joined on the host: a device may have no room for a whole table
     return np.asarray(_whole(array, layer, NamedSharding(array.sharding.mesh, P())))

@@ -80,9 +80,13 @@ def in_host_memory(placed: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(placed.shape, placed.dtype, sharding=sharding)
 
 
+def is_offloaded(placed: Any) -> bool:
+    return placed.sharding.memory_kind == _HOST
+
+
 def device_bytes(placed: Any) -> int:
     """What one device holds of arrays or shapes that have shardings."""
-    leaves = (x for x in jax.tree.leaves(placed) if x.sharding.memory_kind != _HOST)
+    leaves = (x for x in jax.tree.leaves(placed) if not is_offloaded(x))
     return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
 
 
@@ -90,3 +94,9 @@ def put(tensor: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Sends each device its shard and nothing more."""
     on_host = np.asarray(tensor)
     return jax.make_array_from_callback(on_host.shape, sharding, lambda index: on_host[index])
+
+
+def short_lived(array: jax.Array) -> jax.Array:
+    """Another array on the same buffers. One that is copied to the host keeps that copy for as long as it lives."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)

@@ -1,16 +1,20 @@
 """Agreement between the processes of a run. Every process must make the same calls in the same order."""
 
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from jtrain.errors import TrainingError, UserError
 
 Value = TypeVar("Value")
+
+_MAIL_MILLISECONDS = 3_600_000  # a process that has died is noticed sooner, by its heartbeat
 
 
 def is_primary() -> bool:
@@ -54,6 +58,17 @@ def on_primary(function: Callable[[], Value]) -> Value:
     return result
 
 
+def failing_together(function: Callable[[], None]) -> None:
+    """Runs `function` everywhere. If it raises a `TrainingError` in any process, all raise it."""
+    try:
+        function()
+    except TrainingError as error:
+        gather(str(error))
+        raise
+    if failures := [failure for failure in gather(None) if failure]:
+        raise TrainingError(failures[0])
+
+
 def primary_first(function: Callable[[], Value]) -> Value:
     """Runs `function` everywhere, but lets one process fill the caches before the others start."""
     results: list[Value] = []
@@ -66,3 +81,24 @@ def require_same(facts: dict[str, Any], remedy: str) -> None:
     for rank, other in enumerate(others, 1):
         if differing := [name for name in first if other.get(name) != first[name]]:
             raise UserError(f"Process {rank} differs from process 0 in {', '.join(differing)}. {remedy}")
+
+
+class Mailbox:
+    """Takes a JSON value from each of the other processes to the primary one.
+
+    It goes through the coordinator, so any thread may use it. Collectives from two threads would deadlock the devices.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self._name = f"jtrain/mailbox{next(self._numbers)}"
+        self._client: Any = distributed.global_state.client
+
+    def send(self, value: Any) -> None:
+        if not is_primary():
+            self._client.key_value_set(f"{self._name}/{jax.process_index()}", json.dumps(value))
+
+    def receive(self) -> list[Any]:
+        keys = (f"{self._name}/{rank}" for rank in range(1, jax.process_count()))
+        return [json.loads(self._client.blocking_key_value_get(key, _MAIL_MILLISECONDS)) for key in keys]

@@ -1,4 +1,4 @@
-"""Checkpoints: Orbax's arrays, and a manifest that proves they all arrived.
+"""A run's checkpoints: saving them, finding an intact one, and deleting old ones.
 
 A checkpoint is written under a hidden name and renamed when whole, so `checkpoints/STEP` is never half written. It
 may still lose files later, as on a drive that uploads lazily; the manifest's sizes and hashes find that.
@@ -6,6 +6,7 @@ may still lose files later, as on a drive that uploads lazily; the manifest's si
 
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,15 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from orbax.checkpoint import v1 as ocp
 
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
-from jtrain.files import digest, file_digest, read_json_object, to_json, write_json
+from jtrain.files import to_json, write_json
 from jtrain.parallel import processes
-
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+from jtrain.train import array_files, manifest
 
 
 class Checkpoint(NamedTuple):
@@ -30,21 +28,7 @@ class Checkpoint(NamedTuple):
 
     def restore(self, wanted: Any, *, alone: bool = False) -> Any:
         """A tree like `wanted`, whose leaves give shapes and shardings. It may be a part of what was saved."""
-        context = ocp.Context()
-        context.pytree.loading.partial_load = True
-        if alone and jax.process_count() > 1:  # without waiting for the other processes
-            options, own = context.multiprocessing, jax.process_index()
-            options.primary_host, options.active_processes, options.barrier_sync_key_prefix = own, {own}, f"alone{own}"
-        with context:
-            arrays = ocp.load(self.folder.absolute() / "arrays", by_path(wanted))
-        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in by_path(wanted)])
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    """Flat, so that the format does not depend on optax's classes."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+        return array_files.read(self.folder.absolute() / "arrays", wanted, alone=alone)
 
 
 class Checkpoints:
@@ -54,6 +38,10 @@ class Checkpoints:
         self.folder, self._keep = folder.absolute(), keep
         self._damaged: list[Path] = []
         self._writing: tuple[int, Future[None]] | None = None
+        self._pruner = ThreadPoolExecutor(1, "pruning")
+        self._pruning: Future[None] | None = None
+        self._read_back: dict[int, list] = {}
+        """How the files stood when a checkpoint was last hashed."""
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
@@ -75,6 +63,7 @@ class Checkpoints:
                     self._delete(step)
             return found
 
+        self.wait_for_pruning()
         return self._shared(choose)
 
     def _shared(self, find: Callable[[], tuple[int, dict[str, Any]] | None]) -> Checkpoint | None:
@@ -86,8 +75,8 @@ class Checkpoints:
         for step in steps:
             folder = self.folder / str(step)
             try:
-                return step, _verify(folder)
-            except _Damaged as damage:
+                return step, self._verify(step)
+            except manifest.Damaged as damage:
                 messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for another.")
                 self._damaged.append(folder)
         if self._damaged:
@@ -113,18 +102,24 @@ class Checkpoints:
             messages.note(f"Kept the damaged checkpoint as {kept}.")
         self._damaged = []
 
-    def start_saving(self, step: int, state: Any, metadata: dict[str, Any], prune: bool) -> None:
-        """Returns once `state` is copied to the host. The save before it must have been collected."""
+    def start_saving(self, step: int, state: Any, metadata: dict[str, Any], prune: bool, in_background: bool) -> None:
+        """Returns once a step may overwrite `state`. The save before it must have been collected.
+
+        `in_background`, that is when the host has a copy of all of it. Otherwise it is when the arrays are written.
+        """
         assert self._writing is None
         metadata = json.loads(to_json(metadata))  # as it will be read back, or its digest would not match
-        partial = self.folder / f".{step}.partial"
+        partial, wait = self.folder / f".{step}.partial", None
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            response = ocp.save_async(partial / "arrays", by_path(state))
+            if in_background:
+                wait = array_files.start_writing(partial / "arrays", state)
+            else:
+                array_files.write_in_groups(partial / "arrays", state)
         except Exception as error:
             raise self._failure(step, error) from error
         writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = step, writer.submit(self._commit, response, partial, step, metadata, prune)
+        self._writing = step, writer.submit(self._commit, step, wait, processes.Mailbox(), metadata, prune)
         writer.shutdown(wait=False)
 
     def collect(self, wait: bool) -> int | None:
@@ -137,22 +132,43 @@ class Checkpoints:
             raise self._failure(step, error) from error
         return step
 
-    def _commit(self, response: Any, partial: Path, step: int, metadata: dict[str, Any], prune: bool) -> None:
-        response.result()  # of all processes
+    def wait_for_pruning(self) -> None:
+        """Older checkpoints are deleted after a save counts as done, so that it is safe as soon as it can be."""
+        pruning, self._pruning = self._pruning, None
+        if pruning and (error := pruning.exception()):
+            messages.warn(f"Deleting older checkpoints in {self.folder} failed: {first_line(error)}")
+
+    def _commit(
+        self, step: int, wait: Callable[[], Any] | None, hashes: processes.Mailbox, metadata: dict, prune: bool
+    ) -> None:
+        partial, files = self.folder / f".{step}.partial", {}
+        try:
+            if wait:
+                wait()
+            files = manifest.hash_files(partial, filter(_is_own, manifest.file_names(partial)))
+        finally:
+            hashes.send(files)
         if not processes.is_primary():
             return
-        paths = sorted(path for path in partial.rglob("*") if path.is_file())
-        files = {path.relative_to(partial).as_posix(): [path.stat().st_size, file_digest(path)] for path in paths}
-        manifest = {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files}
-        write_json(partial / _MANIFEST, manifest | {"digest": digest(metadata, files)})
-        partial.rename(self.folder / str(step))
+        for part in hashes.receive():
+            files |= part
+        names = manifest.file_names(partial)
+        files |= manifest.hash_files(partial, (name for name in names if name not in files))
+        write_json(partial / manifest.NAME, manifest.contents(metadata, {name: files[name] for name in names}))
+        self._read_back[step] = _sizes_and_times(partial.rename(self.folder / str(step)))
         if prune:
-            self._prune()
+            self._pruning = self._pruner.submit(self._prune)
+
+    def _verify(self, step: int) -> dict[str, Any]:
+        found = _sizes_and_times(self.folder / str(step))
+        metadata = manifest.verify(self.folder / str(step))
+        self._read_back[step] = found
+        return metadata
 
     def _prune(self) -> None:
         """Deletes a checkpoint only when enough newer ones have been read back and found intact."""
         steps = self.steps()
-        losses = {step: loss for step in steps if (loss := _val_loss(self.folder / str(step))) is not None}
+        losses = {step: loss for step in steps if (loss := manifest.val_loss(self.folder / str(step))) is not None}
         best = min(losses, key=losses.__getitem__, default=None)
         spare = [step for step in steps if step != best and (not self._keep_interval or step % self._keep_interval)]
         if not self._keep or not set(spare) & set(steps[: -self._keep]):
@@ -161,11 +177,12 @@ class Checkpoints:
         for step in reversed(steps):
             try:
                 if intact < self._keep:
-                    _verify(self.folder / str(step))
+                    if self._read_back.get(step) != _sizes_and_times(self.folder / str(step)):
+                        self._verify(step)
                     intact += 1
                 elif step in spare:
                     self._delete(step)
-            except _Damaged as damage:
+            except manifest.Damaged as damage:
                 messages.warn(f"The checkpoint of step {step} is damaged: {damage}. An older one is kept in its place.")
 
     def _delete(self, step: int) -> None:
@@ -179,30 +196,11 @@ class Checkpoints:
         )
 
 
-class _Damaged(Exception):
-    pass
+def _is_own(name: str) -> bool:
+    """Whether this process wrote the file. After a save in groups, Orbax's folders end in a UUID."""
+    return bool(re.search(rf"/ocdbt\.process_{jax.process_index()}([0-9a-f]{{32}})?/", name))
 
 
-def _val_loss(folder: Path) -> float | None:
-    try:
-        return read_json_object(folder / _MANIFEST)["metadata"]["val_loss"]
-    except (UserError, KeyError, TypeError):
-        return None
-
-
-def _verify(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = read_json_object(folder / _MANIFEST)
-    except UserError:
-        raise _Damaged(f"{_MANIFEST} is missing or unreadable") from None
-    if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}, from a newer jtrain. Upgrade jtrain.")
-    if manifest.get("digest") != digest(manifest.get("metadata"), manifest.get("files")):
-        raise _Damaged(f"{_MANIFEST} has changed")
-    for name, (size, sha256) in manifest["files"].items():
-        path = folder / name
-        if not path.is_file():
-            raise _Damaged(f"{name} is missing")
-        if path.stat().st_size != size or file_digest(path) != sha256:
-            raise _Damaged(f"{name} is cut short or has changed")
-    return manifest["metadata"]
+def _sizes_and_times(folder: Path) -> list[tuple[str, int, int]]:
+    statuses = {name: (folder / name).stat() for name in manifest.file_names(folder)}
+    return [(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()]

@@ -16,6 +16,7 @@ class Listeners:
     def __init__(self, hooks: Sequence[Hook], trackers: Sequence[Tracker]) -> None:
         self._hooks, self._trackers = list(hooks), list(trackers)
         self.requested = Action(0)
+        self._held: list[Event] | None = None
         self._stateful: dict[str, Any] = {}
         for hook in (hook for hook in hooks if hasattr(hook, "state")):
             name = type(hook).__name__
@@ -29,16 +30,31 @@ class Listeners:
         self.send(make_event(kind, **fields))
 
     def send(self, event: Event) -> None:
-        tell_each(self._trackers, lambda tracker: tracker.record(event))
+        self._record(event)
         for hook in self._hooks:
             answer = hook(event)
             if isinstance(answer, Action):
                 self.requested |= answer
             elif isinstance(answer, Mapping):
-                reply = answer if "timestamp" in answer else scalars_event(event.get("step", 0), answer)
-                tell_each(self._trackers, lambda tracker, reply=reply: tracker.record(reply))  # type: ignore[misc]
+                self._record(dict(answer) if "timestamp" in answer else scalars_event(event.get("step", 0), answer))
             elif answer is not None:
                 raise UserError(f"A hook returned {answer!r}. Return a jtrain.Action, a dict of numbers, or None.")
+
+    def hold(self) -> None:
+        """Until `release`, hooks get events at once, and trackers do not."""
+        if self._held is None:
+            self._held = []
+
+    def release(self) -> None:
+        held, self._held = self._held or [], None
+        for event in held:
+            self._record(event)
+
+    def _record(self, event: Event) -> None:
+        if self._held is None:
+            tell_each(self._trackers, lambda tracker: tracker.record(event))
+        else:
+            self._held.append(event)
 
     def agree(self, signal: int | None) -> int | None:
         """What any process is asked to do, all do. Returns the signal that any has received."""
@@ -65,6 +81,7 @@ class Listeners:
             hook.state = json.loads(states[name]) if name in states else copy.deepcopy(self._first_states[name])
 
     def close(self) -> None:
+        self.release()
         tell_each(self._trackers, lambda tracker: tracker.close())
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -10,13 +10,14 @@ from typing import Self
 import jax
 
 from jtrain import messages
-from jtrain.data.feed import Feed, StepData
-from jtrain.data.rows import Work
-from jtrain.errors import UserError, first_line
+from jtrain.data.feed import StepData
+from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.events import Action
 from jtrain.hooks.signals import StopSignals
 from jtrain.parallel import processes
 from jtrain.train.announcements import EpochTally, guard_events
+from jtrain.train.checkpoints import Checkpoint
+from jtrain.train.job import Job
 from jtrain.train.listeners import Listeners, scalars_event
 from jtrain.train.outputs import Outputs
 from jtrain.train.profile import Profile
@@ -27,30 +28,6 @@ from jtrain.train.step import Metrics, TrainState
 
 
 @dataclass(frozen=True)
-class Job:
-    """All that the loop knows of what it trains."""
-
-    feed: Feed
-    total_steps: int
-    first_state: Callable[[], TrainState]
-    step: Callable[[TrainState, StepData], tuple[TrainState, Metrics]]
-    validate: Callable[[TrainState], Evaluation] | None
-    is_language: bool = False
-    sample: Callable[[TrainState], Iterator[tuple[str, str]]] = lambda state: iter(())
-    """The sample prompts, each with its answer."""
-    utilisation: Callable[[Work, int, float], float | None] = lambda work, targets, seconds: None
-    """MFU, given a step's targets and seconds."""
-    explaining_memory: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
-    """Turns running out of memory into advice."""
-
-    def finished(self, state: TrainState, metrics: Metrics, data: StepData) -> tuple[TrainState, Metrics]:
-        """Waits for a step, and repeats it while it asks for that."""
-        while (metrics := jax.device_get(metrics)).retry:
-            state, metrics = self.step(state, data)
-        return state, metrics
-
-
-@dataclass(frozen=True)
 class Routine:
     """How the run is looked after."""
 
@@ -58,6 +35,8 @@ class Routine:
     rollbacks: Rollbacks
     profile: Profile
     patience: int
+    runs_ahead: bool
+    """The next step starts before trackers hear of this one. No code of the user's may run between the two."""
 
 
 class Trainer:
@@ -74,14 +53,14 @@ class Trainer:
     ) -> None:
         self._job, self._state, self._progress, self._outputs = job, state, progress, outputs
         self._listeners, self._rollbacks, self._profile = routine.listeners, routine.rollbacks, routine.profile
-        self._patience, self._resources = routine.patience, resources
+        self._patience, self._runs_ahead, self._resources = routine.patience, routine.runs_ahead, resources
         self._epochs = EpochTally(self._listeners, job.is_language)
         self._listeners.restore(progress.hooks)
         self._saved_step = progress.step if outputs.checkpoints.has(progress.step) else None
         self._upcoming: StepData | None = None
         self._evaluated: tuple[int, Evaluation] | None = None
         self._clock_zero: float | None = None
-        self._closed = False
+        self._closed = self._has_stepped = False
         self.result: Result | None = None
         """Set when `steps` has run out or was interrupted."""
 
@@ -115,6 +94,7 @@ class Trainer:
         if self._evaluated and self._evaluated[0] == step:
             return self._evaluated[1]
         self._begin()
+        self._listeners.release()
         with self._profile.timing("validation"):
             evaluation = self._job.validate(self._state)
             samples = list(self._job.sample(self._state))
@@ -135,9 +115,9 @@ class Trainer:
     def save(self) -> None:
         """Writes a checkpoint, and waits until it is safe on disk."""
         self._begin()
-        self._start_saving()
-        self._collect_checkpoint(wait=True)
-        processes.barrier()
+        self._outputs.checkpoints.wait_for_pruning()
+        self._save_and_wait()
+        self._outputs.checkpoints.wait_for_pruning()
 
     def log(self, **scalars: float) -> None:
         """Records numbers of your own at the present step."""
@@ -157,7 +137,10 @@ class Trainer:
         self._closed = True
         with self._resources:
             try:
+                self._listeners.release()
                 self._collect_checkpoint(wait=not isinstance(error, KeyboardInterrupt))
+                if not isinstance(error, KeyboardInterrupt):
+                    self._outputs.checkpoints.wait_for_pruning()
             except Exception as failure:
                 error = failure
                 raise
@@ -178,23 +161,17 @@ class Trainer:
             self._listeners.emit("resume", step=self._progress.step)
 
     def _step(self) -> StepReport:
-        progress, job, timing = self._progress, self._job, self._profile.timing
-        with timing("data"):
+        progress, job = self._progress, self._job
+        with self._profile.timing("data"):
             data = self._upcoming or job.feed.at(progress.cursor)
-        if data.new_stage or progress.is_just_changed():
-            self._state = self._rollbacks.forget(self._state)
         if data.new_stage:
             self._listeners.emit("curriculum_transition", step=progress.step + 1, **data.new_stage)
         self._epochs.enter(progress, data.epoch, self._elapsed())
         with self._profile.tracing(progress.step + 1):
-            started = time.perf_counter()
-            with timing("step"):
-                self._state, metrics = job.step(self._state, data)
-            with timing("data"):  # while the device is busy
-                self._upcoming = job.feed.at(data.next_cursor)
-            with timing("step"):
-                self._state, metrics = job.finished(self._state, metrics, data)
-            seconds = time.perf_counter() - started
+            metrics, seconds = self._run(data) if self._has_stepped else self._run_first(data)
+        assert self._upcoming is not None
+        if self._runs_ahead:
+            self._listeners.hold()
         progress.step, progress.cursor = progress.step + 1, data.next_cursor
         progress.tokens += data.work.tokens
         progress.loss = finite(float(metrics.loss))
@@ -219,10 +196,39 @@ class Trainer:
         self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
         return report
 
+    def _run(self, data: StepData) -> tuple[Metrics, float]:
+        """One step, and its seconds. The host does its own work while the device is busy."""
+        if data.new_stage or self._progress.is_just_changed():
+            self._state = self._rollbacks.forget(self._state)
+        started = time.perf_counter()
+        with self._profile.timing("step"):
+            wait = self._job.start_step(self._state, data)
+        self._listeners.release()
+        try:
+            with self._profile.timing("data"):
+                self._upcoming = self._job.feed.at(data.next_cursor)
+        except Exception:
+            wait()  # Python must not exit under a running step
+            raise
+        with self._profile.timing("step"):
+            self._state, metrics = wait()
+        self._has_stepped = True
+        return metrics, time.perf_counter() - started
+
+    def _run_first(self, data: StepData) -> tuple[Metrics, float]:
+        """Nothing has been learnt since the start, so if it runs out of memory, a smaller one can take its place."""
+        while True:
+            try:
+                return self._run(data)
+            except jax.errors.JaxRuntimeError as error:
+                if not self._job.step_down(error):
+                    raise
+            self._collect_checkpoint(wait=True)
+            self._reload(self._outputs.checkpoints.newest())  # the failed step may have taken the state with it
+
     def _act(self, signals: StopSignals) -> None:
         """Does what hooks asked for, and ends the run if it is over."""
-        listeners = self._listeners
-        self._collect_checkpoint(wait=False)
+        listeners, failed_save = self._listeners, self._failed_save(wait=False)
         signal = listeners.agree(signals.received)
         if listeners.take(Action.ROLL_BACK):
             self._roll_back()
@@ -233,13 +239,15 @@ class Trainer:
             self.evaluate()
             signal = listeners.agree(signals.received)
         if reason := self._why_over() or (listeners.take(Action.STOP) and "a hook stopped the run"):
-            self._finish(reason)
+            self._finish(reason, failed_save)
+        elif failed_save:
+            raise failed_save
         elif signal:
             if self._progress.step:
-                self.save()
+                self._save_and_wait()
             self._end("interrupted", f"signal {signal}", signal)
         elif not self._rollbacks.is_suspect() and listeners.take(Action.SAVE):
-            self._start_saving()
+            self._start_saving(after_pruning=True)
 
     def _why_over(self) -> str | None:
         if self._progress.step >= self._job.total_steps:
@@ -248,7 +256,7 @@ class Trainer:
             return f"the validation loss has not improved in {self._patience} validations"
         return None
 
-    def _finish(self, reason: str) -> None:
+    def _finish(self, reason: str, failed_save: TrainingError | None) -> None:
         progress = self._progress
         self._epochs.leave(progress, self._elapsed(), is_whole=False)
         if progress.step < self._job.total_steps:
@@ -256,25 +264,55 @@ class Trainer:
         if self._job.validate:
             self.evaluate()
         self._rollbacks.require_sound_end(progress, is_validated=bool(self._job.validate))
-        self.save()
-        self._outputs.write_final(self._state, progress, by_hook=not self._why_over())
-        processes.barrier()  # no process reports success before the one that writes
+        self._listeners.release()
+        if failed_save := failed_save or self._failed_save(wait=True):  # no reason to go without final/
+            messages.warn(first_line(failed_save))
+        self._write_final_and_save()
         self._end("complete", reason)
 
+    def _write_final_and_save(self) -> None:
+        """The model comes first: a checkpoint is several times its size, and needs more memory to write."""
+        try:
+            self._outputs.write_final(self._state, self._progress, by_hook=not self._why_over())
+        except TrainingError:
+            with contextlib.suppress(TrainingError):  # with a checkpoint, the same command has only final/ to write
+                self.save()
+            raise
+        try:
+            self.save()
+        except TrainingError as failure:
+            raise TrainingError(
+                f"The model is trained, and {self._outputs.directory.final} is whole. But its last checkpoint, which "
+                f"only serves to train further, is missing. {failure}"
+            ) from failure
+        processes.on_primary(self._outputs.directory.note_saved_end)
+
     def _roll_back(self) -> None:
+        self._listeners.release()
         self._collect_checkpoint(wait=True)
         checkpoint, self._progress, event = self._rollbacks.go_back(self._progress, self._outputs.checkpoints)
-        for array in jax.tree.leaves(self._state):  # there may be no room for two
-            array.delete()
-        self._state = checkpoint.restore(self._outputs.shapes) if checkpoint else self._job.first_state()
+        self._reload(checkpoint)
         self._saved_step, self._upcoming, self._evaluated = self._progress.step if checkpoint else None, None, None
         self._listeners.restore(self._progress.hooks)
         self._listeners.requested = Action(0)
         self._listeners.send(event)
 
-    def _start_saving(self) -> None:
+    def _reload(self, checkpoint: Checkpoint | None) -> None:
+        for array in jax.tree.leaves(self._state):  # there may be no room for two
+            array.delete()
+        self._state = checkpoint.restore(self._outputs.shapes) if checkpoint else self._job.first_state()
+
+    def _save_and_wait(self) -> None:
+        self._start_saving(after_pruning=False)
+        processes.failing_together(lambda: self._collect_checkpoint(wait=True))
+
+    def _start_saving(self, after_pruning: bool) -> None:
+        """`after_pruning`, the disk never holds more checkpoints than were reckoned with."""
+        self._listeners.release()
         with self._profile.timing("saving"):
             self._collect_checkpoint(wait=True)
+            if after_pruning:
+                self._outputs.checkpoints.wait_for_pruning()
             if self._saved_step != self._progress.step:
                 self._progress.elapsed_s, self._progress.hooks = self._elapsed(), self._listeners.hook_states()
                 self._outputs.start_saving(self._state, self._progress, prune=not self._rollbacks.is_suspect())
@@ -284,8 +322,16 @@ class Trainer:
             self._saved_step = step
             self._listeners.emit("checkpoint", step=step, path=str(self._outputs.checkpoints.folder / str(step)))
 
+    def _failed_save(self, wait: bool) -> TrainingError | None:
+        try:
+            self._collect_checkpoint(wait)
+        except TrainingError as failure:
+            return failure
+        return None
+
     def _end(self, status: str, reason: str, signal: int | None = None) -> None:
         progress = self._progress
+        self._listeners.release()
         progress.elapsed_s = self._elapsed()
         self.result = self._result(status, signal)
         fields = {"final_loss": progress.loss, "total_time_s": progress.elapsed_s, "reason": reason}

@@ -48,6 +48,8 @@ class Outputs:
     config: dict[str, Any]
     identity: dict[str, Any]
     facts: dict[str, Any]
+    saves_in_background: bool
+    """The host has room for a copy of the whole state, so that steps go on while it is written."""
 
     @property
     def path(self) -> Path:
@@ -91,7 +93,7 @@ class Outputs:
         fixed = {"config": self.config, "identity": self.identity}
         fixed |= {name: self.facts[name] for name in ("total_steps", "precision")}
         changing = {"progress": dataclasses.asdict(progress), "val_loss": progress.val_loss_at(progress.step)}
-        self.checkpoints.start_saving(progress.step, state, fixed | changing, prune)
+        self.checkpoints.start_saving(progress.step, state, fixed | changing, prune, self.saves_in_background)
 
     def is_complete(self, step: int, is_over: bool) -> bool:
         """A hook's stop holds until the run is given another length."""
@@ -100,7 +102,9 @@ class Outputs:
 
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
         stop = {"stopped_short_of": self.facts["total_steps"]} if by_hook else {}
-        self.exporter.write(self.directory.final, state, progress.facts() | stop)
+        if processes.is_primary():
+            self.directory.note_unsaved_end(self.config)
+        processes.failing_together(lambda: self.exporter.write(self.directory.final, state, progress.facts() | stop))
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.

@@ -12,7 +12,7 @@ import jax
 
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
-from jtrain.files import read_json_object, replacing_folder, write_json
+from jtrain.files import digest, read_json_object, replacing_folder, write_json
 from jtrain.parallel import processes
 
 FORMAT_VERSION = 1
@@ -29,6 +29,7 @@ class RunDirectory:
         self.assets = self.path / "assets"
         """The model's config and tokenizer, as trained."""
         self.final, self.best = self.path / "final", self.path / "best"
+        self._unsaved_end = self.path / ".unsaved-end"
 
     def holds_run(self) -> bool:
         return self.config.is_file() and "format_version" in read_json_object(self.config)
@@ -47,6 +48,17 @@ class RunDirectory:
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
+
+    def note_unsaved_end(self, config: dict[str, Any]) -> None:
+        """`final/` is written before the last checkpoint. If that never follows, the same config may train again."""
+        with contextlib.suppress(OSError):  # no reason not to try final/
+            self._unsaved_end.write_text(digest(config))
+
+    def note_saved_end(self) -> None:
+        self._unsaved_end.unlink(missing_ok=True)
+
+    def has_unsaved_end(self, config: dict[str, Any]) -> bool:
+        return self._unsaved_end.is_file() and self._unsaved_end.read_text() == digest(config)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

@@ -165,11 +165,10 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
 
     arrays = ((tokens, inputs), _DTYPE), ((outputs, inputs // 2), jnp.uint8), ((outputs, inputs // BLOCK), jnp.float32)
     ptx = compile_to_ptx(gpu, products, [jax.ShapeDtypeStruct(*array) for array in arrays])
-    #NF4
-    code, values = assemble(ptx, "nf4_dequantise"), 64*64//8
-    moved_bytes = values * (1 / 2 + 4 / BLOCK + _DTYPE.itemsize)
+    code, tile_values = assemble(ptx, "nf4_dequantise"), triton_nf4._TILE_ROWS * BLOCK
+    moved_bytes = tile_values * (1 / 2 + 4 / BLOCK + _DTYPE.itemsize) / triton_nf4._FEW_WARPS
     stream = Stream(gpu, "pallas nf4_dequantise", len(code.instructions), moved_bytes, code.spilled_bytes)
-    useful_flops = 2*128*64*64//8
+    useful_flops = 2 * triton_nf4._TILE_TOKENS * tile_values // triton_nf4._MANY_WARPS
     names = "nf4_forward", "nf4_backward"
     return stream, [MatrixLoop.of(gpu, f"pallas {name}", None, assemble(ptx, name), useful_flops) for name in names]
 

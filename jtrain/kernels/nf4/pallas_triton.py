@@ -2,10 +2,10 @@
 
 A tile of the weight is some rows of one block, so that each of its rows has one scale. The fused kernels decode a tile
 once for each block of tokens. That wins while there are few tokens, and the product is bound by reading the weight;
-with many, it is cheaper to decode the matrix once and leave the product to cuBLAS.
+with many, it is usually cheaper to decode the matrix once and leave the product to cuBLAS. Decoding looks each code up
+in the 16 levels, which stay in the L1 cache.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,8 +26,10 @@ Ref = Any
 FEW_TOKENS = 16
 """Up to so many, as in generation, a product is always fused: it moves a ninth of the bytes."""
 
+_FEW_WARPS, _MANY_WARPS = 4, 8
 _BYTES = BLOCK // 2
 _TILE_ROWS = 64
+_TILE_TOKENS = 256  # a tile is decoded once for so many
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ class TritonNf4:
         tiles = [pl.BlockSpec((rows, width), lambda i, o: (o, i)) for width in (_BYTES, 1, BLOCK)]
         return self._call(
             _dequantise_kernel,
+            _FEW_WARPS,
+            tiles[:2],
             grid=(blocks, outputs // rows),
-            in_specs=tiles[:2],
             out_specs=tiles[2],
             out_shape=jax.ShapeDtypeStruct((outputs, blocks * BLOCK), dtype),
         )(codes, scales)
@@ -67,65 +70,93 @@ class TritonNf4:
     def _fused(
         self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, width: int, tile_width: int
     ) -> Array:
-        block = 16 if len(x) <= 16 or x.dtype == jnp.float32 else 128
+        block = 16 if x.dtype == jnp.float32 else min(max(16, pl.next_power_of_2(len(x))), _TILE_TOKENS)
         padded = jnp.pad(x, ((0, -len(x) % block), (0, 0)))
         call = self._call(
             kernel,
+            _MANY_WARPS if block == _TILE_TOKENS else _FEW_WARPS,
+            [pl.BlockSpec((block, x.shape[1]), lambda n, j: (n, 0)), *weight_specs],
             grid=(len(padded) // block, width // tile_width),
-            in_specs=[pl.BlockSpec((block, x.shape[1]), lambda n, j: (n, 0)), *weight_specs],
             out_specs=pl.BlockSpec((block, tile_width), lambda n, j: (n, j)),
             out_shape=jax.ShapeDtypeStruct((len(padded), width), x.dtype),
         )
         with hints.flops(2 * padded.size * width):
             return call(padded, codes, scales)[: len(x)]
 
-    def _call(self, kernel: Callable[..., None], **layout: Any) -> Callable[..., Array]:
-        return pl.pallas_call(
+    def _call(self, kernel: Callable[..., None], warps: int, in_specs: list, **layout: Any) -> Callable[..., Array]:
+        """The kernel gets the levels as its last input."""
+        call = pl.pallas_call(
             kernel,
             name=f"nf4{kernel.__name__.removesuffix('_kernel')}",
-            compiler_params=triton.CompilerParams(num_warps=8, num_stages=2),
+            in_specs=[*in_specs, pl.BlockSpec(LEVELS.shape, lambda *_: (0,))],
+            compiler_params=triton.CompilerParams(num_warps=warps, num_stages=2),
             interpret=self.interpret,
             **layout,
         )
+        return lambda *inputs: call(*inputs, jnp.asarray(LEVELS))
 
 
 def _tile_rows(codes: Any) -> int:
     return math.gcd(codes.shape[0], _TILE_ROWS)
 
 
-def _decode(codes: Array, scales: Array, dtype: jnp.dtype) -> Array:
-    """`[rows, BLOCK]`. Registers cannot be indexed, so each bit of a code selects half of the levels that are left."""
-
-    def level(code: Array, lowest_bit: int) -> Array:
-        levels: list[Any] = [jnp.full(code.shape, value, jnp.float32) for value in LEVELS.tolist()]
-        for bit in range(lowest_bit, lowest_bit + 4):
-            select = functools.partial(lax.select, code & (1 << bit) != 0)
-            levels = list(map(select, levels[1::2], levels[::2]))
-        return (levels[0] * scales[:, None]).astype(dtype)[..., None]
-
+def _decode(codes: Array, scales: Array, levels_ref: Ref, dtype: jnp.dtype) -> Array:
+    """`[rows, BLOCK]`."""
     codes = codes.astype(jnp.int32)
-    return jnp.concatenate([level(codes, 4), level(codes, 0)], -1).reshape(len(codes), BLOCK)
+    halves = [(levels_ref[half] * scales[:, None]).astype(dtype)[..., None] for half in (codes >> 4, codes & 15)]
+    return jnp.concatenate(halves, -1).reshape(len(codes), BLOCK)
 
 
-def _dequantise_kernel(codes_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
-    out_ref[...] = _decode(codes_ref[...], scales_ref[:, 0], out_ref.dtype)
+def _dequantise_kernel(codes_ref: Ref, scales_ref: Ref, levels_ref: Ref, out_ref: Ref) -> None:
+    out_ref[...] = _decode(codes_ref[...], scales_ref[:, 0], levels_ref, out_ref.dtype)
 
 
-def _forward_kernel(x_ref: Ref, codes_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
-    def add_block(i: Array, total: Array) -> Array:
-        tile = _decode(codes_ref[:, pl.ds(i * _BYTES, _BYTES)], scales_ref[:, i], x_ref.dtype)
-        return total + dot(x_ref[:, pl.ds(i * BLOCK, BLOCK)], tile.T)
+def _forward_kernel(x_ref: Ref, codes_ref: Ref, scales_ref: Ref, levels_ref: Ref, out_ref: Ref) -> None:
+    def load(i: Array) -> tuple[Array, Array]:
+        return codes_ref[:, pl.ds(i * _BYTES, _BYTES)], scales_ref[:, i]
 
-    total = lax.fori_loop(0, scales_ref.shape[1], add_block, jnp.zeros(out_ref.shape, jnp.float32))
-    out_ref[...] = total.astype(out_ref.dtype)
+    def multiply(i: Array, tile: Array) -> Array:
+        return dot(x_ref[:, pl.ds(i * BLOCK, BLOCK)], tile.T)
+
+    _sum_over_tiles(scales_ref.shape[1], load, multiply, levels_ref, out_ref)
 
 
-def _backward_kernel(d_ref: Ref, codes_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
+def _backward_kernel(d_ref: Ref, codes_ref: Ref, scales_ref: Ref, levels_ref: Ref, out_ref: Ref) -> None:
     rows = _tile_rows(codes_ref)
 
-    def add_rows(o: Array, total: Array) -> Array:
-        window = pl.ds(o * rows, rows)
-        return total + dot(d_ref[:, window], _decode(codes_ref[window, :], scales_ref[window, 0], d_ref.dtype))
+    def load(o: Array) -> tuple[Array, Array]:
+        return codes_ref[pl.ds(o * rows, rows), :], scales_ref[pl.ds(o * rows, rows), 0]
 
-    total = lax.fori_loop(0, codes_ref.shape[0] // rows, add_rows, jnp.zeros(out_ref.shape, jnp.float32))
+    def multiply(o: Array, tile: Array) -> Array:
+        return dot(d_ref[:, pl.ds(o * rows, rows)], tile)
+
+    _sum_over_tiles(codes_ref.shape[0] // rows, load, multiply, levels_ref, out_ref)
+
+
+def _sum_over_tiles(
+    tiles: int,
+    load: Callable[[Array], tuple[Array, Array]],
+    multiply: Callable[[Array, Array], Array],
+    levels_ref: Ref,
+    out_ref: Ref,
+) -> None:
+    """Each step multiplies by one tile, decodes the next, and loads the codes and scales of the one after.
+
+    Were a tile decoded in the step that uses it, Triton would decode it again in every warp that multiplies by it, and
+    send each looked-up level through shared memory.
+    """
+
+    def load_or_last(index: Array | int) -> tuple[Array, Array]:
+        return load(jnp.minimum(index, tiles - 1))
+
+    def decode(stored: tuple[Array, Array]) -> Array:
+        return _decode(*stored, levels_ref, out_ref.dtype)
+
+    def step(index: Array, carry: tuple) -> tuple:
+        total, tile, stored = carry
+        after_next = load_or_last(index + 2)
+        return total + multiply(index, tile), decode(stored), after_next
+
+    start = jnp.zeros(out_ref.shape, jnp.float32), decode(load_or_last(0)), load_or_last(1)
+    total, _, _ = lax.fori_loop(0, tiles, step, start)
     out_ref[...] = total.astype(out_ref.dtype)

@@ -43,7 +43,8 @@ def _tilings(head_dim: int, dtype: jnp.dtype) -> tuple[Tiling, Tiling, Tiling]:
         return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
     if head_dim <= 64:
         return Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)
-    return Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2)
+    # A warp takes 16 rows. With fewer than 128 owned, two of the 8 warps would compute the same scores.
+    return Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 16, 8, 2)
 
 
 @dataclass(frozen=True)

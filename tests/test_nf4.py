@@ -36,7 +36,7 @@ def test_double_quantisation_takes_4_13_bits_and_adds_little_error():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.02), ("float16", 0.002)])
-@pytest.mark.parametrize("tokens", [3, 150, 201], ids=["one small block", "fused", "dequantised first"])
+@pytest.mark.parametrize("tokens", [3, 40, 300, 201], ids=["few", "one block", "two blocks", "dequantised first"])
 def test_pallas_matches_its_twin_and_the_dense_product(tokens, dtype, tolerance):
     random, weight = np.random.default_rng(1), quantise(WEIGHT, True)
     x, d_out = (random.standard_normal((tokens, width)).astype(jnp.dtype(dtype)) for width in (192, 96))
@@ -48,12 +48,26 @@ def test_pallas_matches_its_twin_and_the_dense_product(tokens, dtype, tolerance)
 
     dense = np.asarray(dequantise(weight))
     exact = x.astype(np.float32) @ dense.T, d_out.astype(np.float32) @ dense
-    backends = TritonNf4(interpret=True, fused=frozenset({(150, 96, 192)})), XlaNf4()
+    backends = TritonNf4(interpret=True, fused=frozenset({(40, 96, 192), (300, 96, 192)})), XlaNf4()
     for ours, twin, expected in zip(
         *(differentiate(dataclasses.replace(weight, backend=b)) for b in backends), exact, strict=True
     ):
         np.testing.assert_allclose(ours, twin, atol=tolerance)
         np.testing.assert_allclose(ours, expected, atol=2 * tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("shape", [(64, 64), (48, 256)], ids=["one tile", "several tiles"])
+def test_each_pallas_kernel_decodes_every_byte_exactly(shape, dtype):
+    (outputs, inputs), dtype, random = shape, jnp.dtype(dtype), np.random.default_rng(2)
+    codes = random.permutation(outputs * inputs // 2).astype(np.uint8).reshape(outputs, -1)
+    scales = random.random((outputs, inputs // 64), np.float32)
+    levels = LEVELS[np.stack([codes // 16, codes % 16], -1)].reshape(shape)
+    expected = (levels * scales.repeat(64, 1)).astype(dtype)
+    backend = TritonNf4(interpret=True, fused=frozenset({(inputs, *shape), (outputs, *shape)}))
+    np.testing.assert_array_equal(backend.dequantise(codes, scales, dtype), expected)
+    np.testing.assert_array_equal(backend.forward(np.eye(inputs, dtype=dtype), codes, scales).T, expected)
+    np.testing.assert_array_equal(backend.backward(np.eye(outputs, dtype=dtype), codes, scales), expected)
 
 
 def test_no_dense_weight_is_kept_for_the_backward_pass():

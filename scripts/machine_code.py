@@ -3,7 +3,7 @@
     .venvs/gpu-compile/bin/python scripts/machine_code.py
 
 Each kernel is compiled to PTX by XLA, assembled by `ptxas` and read with `nvdisasm`. Its main loop is the shortest
-cycle through a matrix instruction: for attention, the visit to a block that needs no mask.
+cycle through a matrix instruction: for attention, the visit to a block that needs no mask. All are in bf16.
 
 A multiprocessor has four schedulers. Each issues one instruction of one warp in a cycle, and has one tensor core. So
 
@@ -45,6 +45,8 @@ from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
 from jtrain.parallel.cards import CARDS
+
+jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
 
 
 class Clock(NamedTuple):
@@ -118,6 +120,12 @@ class Stream(NamedTuple):
     moved_bytes: float
     spilled_bytes: int
 
+    @classmethod
+    def of(cls, gpu: str, kernel: str, code: MachineCode, moved_bytes: float) -> "Stream":
+        if any(after < index for index, each in enumerate(code.instructions) for after in each.successors):
+            raise ValueError(f"{kernel} has a loop, so it issues more instructions than it lists.")
+        return cls(gpu, kernel, len(code.instructions), moved_bytes, code.spilled_bytes)
+
     @property
     def issue_cycles(self) -> int:
         return 2 * self.instructions
@@ -165,9 +173,9 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
 
     arrays = ((tokens, inputs), _DTYPE), ((outputs, inputs // 2), jnp.uint8), ((outputs, inputs // BLOCK), jnp.float32)
     ptx = compile_to_ptx(gpu, products, [jax.ShapeDtypeStruct(*array) for array in arrays])
-    code, tile_values = assemble(ptx, "nf4_dequantise"), triton_nf4._TILE_ROWS * BLOCK
+    tile_values = triton_nf4._TILE_ROWS * BLOCK
     moved_bytes = tile_values * (1 / 2 + 4 / BLOCK + _DTYPE.itemsize) / triton_nf4._FEW_WARPS
-    stream = Stream(gpu, "pallas nf4_dequantise", len(code.instructions), moved_bytes, code.spilled_bytes)
+    stream = Stream.of(gpu, "pallas nf4_dequantise", assemble(ptx, "nf4_dequantise"), moved_bytes)
     useful_flops = 2 * triton_nf4._TILE_TOKENS * tile_values // triton_nf4._MANY_WARPS
     names = "nf4_forward", "nf4_backward"
     return stream, [MatrixLoop.of(gpu, f"pallas {name}", None, assemble(ptx, name), useful_flops) for name in names]
@@ -268,7 +276,6 @@ def attention_backends(gpu: str) -> tuple[str, ...]:
 
 
 def main() -> None:
-    jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
     print("| GPU | Kernel | Instructions | Matrix | Useful | Spilled bytes | Share of the matrix peak |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for gpu in CLOCKS:
@@ -280,6 +287,7 @@ def main() -> None:
         for row in (*rows, dequantise, *fused):
             print(f"| {gpu.upper()} | {' | '.join(map(str, row.cells()))} |", flush=True)
     print("\n(1) Fused products are used only for few tokens, or where timing on the GPU says that they win.")
+    print(f"These figures are for blocks of {triton_nf4._TILE_TOKENS} tokens.")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import re
+
 import cards
 import jax
 import pytest
@@ -7,7 +9,7 @@ from jtrain.executable.footprint import memory_use
 from jtrain.kernels.attention import pallas_triton
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.nf4.dispatch import load_nf4
+from jtrain.kernels.nf4.pallas_triton import TritonNf4
 
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
@@ -51,23 +53,35 @@ def test_the_real_step_has_the_kernels_and_no_spills(card):
     assert all(name in text for name in ATTENTION_KERNELS)
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
-@pytest.mark.parametrize("model", [support.QWEN_05B, support.QWEN_15B, support.QWEN_7B], ids=["0.5B", "1.5B", "7B"])
-def test_nf4_spills_no_registers_at_any_matrix_shape(card, model):
-    backend = load_nf4("pallas", cards.machine(card).target)
+def compile_nf4(card, matrices, token_counts, dtype):
+    fused = frozenset((tokens, *matrix) for tokens in token_counts for matrix in matrices)
+    backend = TritonNf4(interpret=False, fused=fused)
 
     def products(codes, scales, x):
-        outs = [backend.forward(x[:tokens], codes, scales) for tokens in (1, 512)]
+        outs = [backend.forward(x[:tokens], codes, scales) for tokens in token_counts]
         return outs, [backend.backward(out, codes, scales) for out in outs], backend.dequantise(codes, scales, x.dtype)
 
-    width, mlp = model["hidden_size"], model["intermediate_size"]
-    kv = width // model["num_attention_heads"] * model["num_key_value_heads"]
     shapes = [
-        [jax.ShapeDtypeStruct(*array) for array in (((o, i // 2), "u1"), ((o, i // 64), "f4"), ((512, i), "bfloat16"))]
-        for o, i in ((width, width), (kv, width), (mlp, width), (width, mlp))
+        [jax.ShapeDtypeStruct(*array) for array in (((o, i // 2), "u1"), ((o, i // 64), "f4"), ((512, i), dtype))]
+        for o, i in matrices
     ]
     compiled = cards.compile_function(card, lambda *all: [products(*one) for one in all], shapes, cards.NO_SPILLS)
     assert all(f"nf4_{name}" in compiled.as_text() for name in ("forward", "backward", "dequantise"))
+    assert not re.search(r"__cublas| dot\(", compiled.as_text())  # every product is fused
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("model", [support.QWEN_05B, support.QWEN_15B, support.QWEN_7B], ids=["0.5B", "1.5B", "7B"])
+def test_nf4_spills_no_registers_at_any_matrix_shape(card, model):
+    width, mlp = model["hidden_size"], model["intermediate_size"]
+    kv = width // model["num_attention_heads"] * model["num_key_value_heads"]
+    compile_nf4(card, [(width, width), (kv, width), (mlp, width), (width, mlp)], (1, 512), "bfloat16")
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize(("dtype", "token_counts"), [("float16", (30, 60, 120, 240)), ("float32", (240,))])
+def test_nf4_spills_no_registers_at_any_block_of_tokens(card, dtype, token_counts):
+    compile_nf4(card, [(4864, 896)], token_counts, dtype)
 
 
 def test_the_real_step_fits_a_t4_without_them():

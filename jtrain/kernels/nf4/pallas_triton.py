@@ -70,11 +70,11 @@ class TritonNf4:
     def _fused(
         self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, width: int, tile_width: int
     ) -> Array:
-        block = 16 if x.dtype == jnp.float32 else min(max(16, pl.next_power_of_2(len(x))), _TILE_TOKENS)
+        block, warps = _tokens_and_warps(x)
         padded = jnp.pad(x, ((0, -len(x) % block), (0, 0)))
         call = self._call(
             kernel,
-            _MANY_WARPS if block == _TILE_TOKENS else _FEW_WARPS,
+            warps,
             [pl.BlockSpec((block, x.shape[1]), lambda n, j: (n, 0)), *weight_specs],
             grid=(len(padded) // block, width // tile_width),
             out_specs=pl.BlockSpec((block, tile_width), lambda n, j: (n, j)),
@@ -94,6 +94,14 @@ class TritonNf4:
             **layout,
         )
         return lambda *inputs: call(*inputs, jnp.asarray(LEVELS))
+
+
+def _tokens_and_warps(x: Array) -> tuple[int, int]:
+    """Of one program of a fused product. None of these spills registers."""
+    if x.dtype == jnp.float32:
+        return 16, _MANY_WARPS
+    tokens = max(16, pl.next_power_of_2(len(x)))
+    return (tokens, _FEW_WARPS) if tokens < _TILE_TOKENS else (_TILE_TOKENS, _MANY_WARPS)
 
 
 def _tile_rows(codes: Any) -> int:

@@ -168,8 +168,9 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
     tokens, outputs, inputs = 1024, 18944, 3584
     backend = triton_nf4.TritonNf4(interpret=False, fused=frozenset({(tokens, outputs, inputs)}))
 
-    def products(x: jax.Array, *weight: jax.Array) -> Any:
-        return backend.backward(backend.forward(x, *weight), *weight), backend.dequantise(*weight, x.dtype)
+    def products(x: jax.Array, codes: jax.Array, scales: jax.Array) -> Any:
+        out = backend.forward(x, codes, scales)
+        return backend.backward(out, codes, scales), backend.dequantise(codes, scales, x.dtype)
 
     arrays = ((tokens, inputs), _DTYPE), ((outputs, inputs // 2), jnp.uint8), ((outputs, inputs // BLOCK), jnp.float32)
     ptx = compile_to_ptx(gpu, products, [jax.ShapeDtypeStruct(*array) for array in arrays])
@@ -213,30 +214,46 @@ def assemble(modules: list[str], kernel: str) -> MachineCode:
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        report = _run("ptxas", "-v", f"-arch={architecture}", source, "-o", binary)
-        listing = _run("nvdisasm", "--print-code", binary)
+        report = _ptxas("-v", f"-arch={architecture}", source, "-o", binary)
+        listing = _run(_installed("nvdisasm")[0], "--print-code", binary)
     return MachineCode(parse(listing), sum(map(int, re.findall(r"(\d+) bytes spill stores", report))))
 
 
-def _run(program: str, *arguments: str | Path) -> str:
-    # XLA looks in the first and on the path, so this is the `ptxas` that it would use.
-    folders = f"{cuda_path}/bin", str(Path(sys.executable).parent), os.environ["PATH"]
-    path = shutil.which(program, path=os.pathsep.join(folders))
-    if path is None:
+def _ptxas(*arguments: str | Path) -> str:
+    """With two CUDA installs, XLA and Mosaic may each write PTX for a different one."""
+    *earlier, last = _installed("ptxas")
+    for path in earlier:
+        try:
+            return _run(path, *arguments)
+        except RuntimeError as error:
+            if "Unsupported .version" not in str(error):
+                raise
+    return _run(last, *arguments)
+
+
+def _installed(program: str) -> list[str]:
+    folders = f"{cuda_path}/bin", Path(sys.executable).parent, *os.get_exec_path(), "/usr/local/cuda/bin"
+    paths = [path for folder in folders if (path := shutil.which(program, path=folder))]
+    if not paths:
         raise FileNotFoundError(f"{program} is not on the path. `make test-gpu-compile` installs it.")
-    result = subprocess.run([path, *arguments], capture_output=True, text=True)
+    return paths
+
+
+def _run(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
-        raise RuntimeError(f"{program} failed: {result.stderr}")
+        raise RuntimeError(f"{command[0]} failed: {result.stderr}")
     return result.stdout + result.stderr
 
 
 def parse(listing: str) -> list[Instruction]:
-    labels, texts = {}, []
+    labels: dict[str, int] = {}
+    texts: list[str] = []
     for line in listing.splitlines():
         if label := re.match(r"(\.L_\w+):", line):
             labels[label[1]] = len(texts)
-        elif text := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
-            texts.append(text[1])
+        elif listed := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
+            texts.append(listed[1])
 
     instructions = []
     for index, text in enumerate(texts):

@@ -1,17 +1,17 @@
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jtrain.errors import UserError
 from jtrain.kernels.attention import cudnn, dispatch, reference
-from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, fastest_attention, load_attention
+from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, load_attention
 from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.dispatch import KernelMismatch
 from jtrain.kernels.target import Target
-from jtrain.kernels.tuning import on_trial
 
 CPU, T4, L4 = Target("cpu", None), Target("Tesla T4", (7, 5)), Target("NVIDIA L4", (8, 9))
 BACKENDS = pytest.mark.parametrize("backend", ["xla", "pallas"])
@@ -108,7 +108,7 @@ def does_not_compile(*arguments):
 )
 def test_a_faulty_kernel_is_replaced_aloud_or_refused(kernel, cause, monkeypatch, capsys):
     kernels = {"pallas": kernel, "xla": reference.attention}
-    monkeypatch.setattr(dispatch, "load_attention", lambda name, target: kernels[name])
+    monkeypatch.setattr(dispatch, "load_attention", lambda name, **_: kernels[name])
     assert attention_backends(L4, SMALL).choose("auto")[0] == "xla"
     assert cause in capsys.readouterr().err
     with pytest.raises(UserError, match=cause):
@@ -132,28 +132,69 @@ def test_the_mask_given_to_cudnn_is_right(monkeypatch):
     """cuDNN needs a card, so XLA stands in for it behind the same call."""
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **options: real(*x, **options))
-    dispatch.check_attention(cudnn.attention, SMALL)
+    dispatch.check_attention(cudnn.masked_attention, SMALL)
 
 
-def test_the_fastest_backend_that_passes_is_found_once(monkeypatch, tmp_path):
-    monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
-    kernels = {"mosaic": blind_to_documents, "pallas": load_attention("xla", CPU), "cudnn": load_attention("xla", CPU)}
-    seconds = {kernels["pallas"]: 2.0, kernels["cudnn"]: 1.0}
-    monkeypatch.setattr(dispatch, "load_attention", lambda name, target: kernels[name])
-    monkeypatch.setattr(dispatch, "attention_seconds", lambda kernel, shape: seconds.pop(kernel))
-    backends = attention_backends(H100, shape := SMALL._replace(dtype=jnp.dtype("float16")))
-    assert [fastest_attention(backends, shape) for _ in range(2)] == ["cudnn"] * 2 and not seconds
-    assert backends.choose("auto", "cudnn")[0] == "cudnn"
+def test_cudnn_gets_offsets_from_hopper_on_while_their_scratch_is_small():
+    def cudnn_for(target, **changes):
+        backends = attention_backends(
+            target, AttentionShape(16, 1024, 14, 2, 64, jnp.dtype("bfloat16"))._replace(**changes)
+        )
+        kernel = backends.load("cudnn")
+        return getattr(kernel, "func", kernel) if "cudnn" in backends.candidates else None
+
+    assert cudnn_for(H100, documents=12) is cudnn_for(H100, documents=1, length=8192) is cudnn.packed_attention
+    assert cudnn_for(L4, documents=12) is cudnn_for(H100) is cudnn_for(H100, documents=500) is cudnn.masked_attention
+    assert cudnn_for(H100, documents=500, length=8192) is None
 
 
-@pytest.mark.parametrize(
-    ("error", "is_shunned"),
-    [(RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS"), True), (ValueError(), False), (KeyboardInterrupt(), False)],
-)
-def test_a_kernel_that_took_the_card_down_is_not_tried_again(error, is_shunned, monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dispatch, "load_attention", lambda name, target: reference.attention)
-    with pytest.raises(type(error)), on_trial("pallas", "attention", L4):
-        raise error
-    assert attention_backends(L4, SMALL).choose("auto")[0] == ("xla" if is_shunned else "pallas")
-    assert (f".{os.getpid()} to try it again" in capsys.readouterr().err) == is_shunned
+@pytest.mark.parametrize("seed", range(3))
+def test_offsets_are_those_of_the_documents_and_then_of_the_padding(seed):
+    random, width, count = np.random.default_rng(seed), 40, 6
+    rows = [[], [width], [width - 1], [2] * 5, *(random.integers(2, 9, n).tolist() for n in (1, 3, 5))]
+    positions = positions_of(*(row + [1] * (width - sum(row)) for row in rows))
+    firsts, lengths = np.full((2, len(rows), count), -1)
+    for index, row in enumerate(rows):
+        parts = row if sum(row) == width else [*row, width - sum(row)]
+        firsts[index, : len(parts)], lengths[index, : len(parts)] = np.cumsum([0, *parts[:-1]]), parts
+    actual = Segments.from_positions(positions).offsets(count)
+    np.testing.assert_array_equal(actual, (firsts, lengths))
+    assert [x.dtype for x in actual] == [np.int32] * 2
+
+
+def ragged_stand_in(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+    """Reads memory where cuDNN would, by the lengths and offsets that this JAX makes of its arguments."""
+    assert mask_type == fused.MaskType.PADDING_CAUSAL
+    lengths, _, q_firsts, kv_firsts = fused._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, q, k)
+    position = jnp.arange(q.shape[1])
+    exists = position < lengths.reshape(-1, 1)
+
+    def tokens(x, firsts):
+        first = firsts.ravel()[: lengths.size, None] // (x.shape[2] * x.shape[3])
+        return jnp.where(exists, first + position, x.shape[0] * x.shape[1])
+
+    def read(x, firsts):
+        return x.reshape(-1, *x.shape[2:]).at[tokens(x, firsts)].get(mode="fill", fill_value=0)
+
+    sequences = read(q, q_firsts), read(k, kv_firsts), read(v, kv_firsts)
+    out = jax.nn.dot_product_attention(*sequences, scale=scale, is_causal=True)
+    unwritten = jnp.full_like(q, jnp.nan).reshape(-1, *q.shape[2:])
+    return unwritten.at[tokens(q, q_firsts)].set(out, mode="drop").reshape(q.shape)
+
+
+def test_the_offsets_given_to_cudnn_are_right(monkeypatch):
+    monkeypatch.setattr(fused, "dot_product_attention", ragged_stand_in)
+    dispatch.check_attention(load_attention("cudnn", H100, documents=3), SMALL._replace(batch=2))
+    with pytest.raises(KernelMismatch):
+        dispatch.check_attention(load_attention("cudnn", H100, documents=2), SMALL._replace(batch=2))
+
+
+def test_the_timed_passes_repeat_the_forward_kernel_as_the_step_does():
+    positions = positions_of([128])
+    *qkv, d_out = inputs(positions, 2, 1, 16, "float32")
+
+    def kernel_calls(passes):
+        run = functools.partial(dispatch.run_passes, load_attention("pallas", CPU), passes)
+        return str(jax.make_jaxpr(run)(positions, d_out, *qkv)).count("pallas_call[")
+
+    assert kernel_calls("forward") == 1 < kernel_calls("saved") == kernel_calls("recomputed") - 1

@@ -35,7 +35,7 @@ def diagnose() -> dict[str, Any]:
     target = Target.of(jax.devices()[0])
     dtype = compute_dtype(Settings(), target)
     # Qwen2.5-0.5B's heads, and one of its matrices.
-    shape = AttentionShape(1, 256, 14, 2, 64, dtype)
+    shape = AttentionShape(1, 256, 14, 2, 64, dtype, documents=4)
     attention, nf4 = attention_backends(target, shape), nf4_backends(target, [(128, 896)], dtype)
     kernels = {
         "attention": {name: _outcome(attention, name) for name in ("mosaic", "pallas", "cudnn", "xla")},

@@ -9,6 +9,7 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.assemble import savings
+from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import lora_spec
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.program import Program, compute_dtype, make_program
@@ -39,6 +40,8 @@ class Workload:
     width: int
     total_steps: int
     base_dtype: np.dtype
+    chooser: KernelChooser = dataclasses.field(default_factory=KernelChooser, compare=False)
+    """Shared with the workloads that `changed` makes."""
 
     @property
     def budget(self) -> int:
@@ -63,7 +66,9 @@ class Workload:
             )
 
     def program(self) -> Program:
-        return make_program(self.settings, self.blueprint, self.machine, self.width, self.total_steps, self.base_dtype)
+        return make_program(
+            self.settings, self.blueprint, self.machine, self.width, self.total_steps, self.base_dtype, self.chooser
+        )
 
     def estimate(self) -> int:
         """Bytes on a device, without compiling. It errs low, so that it never rules out what would fit."""

@@ -13,6 +13,7 @@ from jtrain.assemble.answers import make_answerer, prompt_ids
 from jtrain.assemble.data import DataSet
 from jtrain.assemble.fitting import Fitted, Workload, compile_step
 from jtrain.assemble.folders import FolderWriter, LanguageExporter
+from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import read_model
@@ -90,8 +91,9 @@ class LanguageRecipe:
         self, machine: Machine, feed: Feed, total_steps: int, directory: RunDirectory, identity: dict[str, Any]
     ) -> Prepared:
         settings, model, dtype = self.settings, self._model, export_dtype(self._model.config, self._base)
+        chooser = KernelChooser(feed, [self.rows, self._val] if self._val else [self.rows])
         workload = Workload(
-            settings, model.arch, tuple(identity["token_ids"]), machine, self.rows.width, total_steps, dtype
+            settings, model.arch, tuple(identity["token_ids"]), machine, self.rows.width, total_steps, dtype, chooser
         )
         fitted = compile_step(workload)
         messages.print_table(describe_run(settings, model, fitted, self.rows, self._val))

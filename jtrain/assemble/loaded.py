@@ -11,6 +11,7 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.assemble.data import DataSet
+from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import given_token_ids, lora_spec, settle_lora
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles, read_model
@@ -30,7 +31,7 @@ from jtrain.nn.names import Weights, is_adapter
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, read_stamp
-from jtrain.train.validation import make_validator
+from jtrain.train.validation import make_validator, validation_feed
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class StoredModel:
     def load(self, machine: Machine) -> Weights:
         """All weights, in no more bits than the arithmetic uses."""
         stored_dtype = self.base.dtype if self.base else np.dtype(np.float32)
-        shapes, _ = held_shapes(self.settings, self.blueprint.base, machine, stored_dtype)
+        shapes, _ = held_shapes(self.settings, self.blueprint.base, machine, stored_dtype, KernelChooser())
         adapters = {name: shape for name, shape in self.blueprint.shapes.items() if is_adapter(name)}
         return self.weights(shapes | machine.plan.placed(adapters))
 
@@ -81,7 +82,9 @@ class StoredModel:
     def evaluate(self, rows: Rows, batch_size: int) -> Evaluation:
         machine = Machine.local().sharded(self.settings.sharding)
         weights = self.load(machine)
-        task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), NO_GRADIENT)
+        chooser = KernelChooser(validation_feed(rows, machine.plan, batch_size), [rows])
+        batch_size = min(batch_size, len(rows))
+        task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), NO_GRADIENT, chooser)
         return make_validator(task, machine.plan, rows, batch_size)(weights)
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 import optax
 
 from jtrain.assemble import savings
+from jtrain.assemble.kernel_choice import KernelChooser, step_products
 from jtrain.assemble.machine import Machine
 from jtrain.config.schema import Settings
 from jtrain.data.rows import Batch
 from jtrain.errors import UserError
-from jtrain.kernels.attention.dispatch import Attention, AttentionShape, attention_backends, fastest_attention
-from jtrain.kernels.nf4.dispatch import nf4_backends
+from jtrain.kernels.attention.dispatch import AttentionShape
+from jtrain.kernels.nf4.dispatch import Product
 from jtrain.kernels.nf4.format import quantise
 from jtrain.kernels.target import Target
 from jtrain.models.architecture import Architecture
@@ -26,7 +28,6 @@ from jtrain.nn.names import EMBEDDING, Weights, decays, is_projection
 from jtrain.optim.guards import Guards
 from jtrain.optim.optimizer import Link, make_optimizer
 from jtrain.optim.schedule import Schedule
-from jtrain.parallel import processes
 from jtrain.parallel.plan import ShardingPlan
 from jtrain.train.accumulation import differentiate
 from jtrain.train.language_task import LanguageTask
@@ -103,9 +104,14 @@ def make_schedule(settings: Settings, total_steps: int) -> Schedule:
 
 
 def held_shapes(
-    settings: Settings, shapes: Weights, machine: Machine, stored_dtype: np.dtype
+    settings: Settings,
+    shapes: Weights,
+    machine: Machine,
+    stored_dtype: np.dtype,
+    chooser: KernelChooser,
+    products: Sequence[Product] = (),
 ) -> tuple[Weights, dict[str, str]]:
-    """How weights that do not train are held, and the kernels that this needs."""
+    """How weights that do not train are held, and the kernels that this needs. NF4 is timed on the `products`."""
     dtype, plan = compute_dtype(settings, machine.target), machine.plan
     # A matrix needs no more bits than its file has. But a CPU would widen it anew in every call, which is slow.
     saves_memory = machine.target.is_gpu or settings.lora.quantize_base
@@ -116,34 +122,28 @@ def held_shapes(
     if not settings.lora.quantize_base:
         return plan.placed(held), {}
     projections = {name: shape for name, shape in shapes.items() if is_projection(name)}
-    sizes = sorted({array.shape[1:] for array in projections.values()}) if machine.present else None
-    kernel, backend = nf4_backends(machine.target, sizes, dtype).choose(settings.kernels.nf4)
+    sizes = tuple(sorted({array.shape[1:] for array in projections.values()}))
+    kernel, backend = chooser.nf4(settings, machine, sizes, dtype, products)
     quantise_layers = jax.vmap(functools.partial(quantise, double=settings.lora.double_quantize))
     for name, shape in projections.items():
         held[name] = dataclasses.replace(jax.eval_shape(quantise_layers, shape), backend=backend)
     return plan.placed(held), {"nf4": kernel}
 
 
-def _choose_attention(settings: Settings, machine: Machine, shape: AttentionShape) -> tuple[str, Attention]:
-    requested, repeatable = settings.kernels.attention, settings.training.deterministic
-    if repeatable and requested == "cudnn":
-        raise UserError("cuDNN sums gradients in any order. Under training.deterministic, use kernels.attention=auto.")
-    backends = attention_backends(machine.target, shape, present=machine.present, repeatable=repeatable)
-    is_timed = requested == "auto" and machine.present and not repeatable and len(backends.candidates) > 2
-    return backends.choose(
-        requested, processes.on_primary(lambda: fastest_attention(backends, shape)) if is_timed else None
-    )
-
-
 def make_task(
-    settings: Settings, blueprint: Blueprint, machine: Machine, batch_shape: tuple[int, int], recompute: Recompute
+    settings: Settings,
+    blueprint: Blueprint,
+    machine: Machine,
+    batch_shape: tuple[int, int],
+    recompute: Recompute,
+    chooser: KernelChooser,
 ) -> tuple[LanguageTask, dict[str, str]]:
     """The task for micro-batches of so many rows of such a length, and the kernels that it uses."""
     arch, training, dtype = blueprint.arch, settings.training, compute_dtype(settings, machine.target)
     shape = AttentionShape(
         machine.share_of(batch_shape[0]), batch_shape[1], arch.heads, arch.kv_heads, arch.head_dim, dtype
     )
-    name, attention = _choose_attention(settings, machine, shape)
+    name, attention = chooser.attention(settings, machine, shape, recompute)
     if name == "mosaic" and not machine.target.is_gpu:
         if recompute.remat != "none" or recompute.offload_inputs:
             raise UserError("Mosaic's interpreter cannot recompute. Set memory.remat=none and memory.offload=none.")
@@ -154,7 +154,13 @@ def make_task(
 
 
 def make_program(
-    settings: Settings, blueprint: Blueprint, machine: Machine, width: int, total_steps: int, base_dtype: np.dtype
+    settings: Settings,
+    blueprint: Blueprint,
+    machine: Machine,
+    width: int,
+    total_steps: int,
+    base_dtype: np.dtype,
+    chooser: KernelChooser,
 ) -> Program:
     """`width` is the length of a row, and `base_dtype` the type of the stored weights. `memory` has no `auto`."""
     plan, arch = machine.plan, blueprint.arch
@@ -166,13 +172,14 @@ def make_program(
         rounds_stochastically=settings.memory.state_dtype == "bf16", offloads=savings.offloads_optimizer(settings)
     )
     state = updater.shapes(savings.trained_shapes(settings, blueprint), {})
-    frozen, frozen_kernels = held_shapes(settings, blueprint.frozen, machine, base_dtype)
+    recompute = savings.recompute_for(settings, arch, machine, width, total_steps)
+    products = step_products(blueprint.frozen, machine.share_of(settings.data.batch_size) * width, recompute)
+    frozen, frozen_kernels = held_shapes(settings, blueprint.frozen, machine, base_dtype, chooser, products)
     rows = (settings.training.gradient_accumulation, machine.share_of(settings.data.batch_size) * len(plan.devices))
     batch = Batch(*(jax.ShapeDtypeStruct(s, jnp.int32, sharding=plan.rows) for s in [(*rows, width)] * 3 + [rows]))
     if savings.offloads_table(settings, arch, machine, width):
         looked_up = jax.ShapeDtypeStruct((*rows, width, arch.width), frozen[EMBEDDING].dtype, sharding=plan.rows)
         batch, frozen = batch._replace(looked_up=looked_up), frozen | {EMBEDDING: None}
-    recompute = savings.recompute_for(settings, arch, machine, width, total_steps)
-    task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), recompute)
+    task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), recompute, chooser)
     options = compiler_options(settings, machine.target) | (_NO_XLA_RECOMPUTE if machine.target.is_gpu else {})
     return Program(task, kernels | frozen_kernels, schedule, updater, state, frozen, batch, options)

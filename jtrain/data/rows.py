@@ -92,6 +92,8 @@ class Rows:
         fullest = max(int(np.add.reduceat(source.lengths, source.first_piece[:-1]).max()) for source in sources)
         self.width = min(seq_len, -(-fullest // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
         """`seq_len`, less the columns that would be padding in every row."""
+        self.documents = max(int(np.diff(source.first_piece).max()) for source in sources)
+        """The most that share a row."""
         self._length = int(self.first_row[-1])
 
     def __len__(self) -> int:

@@ -1,13 +1,15 @@
-"""What trying backends on a card has shown, remembered on disk."""
+"""What trying backends on a GPU has shown, remembered on disk."""
 
 import contextlib
+import faulthandler
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import psutil
@@ -16,8 +18,14 @@ import jtrain
 from jtrain.errors import UserError
 from jtrain.files import cache_folder, digest, read_json_object, write_json
 
+HUNG_SECONDS = 90
+
 _REPEATS = 10
-_HUNG_SECONDS = 90
+_LOST_CONTEXT = re.compile(r"CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED)")
+
+
+class Shunned(Exception):
+    """A kernel is not tried, because it has hung or crashed before."""
 
 
 def least_seconds(run: Callable[[], Any]) -> float:
@@ -31,42 +39,81 @@ def least_seconds(run: Callable[[], Any]) -> float:
     return min(times)
 
 
-class Timings:
-    """Of one operation's backends, at one shape on one kind of card."""
+class Race:
+    """The seconds that each way of doing one piece of work takes on one kind of GPU."""
 
     def __init__(self, *circumstances: Any) -> None:
-        self._path = _stem(*circumstances).with_suffix(".json")
+        self._path = _stem("race", *circumstances).with_suffix(".json")
 
-    def fastest(self) -> str | None:
+    def stored(self) -> dict[str, float]:
+        """Empty if the race has yet to be run."""
         try:
-            return read_json_object(self._path).get("fastest")
+            seconds = read_json_object(self._path)
         except UserError:  # missing or damaged: time them again
-            return None
+            return {}
+        return seconds if all(isinstance(value, float) for value in seconds.values()) else {}
 
-    def remember(self, seconds: dict[str, float]) -> None:
-        write_json(self._path, {"fastest": min(seconds, key=seconds.__getitem__), "seconds": seconds})
+    def store(self, seconds: dict[str, float]) -> None:
+        """Only for a race that ran to its end, with nobody left out by accident."""
+        write_json(self._path, seconds)
+
+
+def winner(seconds: dict[str, float]) -> str:
+    return min(seconds, key=seconds.__getitem__)
 
 
 @contextlib.contextmanager
 def on_trial(*circumstances: Any) -> Iterator[None]:
-    """A kernel that hangs or crashes the card takes the process with it. It leaves a marker, and is not tried again."""
+    """Runs a kernel that may hang or crash the GPU, and take the process with it. If it has, raises `Shunned`.
+
+    A marker file is empty while all is well, and gets a traceback on a fatal signal or after `HUNG_SECONDS`. So a
+    process that is merely preempted or interrupted leaves no evidence against the kernel.
+    """
+    if evidence := find_evidence(*circumstances):
+        raise Shunned(f"an earlier start hung or crashed in it. Delete {evidence} to try it again")
+    marker = _stem(socket.gethostname(), *circumstances).with_suffix(f".{os.getpid()}")
+    with marker.open("w") as file:
+        try:
+            with _recording_faults(file):
+                yield
+            file.truncate(0)  # it may have been slow, but it came back
+        except Exception as error:
+            file.truncate(0)
+            if _LOST_CONTEXT.search(str(error)):
+                print(error, file=file, flush=True)
+            raise
+        finally:
+            if not os.fstat(file.fileno()).st_size:
+                marker.unlink(missing_ok=True)
+
+
+def find_evidence(*circumstances: Any) -> Path | None:
+    """The marker of a trial on this host that ended in a hang or a crash."""
     stem = _stem(socket.gethostname(), *circumstances)
-    for left in stem.parent.glob(f"{stem.name}.*"):
-        if (owner := int(left.suffix[1:])) == os.getpid() or not psutil.pid_exists(owner):
-            raise RuntimeError(f"an earlier start hung or crashed in it. Delete {left} to try it again")
-    marker, started, is_fatal = stem.with_suffix(f".{os.getpid()}"), time.monotonic(), False
-    marker.touch()
+    for marker in stem.parent.glob(f"{stem.name}.*"):
+        owner = int(marker.suffix[1:])
+        if owner != os.getpid() and psutil.pid_exists(owner):
+            continue
+        with contextlib.suppress(FileNotFoundError):  # another process may be clearing up too
+            if marker.stat().st_size:
+                return marker
+            marker.unlink()
+    return None
+
+
+@contextlib.contextmanager
+def _recording_faults(file: IO[str]) -> Iterator[None]:
+    """`faulthandler` writes from C, so it works while a driver call holds the interpreter."""
+    was_enabled = faulthandler.is_enabled()
+    faulthandler.enable(file)
+    faulthandler.dump_traceback_later(HUNG_SECONDS, file=file)
     try:
         yield
-    except KeyboardInterrupt:
-        is_fatal = time.monotonic() - started > _HUNG_SECONDS
-        raise
-    except Exception as error:
-        is_fatal = bool(re.search(r"CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED)", str(error)))
-        raise
     finally:
-        if not is_fatal:
-            marker.unlink(missing_ok=True)
+        faulthandler.cancel_dump_traceback_later()
+        faulthandler.disable()
+        if was_enabled and sys.__stderr__:
+            faulthandler.enable(sys.__stderr__)
 
 
 def _stem(*circumstances: Any) -> Path:

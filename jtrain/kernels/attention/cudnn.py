@@ -1,18 +1,56 @@
-"""NVIDIA's fused attention. It knows nothing of documents, so their bounds go in as a dense mask."""
+"""NVIDIA's fused attention. From Hopper on it takes documents' offsets; before, their bounds go in as a dense mask."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.target import Target
 
-LONGEST_ROW = 4096
+LONGEST_MASKED_ROW = 4096
 """The mask grows with the square of the length."""
 
+# To cuDNN each possible document is a sequence as long as a row, and its backward pass may keep scratch for all of
+# them: dq in fp32, and dk and dv for every query head.
+_SCRATCH_BYTES_PER_ELEMENT, _MOST_SCRATCH_BYTES = 8, 4 << 30
 
-def attention(q: Array, k: Array, v: Array, segments: Segments) -> Array:
+
+def takes_offsets(target: Target, query_size: int, documents: int) -> bool:
+    """For queries of so many elements in all, with up to so many documents in a row."""
+    scratch_bytes = _SCRATCH_BYTES_PER_ELEMENT * query_size * (documents + 1)
+    return (target.capability or (0, 0)) >= (9, 0) and scratch_bytes <= _MOST_SCRATCH_BYTES
+
+
+def masked_attention(q: Array, k: Array, v: Array, segments: Segments) -> Array:
+    """Does the work of one document to a row, however many there are."""
     length = q.shape[1]
-    if length > LONGEST_ROW:
-        raise ValueError(f"cuDNN attention takes rows of {LONGEST_ROW:,} tokens at most, not {length:,}.")
+    if length > LONGEST_MASKED_ROW:
+        raise ValueError(f"cuDNN attention takes rows of {LONGEST_MASKED_ROW:,} tokens at most, not {length:,}.")
     same_document_b1qk = segments.starts[:, None, :, None] <= jnp.arange(length)
     return jax.nn.dot_product_attention(q, k, v, mask=same_document_b1qk, is_causal=True, implementation="cudnn")
+
+
+def packed_attention(documents: int, q: Array, k: Array, v: Array, segments: Segments) -> Array:
+    """For rows of up to so many documents, followed by padding.
+
+    The padding goes in as one more document, because cuDNN does not write the results of tokens that are in none.
+    """
+    # No public function takes offsets. Imported late, so that `auto` falls back if this one moves.
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    if jax.__version_info__ < (0, 11, 1):  # these step through the keys as if they had as many heads as the queries
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    firsts, lengths = segments.offsets(documents + 1)
+    offsets = jnp.pad(firsts, ((0, 0), (0, 1)), constant_values=-1)
+    out: Array = fused.dot_product_attention(
+        q,
+        k,
+        v,
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        q_offsets=offsets,
+        kv_offsets=offsets,
+        scale=q.shape[-1] ** -0.5,
+        mask_type=fused.MaskType.PADDING_CAUSAL,
+    )
+    return out

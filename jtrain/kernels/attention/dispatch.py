@@ -1,7 +1,8 @@
-"""Picks the attention backend, and checks it on the device at the shape that training will use."""
+"""Picks the attention backend, and checks and times it on the device at the work that the run will do."""
 
 import functools
-from typing import NamedTuple, Protocol
+import math
+from typing import Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ from jtrain.kernels.attention import cudnn, flash, reference
 from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.attention.xla import XlaAttention
 from jtrain.kernels.target import Target
-from jtrain.kernels.tuning import Timings, least_seconds
+from jtrain.kernels.tuning import least_seconds
 
-_CHECKED_TOKENS = 768
+Passes = Literal["forward", "saved", "recomputed"]
+"""The forward pass alone; or with a backward pass, for which what `flash` names is saved, or nothing is."""
+
+_CHECKED_TOKENS, _CHECKED_DOCUMENTS = 768, 4
 
 
 class Attention(Protocol):
@@ -28,14 +32,17 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: jnp.dtype
+    documents: int | None = None
+    """The most that any row will hold, if that is known."""
 
 
-def load_attention(name: str, target: Target) -> Attention:
+def load_attention(name: str, target: Target, documents: int | None = None) -> Attention:
+    """Told the most `documents` in a row, cuDNN takes their offsets instead of a mask."""
     if name == "xla":
         # A GPU wants few, large operations; a CPU wants blocks that stay in its cache.
         return functools.partial(flash.attention, XlaAttention(largest_block=512 if target.is_gpu else 64))
     if name == "cudnn":
-        return cudnn.attention
+        return cudnn.masked_attention if documents is None else functools.partial(cudnn.packed_attention, documents)
     # Imported late, so that `auto` falls back if this JAX lacks a lowering. Triton's is deprecated.
     if name == "mosaic":
         from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
@@ -51,56 +58,78 @@ def attention_backends(
 ) -> dispatch.Backends[Attention]:
     """Nothing is run on a target that is not `present`. cuDNN compiles only on one that is."""
     is_usual = shape.dtype.itemsize == 2 and shape.head_dim <= 128
-    takes_cudnn = is_usual and shape.length <= cudnn.LONGEST_ROW and present and not repeatable
+    documents = _documents_for_cudnn(target, shape)
+    cudnn_takes_length = documents is not None or shape.length <= cudnn.LONGEST_MASKED_ROW
+    takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable
     suits = {"mosaic": is_usual, "pallas": True, "cudnn": takes_cudnn, "xla": True}
     check = functools.partial(check_attention, shape=shape) if present else None
-    names = [name for name in suits if suits[name]]
-    return dispatch.Backends("attention", target, names, functools.partial(load_attention, target=target), check)
+    load = functools.partial(load_attention, target=target, documents=documents)
+    return dispatch.Backends("attention", target, [name for name in suits if suits[name]], load, check)
 
 
-def fastest_attention(backends: dispatch.Backends[Attention], shape: AttentionShape) -> str:
-    """Of those that pass their check. XLA's is not timed: it only stands in for the others."""
-    timings = Timings(backends.operation, backends.target, shape)
-    if (name := timings.fastest()) in backends.candidates:
-        return str(name)
-    seconds = {name: attention_seconds(kernel, shape) for name, kernel in backends.passing(backends.candidates[:-1])}
-    if seconds:
-        timings.remember(seconds)
-    return timings.fastest() or "xla"
+def _documents_for_cudnn(target: Target, shape: AttentionShape) -> int | None:
+    """None if it must be given a mask."""
+    if shape.documents is None:
+        return None
+    documents = max(shape.documents, _CHECKED_DOCUMENTS)
+    query_size = shape.batch * shape.length * shape.heads * shape.head_dim
+    return documents if cudnn.takes_offsets(target, query_size, documents) else None
 
 
-def attention_seconds(attention: Attention, shape: AttentionShape) -> float:
-    """Forward and backward, on rows that are each one document."""
+def fastest_attention(
+    backends: dispatch.Backends[Attention], shape: AttentionShape, positions: np.ndarray, passes: Passes
+) -> str:
+    """On a real micro-batch's `positions`. Runs whose documents are of much the same lengths share the result."""
+    documents = _documents_for_cudnn(backends.target, shape)
+    octaves = round(math.log2(positions.mean() + 1)), documents and documents.bit_length()
+    seconds_of = functools.partial(attention_seconds, shape=shape, positions=positions, passes=passes)
+    return backends.fastest(seconds_of, shape._replace(documents=None), passes, octaves)
 
-    @jax.jit
-    def run(positions: jax.Array, d_out: jax.Array, *qkv: jax.Array) -> tuple[jax.Array, ...]:
-        with dispatch.matmul_precision(shape.dtype):
-            out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
-            return out, *pull_back(d_out)
 
-    positions = jnp.tile(jnp.arange(shape.length, dtype=jnp.int32), (shape.batch, 1))
+def attention_seconds(attention: Attention, shape: AttentionShape, positions: np.ndarray, passes: Passes) -> float:
+    run = jax.jit(functools.partial(run_passes, attention, passes))
     inputs = [
         jax.random.normal(jax.random.key(seed), (shape.batch, shape.length, heads, shape.head_dim), shape.dtype)
         for seed, heads in enumerate((shape.heads, shape.heads, shape.kv_heads, shape.kv_heads))
     ]
-    return least_seconds(lambda: run(positions, *inputs))
+    return least_seconds(functools.partial(run, jnp.asarray(positions), *inputs))
+
+
+def run_passes(
+    attention: Attention, passes: Passes, positions: jax.Array, d_out: jax.Array, *qkv: jax.Array
+) -> tuple[jax.Array, ...]:
+    """What a step asks of one layer's attention. cuDNN names nothing, so its forward pass always runs twice."""
+    segments = Segments.from_positions(positions)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return attention(q, k, v, segments)
+
+    with dispatch.matmul_precision(d_out.dtype):
+        if passes == "forward":
+            return (attend(*qkv),)
+        saved = [flash.SAVED_NAME] if passes == "saved" else []
+        policy = jax.checkpoint_policies.save_only_these_names(*saved)
+        out, pull_back = jax.vjp(jax.checkpoint(attend, policy=policy), *qkv)
+        return out, *pull_back(d_out)
 
 
 def check_attention(attention: Attention, shape: AttentionShape) -> None:
     """Compares values and gradients on the end of the last row.
 
     A document begins there, so the reference needs only those tokens, and stays small at any length.
+    Padding has no target, so what comes out for it need only be finite.
     """
     window = min(shape.length, _CHECKED_TOKENS)
     # A short document, one that spans several blocks, another short one, and padding.
     lengths = [shape.length - window, window // 7, window * 2 // 3, window // 9]
     positions = np.zeros((shape.batch, shape.length), np.int32)
     positions[:, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
+    is_text = (np.arange(shape.length) < sum(lengths))[-window:, None, None].astype(shape.dtype)
 
     def differentiate(function: Attention, positions: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
         *qkv, d_out = inputs
         out, pull_back = jax.vjp(lambda q, k, v: function(q, k, v, Segments.from_positions(positions)), *qkv)
-        return [x[-1, -window:] for x in (out, *pull_back(d_out))]
+        return [out[-1, -window:] * is_text, *(x[-1, -window:] for x in pull_back(d_out))]
 
     @jax.jit
     def run_both(positions: jax.Array, ends: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -115,6 +144,7 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
         random.standard_normal((1, window, heads, shape.head_dim), np.float32).astype(shape.dtype)
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
     ]
+    ends[-1] *= is_text
     pairs = zip(*run_both(positions, ends), strict=True)
     names = ("output", "query gradient", "key gradient", "value gradient")
     dispatch.require_close(dict(zip(names, pairs, strict=True)), shape.dtype)

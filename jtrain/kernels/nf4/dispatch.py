@@ -1,7 +1,8 @@
-"""Picks the NF4 backend, and checks it on the device at each of the model's matrix shapes."""
+"""Picks the NF4 backend, checks it on the device at each of the model's matrix shapes, and times what to fuse."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -9,13 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtrain import messages
+from jtrain.errors import first_line
 from jtrain.kernels import dispatch
 from jtrain.kernels.nf4.format import BLOCK, Nf4, dequantise
 from jtrain.kernels.nf4.matmul import Backend, project
 from jtrain.kernels.nf4.xla import XlaNf4
 from jtrain.kernels.target import Target
+from jtrain.kernels.tuning import Race, least_seconds, winner
 
-_CHECKED_TOKENS = (1, 130, 1040)  # one for each way in which a backend does the product
+Product = tuple[int, int, int]
+"""Tokens, and the weight's outputs and inputs."""
+
+_CHECKED_TOKENS = 130
+_TIMED_LAYERS = 4  # in one call, or starting it would take longer than a small product
 
 
 def load_nf4(name: str, target: Target) -> Backend:
@@ -34,22 +42,82 @@ def nf4_backends(
     return dispatch.Backends("nf4", target, ("pallas", "xla"), functools.partial(load_nf4, target=target), check)
 
 
+def fusing(backend: Any, products: Collection[Product]) -> Backend:
+    """The Pallas backend, which decodes the weight inside these products and dequantises it first for others."""
+    fused: Backend = dataclasses.replace(backend, fused=frozenset(products))
+    return fused
+
+
 def check_nf4(backend: Backend, shapes: Collection[tuple[int, ...]], dtype: jnp.dtype) -> None:
+    """Compares each way in which the backend does a product, and its gradient, with the dense one."""
+    ways = {"one token": (1, backend), f"{_CHECKED_TOKENS} tokens": (_CHECKED_TOKENS, backend)}
+    if hasattr(backend, "fused"):
+        products = [(_CHECKED_TOKENS, outputs, inputs) for outputs, inputs in shapes]
+        ways[f"{_CHECKED_TOKENS} tokens, fused,"] = _CHECKED_TOKENS, fusing(backend, products)
+
     @jax.jit
     def run_both(weight: Nf4, x_ni: jax.Array, d_no: jax.Array) -> dict[str, Any]:
         dense, results = dequantise(weight), {}
         y_no, dx_ni = jnp.dot(x_ni, dense.T, precision="highest"), jnp.dot(d_no, dense, precision="highest")
-        weight = dataclasses.replace(weight, backend=backend)
-        for n in _CHECKED_TOKENS:
+        for name, (n, way) in ways.items():
+            held = dataclasses.replace(weight, backend=way)
             with dispatch.matmul_precision(dtype):
-                out, pull_back = jax.vjp(functools.partial(project, weight=weight), x_ni[:n])
-                results[f"output for {n} tokens"] = out, y_no[:n]
-                results[f"input gradient for {n} tokens"] = pull_back(d_no[:n])[0], dx_ni[:n]
+                out, pull_back = jax.vjp(functools.partial(project, weight=held), x_ni[:n])
+                results[f"output for {name}"] = out, y_no[:n]
+                results[f"input gradient for {name}"] = pull_back(d_no[:n])[0], dx_ni[:n]
         return results
 
     random = np.random.default_rng(0)
     for outputs, inputs in shapes:
         codes = random.integers(0, 256, (outputs, inputs // 2), np.uint8)
         weight = Nf4(codes, 0.05 + 0.1 * random.random((outputs, inputs // BLOCK), np.float32))
-        x_ni, d_no = (random.standard_normal((max(_CHECKED_TOKENS), n), np.float32) for n in (inputs, outputs))
+        x_ni, d_no = (random.standard_normal((_CHECKED_TOKENS, n), np.float32) for n in (inputs, outputs))
         dispatch.require_close(run_both(weight, x_ni.astype(dtype), d_no.astype(dtype)), dtype)
+
+
+def is_faster_fused(backends: dispatch.Backends[Backend], product: Product, dtype: jnp.dtype) -> bool:
+    """Whether the Pallas backend should fuse the product. It does not if the race cannot be run to its end."""
+    race = Race(backends.operation, backends.target, product, dtype)
+    if not (seconds := race.stored()):
+        backend = backends.verified("pallas")
+        try:
+            with backends.trial("pallas"):
+                ways = {"unfused": fusing(backend, []), "fused": fusing(backend, [product])}
+                seconds = product_seconds(ways, product, dtype)
+        except Exception as error:  # a compiler or a driver can raise anything
+            tokens, outputs, inputs = product
+            messages.warn(
+                f"The NF4 product of {tokens:,} tokens by {outputs:,} x {inputs:,} could not be timed, "
+                f"and is not fused: {first_line(error)}"
+            )
+            return False
+        race.store(seconds)
+    return winner(seconds) == "fused"
+
+
+def product_seconds(ways: dict[str, Backend], product: Product, dtype: jnp.dtype) -> dict[str, float]:
+    """Forward and backward. Their tiles may depend on the number of tokens, so all must agree with the first way."""
+    tokens, outputs, inputs = product
+    key = jax.random.key(0)
+    codes = jax.random.bits(key, (_TIMED_LAYERS, outputs, inputs // 2), jnp.uint8)
+    # Small enough that values keep their size from layer to layer.
+    scales = jnp.full((_TIMED_LAYERS, outputs, inputs // BLOCK), 1 / math.sqrt(max(outputs, inputs)), jnp.float32)
+    x_ni = jax.random.normal(key, (tokens, inputs), dtype)
+    seconds, ends = {}, {}
+    for name, way in ways.items():
+        run = functools.partial(_through_layers, x_ni, Nf4(codes, scales, backend=way))
+        seconds[name] = least_seconds(run) / _TIMED_LAYERS
+        ends[name] = run()[-_CHECKED_TOKENS:]
+    first, *others = ends
+    dispatch.require_close({f"{name} result": (ends[name], ends[first]) for name in others}, dtype)
+    return seconds
+
+
+@jax.jit
+def _through_layers(x_ni: jax.Array, weights: Nf4) -> jax.Array:
+    def there_and_back(x_ni: jax.Array, weight: Nf4) -> tuple[jax.Array, None]:
+        y_no, pull_back = jax.vjp(functools.partial(project, weight=weight), x_ni)
+        return pull_back(y_no)[0], None
+
+    with dispatch.matmul_precision(x_ni.dtype):
+        return jax.lax.scan(there_and_back, x_ni, weights)[0]

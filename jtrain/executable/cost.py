@@ -14,6 +14,7 @@ import jax
 from jtrain.executable.footprint import COLLECTIVES
 from jtrain.executable.hlo import ArrayType, Computation, Instruction, Module
 
+CONTROL_FLOW = ("while", "call", "conditional")
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier")
 _FUSIONS = ("fusion", "fusion-start")  # the second runs on another stream, but shares the bandwidth
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
@@ -55,15 +56,15 @@ def kernel_costs(compiled: jax.stages.Compiled, ceilings: Ceilings) -> list[Kern
     def within(name: str, runs: float) -> Iterator[Kernel]:
         computation = module.computations[name]
         for instruction in computation.values():
-            if instruction.opcode in ("while", "call", "conditional"):
-                inner = runs * _trips(instruction)
+            if instruction.opcode in CONTROL_FLOW:
+                inner = runs * trips(instruction)
                 branches = (list(within(callee, inner)) for callee in instruction.callees)
                 yield from max(branches, key=lambda kernels: sum(kernel.seconds for kernel in kernels))
             elif _is_kernel(instruction):
-                matmuls = list(_matmuls(module, computation, instruction))
+                products = list(matmuls(module, computation, instruction))
                 moved = _traffic(module, computation, instruction)
-                seconds = max(sum(flops / ceilings.flops[bits] for flops, bits in matmuls), moved / ceilings.bytes)
-                flops = sum(flops for flops, _ in matmuls)
+                seconds = max(sum(flops / ceilings.flops[bits] for flops, bits in products), moved / ceilings.bytes)
+                flops = sum(flops for flops, _ in products)
                 yield Kernel(_label(instruction), runs, runs * flops, runs * moved, runs * seconds)
 
     by_name = itertools.groupby(sorted(within(module.entry, 1)), key=lambda kernel: kernel.name)
@@ -79,18 +80,18 @@ def _is_kernel(instruction: Instruction) -> bool:
     )
 
 
-def _trips(instruction: Instruction) -> float:
+def trips(instruction: Instruction) -> float:
     known = instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"')
     hinted = re.search(r"trips=([\d.]+)\)*/(while|cond)$", instruction.scope)
     return float(known or (hinted[1] if hinted else 1))
 
 
-def _matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[tuple[float, int]]:
+def matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[tuple[float, int]]:
     """The FLOPs of each, and the bits of its inputs."""
     if instruction.opcode in _FUSIONS:
         fused = module.computations[instruction.callees[0]]
         for inner in fused.values():
-            yield from _matmuls(module, fused, inner)
+            yield from matmuls(module, fused, inner)
     elif instruction.opcode in ("dot", "custom-call") and instruction.operands:
         inputs = [array for name in instruction.operands for array in computation[name].results]
         if axes := instruction.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)'):

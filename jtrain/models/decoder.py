@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import Partial
 
 from jtrain.models.architecture import Architecture
 from jtrain.models.recompute import LAYER_INPUT, NO_GRADIENT, Recompute
@@ -19,6 +20,7 @@ from jtrain.nn.linear import Linear
 from jtrain.nn.norm import RMSNorm
 from jtrain.nn.rope import Rotation
 from jtrain.nn.tiles import in_tiles
+from jtrain.parallel.prefetch import scan_layers
 from jtrain.parallel.zero import fetch
 
 Attend = Callable[[Array, Array, Array], Array]
@@ -96,31 +98,27 @@ class Decoder(nnx.Module):
         self.arch = arch
 
     def head(self, dtype: jnp.dtype) -> Head:
-        return fetch(self.embed_tokens if self.lm_head is None else self.lm_head, dtype).as_head(dtype)
+        return fetch(self.embed_tokens if self.lm_head is None else self.lm_head).as_head(dtype)
 
     def embed(self, tokens_bt: Array, dtype: jnp.dtype, looked_up_btd: Array | None = None) -> Array:
         # Qwen2's residual stream has values that fp16 cannot hold.
         stream_dtype = jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype
-        return fetch(self.embed_tokens, dtype)(tokens_bt, stream_dtype, looked_up_btd)
+        return fetch(self.embed_tokens)(tokens_bt, stream_dtype, looked_up_btd)
 
     def __call__(
         self,
         x_btd: Array,
         positions_bt: Array,
-        attend: Callable[..., Array],
+        attend: Partial,
         dtype: jnp.dtype,
         recompute: Recompute = NO_GRADIENT,
     ) -> Array:
         """`x_btd` comes from `embed`. `attend` takes the layer's number, then `q`, `k` and `v`."""
         rotation = Rotation.at(positions_bt, self.arch.head_dim, self.arch.rope_theta, self.arch.rope_scaling)
 
-        def apply_layer(x_btd: Array, numbered: tuple[Array, Layer]) -> tuple[Array, None]:
-            number, layer = numbered
-            # Fetched inside the recomputed part, so that the backward pass fetches it again instead of keeping it.
-            return fetch(layer, dtype)(
-                x_btd, rotation, functools.partial(attend, number), dtype, recompute.mlp_tiles
-            ), None
+        def apply_layer(x_btd: Array, number: Array, layer: Layer, shared: tuple[Rotation, Partial]) -> Array:
+            rotation, attend = shared
+            return fetch(layer)(x_btd, rotation, functools.partial(attend, number), dtype, recompute.mlp_tiles)
 
-        body = recompute.applied_to(apply_layer)
-        x_btd, _ = jax.lax.scan(body, x_btd, (jnp.arange(self.arch.layers), self.layers), unroll=recompute.unroll)
+        x_btd = scan_layers(apply_layer, x_btd, self.layers, (rotation, attend), recompute.applied_to, recompute.unroll)
         return self.norm(x_btd, dtype)

@@ -82,7 +82,7 @@ class Generator:
         model, cache_ref = self._blueprint.model(weights), jax.new_ref(cache)
         positions_t = start + jnp.arange(len(tokens_t))
         with matmul_precision(self._dtype):
-            attend = _cached_attention(cache_ref, positions_t)
+            attend = jax.tree_util.Partial(_cached_attention(cache_ref, positions_t))
             x_btd = model.embed(tokens_t[None], self._dtype, looked_up_btd)
             hidden_btd = model(x_btd, positions_t[None], attend, self._dtype)
             logits_cv = model.head(self._dtype).logits(lax.dynamic_slice_in_dim(hidden_btd[0], last, 1))

@@ -5,7 +5,7 @@
 | 0     | whole   | summed once a step                         |
 | 1     | whole   | scattered once a step                      |
 | 2     | whole   | scattered as each layer's appears          |
-| 3     | sharded | the same; a layer is gathered when needed  |
+| 3     | sharded | the same; a layer is gathered one ahead    |
 """
 
 import contextlib
@@ -27,7 +27,7 @@ Tree = TypeVar("Tree")
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Deferred:
+class Deferred:
     """Stands in for a weight until `fetch`, so that a scan over layers can slice it first."""
 
     value: Array
@@ -35,22 +35,32 @@ class _Deferred:
     """A dummy that receives the gradient: in fp32, and shaped like this device's share of it."""
     axis: int | None = dataclasses.field(metadata={"static": True})
     is_whole: bool = dataclasses.field(metadata={"static": True})
+    dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
+    """What it will be used in, and so all that needs to travel."""
+    gradient_dtype: Any = dataclasses.field(default=jnp.float32, metadata={"static": True})
+    """What its gradient travels in."""
+
+    def gather(self, layer: Array | None = None) -> Array:
+        shard = self.value if layer is None else self.value[layer]
+        return _gather(shard.astype(self.dtype), self.axis)
 
 
-def fetch(module: Tree, dtype: jnp.dtype) -> Tree:
-    """`module` with whole weights. `dtype` is what they will be used in, and so all that needs to travel."""
+def is_deferred(leaf: Any) -> bool:
+    return isinstance(leaf, Deferred)
+
+
+def fetch(module: Tree) -> Tree:
+    """`module` with whole weights."""
 
     def whole(leaf: Any) -> Any:
-        if not isinstance(leaf, _Deferred):
+        if not is_deferred(leaf):
             return leaf
-        if leaf.sink is None:  # frozen, and so already held in its narrowest type
-            return _gather(leaf.value, leaf.axis)
-        value = lax.stop_gradient(leaf.value)
-        if not leaf.is_whole:
-            value = _gather(value.astype(dtype), leaf.axis)
-        return _divert_gradient(leaf.axis, value.astype(jnp.float32), leaf.sink)
+        value = lax.stop_gradient(leaf.value if leaf.is_whole else leaf.gather())
+        if leaf.sink is None:
+            return value
+        return _divert_gradient(leaf.axis, leaf.gradient_dtype, value.astype(jnp.float32), leaf.sink)
 
-    return jax.tree.map(whole, module, is_leaf=lambda leaf: isinstance(leaf, _Deferred))
+    return jax.tree.map(whole, module, is_leaf=is_deferred)
 
 
 def _gather(shard: Array, axis: int | None) -> Array:
@@ -61,12 +71,16 @@ def _scatter(whole: Array, axis: int | None) -> Array:
     return whole if axis is None else lax.psum_scatter(whole, SHARD, scatter_dimension=whole.ndim + axis, tiled=True)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _divert_gradient(axis: int | None, whole: Array, sink: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _divert_gradient(axis: int | None, dtype: Any, whole: Array, sink: Array) -> Array:
     return whole
 
 
-_divert_gradient.defvjp(lambda axis, whole, sink: (whole, None), lambda axis, _, d: (None, _scatter(d, axis)))
+def _scatter_to_sink(axis: int | None, dtype: Any, _: None, gradient: Array) -> tuple[None, Array]:
+    return None, _scatter(gradient.astype(dtype), axis).astype(jnp.float32)
+
+
+_divert_gradient.defvjp(lambda axis, dtype, whole, sink: (whole, None), _scatter_to_sink)
 
 
 def deferred(plan: ShardingPlan, shapes: Weights, local: Weights) -> Weights:
@@ -74,7 +88,7 @@ def deferred(plan: ShardingPlan, shapes: Weights, local: Weights) -> Weights:
 
     def defer(name: str, shape: Any, value: Array) -> Any:
         axis = plan.split_axis(name, shape.shape, Role.WEIGHT)
-        return value if axis is None else _Deferred(value, None, axis, is_whole=False)
+        return value if axis is None else Deferred(value, None, axis, is_whole=False, dtype=value.dtype)
 
     return {name: jax.tree.map(functools.partial(defer, name), shapes[name], local[name]) for name in local}
 
@@ -85,8 +99,11 @@ class Accumulator:
     A task differentiates with respect to `inputs`, computes with `weights(inputs)`, and adds the result to `sums`.
     """
 
-    def __init__(self, plan: ShardingPlan, shapes: Weights, trainable: Weights, frozen: Weights) -> None:
-        self._plan, self._shapes, self._trainable = plan, shapes, trainable
+    def __init__(
+        self, plan: ShardingPlan, shapes: Weights, trainable: Weights, frozen: Weights, dtype: jnp.dtype
+    ) -> None:
+        """`dtype` is that of the arithmetic."""
+        self._plan, self._shapes, self._trainable, self._dtype = plan, shapes, trainable, dtype
         self._frozen = deferred(plan, shapes, frozen)
         axes = {name: plan.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
         self._axes = {name: axis for name, axis in axes.items() if axis is not None}
@@ -104,9 +121,14 @@ class Accumulator:
         return self._trainable | {name: self._zeros(name) for name in self._diverted}
 
     def weights(self, inputs: Weights) -> Weights:
-        is_whole = self._plan.stage < Role.WEIGHT
-        split = {n: _Deferred(self._trainable[n], inputs[n], self._axes.get(n), is_whole) for n in self._diverted}
-        return self._frozen | inputs | split
+        return self._frozen | inputs | {name: self._deferred(name, inputs[name]) for name in self._diverted}
+
+    def _deferred(self, name: str, sink: Array) -> Deferred:
+        axis, is_whole = self._axes.get(name), self._plan.stage < Role.WEIGHT
+        # A layer's matmuls have rounded its gradients to bf16 already. A sum in fp16 could overflow.
+        is_rounded = axis is not None and is_stacked(name) and self._dtype == jnp.bfloat16
+        gradient_dtype = jnp.bfloat16 if is_rounded else jnp.float32
+        return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype)
 
     @contextlib.contextmanager
     def whole_sum(self, name: str | None) -> Iterator[Any]:

@@ -36,7 +36,7 @@ def differentiate(
         share = 1 / jnp.maximum(targets, 1)
         if task.casts_once:
             trainable = {name: x.astype(task.dtype) if decays(name) else x for name, x in trainable.items()}
-        accumulator = Accumulator(plan, shapes, trainable, frozen)
+        accumulator = Accumulator(plan, shapes, trainable, frozen, task.dtype)
 
         def measure_part() -> Array:
             return optax.tree.norm([accumulator.sums[name][...] / scale for name in compared], squared=True)

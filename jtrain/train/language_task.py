@@ -103,15 +103,15 @@ class LanguageTask:
             )
         if training and self.in_fp8:
             turn_on_fp8(model)
-        segments = Segments.from_positions(batch.positions)
 
-        def attend(layer: Array, q: Array, k: Array, v: Array) -> Array:
+        def attend(segments: Segments, layer: Array, q: Array, k: Array, v: Array) -> Array:
             return self.attention(q, k, v, segments)
 
         # Validation takes tiles too, or it could need more memory than the step.
         recompute = self.recompute if training else replace(NO_GRADIENT, mlp_tiles=self.recompute.mlp_tiles)
         x_btd = model.embed(batch.tokens, self.dtype, batch.looked_up)
-        hidden_btd = model(x_btd, batch.positions, attend, self.dtype, recompute)
+        attend_in_documents = jax.tree_util.Partial(attend, Segments.from_positions(batch.positions))
+        hidden_btd = model(x_btd, batch.positions, attend_in_documents, self.dtype, recompute)
         return hidden_btd.reshape(-1, hidden_btd.shape[-1])
 
     def _cross_entropy(

@@ -1,89 +1,221 @@
-"""Everything that only a real GPU can show, in under nine minutes, with no network.
+"""Checks and measures jtrain on a real GPU. It needs no network, and jtrain need not be installed.
 
-Each part runs in a process of its own with a time limit, so one that fails or hangs does not stop the rest.
-The parts that compare with PyTorch need torch and transformers, and `plan` a card that it knows.
+The groups run in this order, each within nine minutes:
+
+  main     Qwen2.5-0.5B trains, saves, goes on, is stopped, resumes and exports: in full, as QLoRA and with offload
+  kernels  each backend's check and speed, the GPU's matmul, memory and launch rates, and the memory options
+  peer     the same attention and step in PyTorch
+  speed    the tuned step, its profile by kernel, and what `plan` says of it
+
+Each part is a process with a time limit, so one that fails or hangs stops no other. Beside the JSON output go a
+report to paste (.md) and all that was printed (.log). Runs and caches go to a temporary folder: it needs 20 GB, and
+TMPDIR says where. The GPU is the first of CUDA_VISIBLE_DEVICES.
 """
 
 import argparse
+import contextlib
+import importlib.metadata
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-PARTS_SCRIPT = Path(__file__).with_name("gpu_parts.py")
-TOTAL_SECONDS = 530
-# In order of importance, each with its limit in seconds. The last ones get what the others leave.
-PARTS = {
-    "attention:pallas": 45,
-    "attention:mosaic": 45,
-    "attention:cudnn": 30,
-    "attention:xla": 45,
-    "nf4": 60,
-    "step": 240,
-    "torch_attention": 30,
-    "savings": 90,
-    "torch_step": 200,
+import gpu_report
+from gpu_setup import ROOT, read_results, results_file
+
+PARTS_SCRIPT = Path(__file__).resolve().with_name("gpu_parts.py")
+# Each part's weight in its group's time. What a part does not use goes to those after it.
+GROUPS = {
+    "main": {"job:full": 8, "job:qlora": 7, "job:offload": 5},
+    "kernels": {
+        "attention:pallas": 3,
+        "attention:mosaic": 3,
+        "attention:cudnn": 2,
+        "attention:xla": 2,
+        "nf4": 4,
+        "rates": 2,
+        "savings": 4,
+    },
+    "peer": {"torch_attention": 1, "torch_step": 5},
+    "speed": {"step": 10, "profile": 6, "plan": 4},
 }
+OPTIONAL = {
+    "torch": "the peer is skipped, and final/ is not loaded in transformers",
+    "transformers": "the peer's step is skipped, and final/ is not loaded in it",
+    "peft": "QLoRA's final/ is not loaded in transformers",
+    "tensorboardX": "the main job writes no TensorBoard curves",
+}
+_UNUSED = ("pyarrow", "zstandard")  # for kinds of data file that no part reads
+_MACHINE_SHARE = 0.2  # of the first group's time, at most
+_STOPPING_SECONDS = 5  # kept back from each limit, to stop the part and delete its files
+_TAIL_LINES = 40
 
 
-def start(part: str, small: bool) -> subprocess.Popen:
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | ({"JAX_PLATFORMS": "cpu"} if small else {})
-    command = [sys.executable, str(PARTS_SCRIPT), part, *["--small"] * small]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+@dataclass(frozen=True)
+class Runner:
+    small: bool
+    scratch: Path
+    log: Path
+
+    def run(self, part: str, seconds: float) -> dict[str, Any]:
+        """The part's status and results."""
+        started, folder = time.monotonic(), self.scratch / "part"
+        folder.mkdir()
+        command = [sys.executable, str(PARTS_SCRIPT), part, str(self.scratch), str(folder)]
+        if self.small:
+            command.append("--small")
+        with self.log.open("ab", buffering=0) as log:
+            log.write(f"\n===== {part} =====\n".encode())
+            beginning = log.tell()
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = subprocess.Popen(command, env=self.environment(), start_new_session=True, **streams)
+            error = _wait(process, max(seconds - _STOPPING_SECONDS, 0))
+            for marker in self._kernel_markers():
+                log.write(marker.read_bytes())
+        shutil.rmtree(folder)
+
+        results = read_results(results_file(self.scratch, part))
+        printed = self.log.read_bytes()[beginning:].decode(errors="replace").splitlines()
+        if warnings := [line for line in printed if line.lower().startswith("warning:")]:
+            results["warnings"] = list(dict.fromkeys(warnings))
+        status = "skipped" if "skipped" in results else "passed"
+        if error:
+            status = "failed"
+            results |= {"error": results.get("error", error), "end of the log": printed[-_TAIL_LINES:]}
+        return {"status": status, "seconds": time.monotonic() - started} | results
+
+    def environment(self) -> dict[str, str]:
+        caches = ("JTRAIN_CACHE_DIR", "JTRAIN_HOME", "XDG_CACHE_HOME", "HF_HOME", "CUDA_CACHE_PATH")
+        caches += ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        environment = os.environ | {name: str(self.scratch / name) for name in caches}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # jtrain then keeps compiled code in its own cache
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+            "HF_HUB_OFFLINE": "1",
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+        }
+        if self.small:
+            environment["JAX_PLATFORMS"] = "cpu"
+        return environment
+
+    def _kernel_markers(self) -> list[Path]:
+        """A kernel that hangs or crashes in its check leaves its traceback in one of these, not on stderr."""
+        return [path for path in self.scratch.glob("JTRAIN_CACHE_DIR/kernels/*") if path.suffix[1:].isdecimal()]
 
 
-def collect(process: subprocess.Popen, seconds: float) -> dict[str, Any]:
-    """A part prints a JSON object for each result as it gets it, so one that is cut off keeps those."""
+def _wait(process: subprocess.Popen, seconds: float) -> str | None:
+    """What went wrong, if anything did. Nothing that the process started outlives this call."""
     try:
-        output, errors = process.communicate(timeout=max(seconds, 0))
-        error = process.returncode and (errors.strip().splitlines() or [f"exit status {process.returncode}"])[-1]
-    except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-        os.killpg(process.pid, signal.SIGKILL)  # with the compilers that it started
-        if isinstance(stop, KeyboardInterrupt):
-            raise
-        output, error = process.communicate()[0], f"no result within {max(seconds, 0):.0f} s"
-    lines = (json.loads(line) for line in output.splitlines() if line.startswith('{"'))
-    results = {name: value for line in lines for name, value in line.items()}
-    return (
-        {"status": "failed" if error else "skipped" if "skipped" in results else "passed"}
-        | results
-        | ({"error": error} if error else {})
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGUSR1)  # each Python process prints where it is
+        time.sleep(0.5)
+        return f"no result within {seconds:.0f} s. It gets more alone (--only), or with --minutes"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    if status < 0:
+        return f"ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exit status {status}" if status else None
+
+
+def schedule(only: Sequence[str], seconds: float) -> Iterator[tuple[str, float]]:
+    """Each part with its limit, taken from what is left of its group's `seconds` when it is about to start."""
+    deadline = time.monotonic() + seconds
+    yield "machine", _MACHINE_SHARE * seconds
+    for group, parts in GROUPS.items():
+        weights = {part: weight for part, weight in parts.items() if group in only or part in only}
+        weight_left = sum(weights.values())
+        for part, weight in weights.items():
+            yield part, (deadline - time.monotonic()) * weight / weight_left
+            weight_left -= weight
+        if weights:
+            deadline = time.monotonic() + seconds
+
+
+def package_versions() -> dict[str, str | None]:
+    """Of all that the parts can use. None for one that is missing."""
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [re.split(r"[^\w.-]", requirement)[0] for requirement in requirements]
+    versions: dict[str, str | None] = {}
+    for name in [*(name for name in names if name not in _UNUSED), "jaxlib", *OPTIONAL]:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = None
+    return versions
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*GROUPS, *(part for parts in GROUPS.values() for part in parts)]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--small", action="store_true", help="tiny sizes on the CPU, to test this script")
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=list(GROUPS), metavar="NAME", help="groups or parts: %(choices)s"
     )
-
-
-def show(part: str, results: dict[str, Any]) -> None:
-    for name, value in results.items():
-        print(f"{part:<18}{name:<44}{f'{value:,.6g}' if isinstance(value, float) else value}", flush=True)
+    parser.add_argument("--output", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=9, help="for each group; raise it on a slow machine")
+    arguments = parser.parse_args()
+    if not 0 < arguments.minutes < float("inf"):
+        parser.error("--minutes must be a number above 0.")
+    if arguments.output.suffix in (".md", ".log") or arguments.output.is_dir():
+        parser.error("--output names the JSON file, as in out/gpu_check.json. The .md and the .log go beside it.")
+    return arguments
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes on the CPU, to test this script")
-    parser.add_argument("--only", nargs="+", choices=[*PARTS, "plan"], default=[*PARTS, "plan"], metavar="PART")
-    parser.add_argument("--output", type=Path, default=Path("gpu_check.json"))
-    arguments = parser.parse_args()
-    deadline, report = time.monotonic() + TOTAL_SECONDS, {}
+    arguments, versions = parse_arguments(), package_versions()
+    missing = [name for name, version in versions.items() if version is None]
+    for name in missing:
+        if name in OPTIONAL:
+            print(f"{name} is not installed, so {OPTIONAL[name]}.", file=sys.stderr)
+    if needed := " ".join(name for name in missing if name not in OPTIONAL):
+        print(f"Missing packages: {needed}. Run `{sys.executable} -m pip install {needed}`.", file=sys.stderr)
+        return 2
 
-    def record(part: str, process: subprocess.Popen, limit: float) -> None:
-        report[part] = collect(process, min(TOTAL_SECONDS if arguments.small else limit, deadline - time.monotonic()))
-        if part == "plan" and (measured := report.get("step", {}).get("peak GiB")) and "peak GiB" in report[part]:
-            report[part]["measured peak over planned"] = measured / report[part]["peak GiB"]
-        show(part, report[part])
-        arguments.output.write_text(json.dumps(report, indent=2) + "\n")
+    output, report = arguments.output, {}
+    markdown, log = output.with_suffix(".md"), output.with_suffix(".log")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        log.write_text("")
+    except OSError as error:
+        print(f"Cannot write {log}: {error.strerror}. Choose another --output.", file=sys.stderr)
+        return 2
 
-    planning = start("plan", arguments.small) if "plan" in arguments.only else None  # it needs no GPU
-    for part in (part for part in PARTS if part in arguments.only):
-        record(part, start(part, arguments.small), PARTS[part])
-    if planning:
-        deadline += 2  # to read a result that is long there
-        record("plan", planning, TOTAL_SECONDS)
-    return any(results["status"] == "failed" for results in report.values())
+    needs_jax_gpu = not set(arguments.only) <= {"peer", *GROUPS["peer"]}
+    with tempfile.TemporaryDirectory(prefix="gpu_check-") as scratch:
+        runner = Runner(arguments.small, Path(scratch), log)
+        for part, seconds in schedule(arguments.only, 60 * arguments.minutes):
+            print(f"{part}: running, for {seconds:.0f} s at most", file=sys.stderr, flush=True)
+            report[part] = runner.run(part, seconds)
+            print(gpu_report.section(part, report[part]), flush=True)
+            output.write_text(json.dumps(report, indent=2) + "\n")
+            markdown.write_text(gpu_report.document(report, sys.argv[1:], versions), encoding="utf-8")
+            if report["machine"]["status"] == "failed" and needs_jax_gpu:
+                break
+    print(f"{gpu_report.summary(report)}\nThe report to paste is {markdown}, and the whole log is {log}.")
+    return int(any(results["status"] == "failed" for results in report.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C does, these stop the running part and clear up
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("Stopped. The report has the parts that ended.", file=sys.stderr)
+        sys.exit(130)

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from jtrain.data.formats import llmq
 from jtrain.data.formats.delimited import find_layout, is_clearly_table, read_delimited
 from jtrain.data.formats.json_records import looks_like_json, read_json
@@ -43,6 +41,13 @@ class _Zstd(io.RawIOBase):
     """The library's own reader takes a file that is cut short for a shorter one."""
 
     def __init__(self, source: IO[bytes]) -> None:
+        try:
+            import zstandard  # here, so that other files can be read without it
+        except ImportError:
+            raise UserError(
+                f"{source.name} is compressed with Zstandard. Run `pip install zstandard`, or unpack it."
+            ) from None
+        self._decompressor, self._damaged = zstandard.ZstdDecompressor(), zstandard.ZstdError
         self._source, self._pending = source, memoryview(b"")
         self._frame: Any = None
 
@@ -57,8 +62,11 @@ class _Zstd(io.RawIOBase):
                 if ended:
                     return 0
                 raise EOFError("the file ends inside a frame")
-            self._frame = zstandard.ZstdDecompressor().decompressobj() if ended else self._frame
-            self._pending = memoryview(self._frame.decompress(data))
+            self._frame = self._decompressor.decompressobj() if ended else self._frame
+            try:
+                self._pending = memoryview(self._frame.decompress(data))
+            except self._damaged as error:
+                raise OSError(str(error)) from error
         count = min(len(buffer), len(self._pending))
         buffer[:count], self._pending = self._pending[:count], self._pending[count:]
         return count
@@ -101,7 +109,7 @@ class Reader:
             yield from self._binary(magic) if magic.startswith((b"PAR1", llmq.MAGIC)) else self._text()
         except UnicodeError as error:
             raise UserError(f"{self.path} is not in one encoding throughout ({error}). {_ENCODING_REMEDY}") from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"Cannot read {self.path}: {first_line(error)}. Check it, or copy it again.") from None
 
     @contextlib.contextmanager

@@ -36,7 +36,7 @@ from gpu_setup import ROOT, read_results, results_file
 PARTS_SCRIPT = Path(__file__).resolve().with_name("gpu_parts.py")
 # Each part's weight in its group's time. What a part does not use goes to those after it.
 GROUPS = {
-    "main": {"job:full": 8, "job:qlora": 7, "job:offload": 5},
+    "main": {"job:full": 9, "job:qlora": 7, "job:offload": 5},
     "kernels": {
         "attention:pallas": 3,
         "attention:mosaic": 3,
@@ -71,6 +71,7 @@ class Runner:
         """The part's status and results."""
         started, folder = time.monotonic(), self.scratch / "part"
         folder.mkdir()
+        earlier_markers = self._kernel_markers()
         command = [sys.executable, str(PARTS_SCRIPT), part, str(self.scratch), str(folder)]
         if self.small:
             command.append("--small")
@@ -80,7 +81,7 @@ class Runner:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             process = subprocess.Popen(command, env=self.environment(), start_new_session=True, **streams)
             error = _wait(process, max(seconds - _STOPPING_SECONDS, 0))
-            for marker in self._kernel_markers():
+            for marker in self._kernel_markers() - earlier_markers:
                 log.write(marker.read_bytes())
         shutil.rmtree(folder)
 
@@ -110,9 +111,9 @@ class Runner:
             environment["JAX_PLATFORMS"] = "cpu"
         return environment
 
-    def _kernel_markers(self) -> list[Path]:
+    def _kernel_markers(self) -> set[Path]:
         """A kernel that hangs or crashes in its check leaves its traceback in one of these, not on stderr."""
-        return [path for path in self.scratch.glob("JTRAIN_CACHE_DIR/kernels/*") if path.suffix[1:].isdecimal()]
+        return {path for path in self.scratch.glob("JTRAIN_CACHE_DIR/kernels/*") if path.suffix[1:].isdecimal()}
 
 
 def _wait(process: subprocess.Popen, seconds: float) -> str | None:

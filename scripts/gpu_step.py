@@ -14,8 +14,8 @@ import jtrain
 from jtrain.assemble.benchmark import benchmark
 from jtrain.assemble.planning import make_plan
 from jtrain.config.keys import to_settings
+from jtrain.kernels.cards import CARDS
 from jtrain.kernels.target import Target
-from jtrain.parallel.cards import CARDS
 
 _LONG_RUN_STEPS = 10_000  # so that the step is compiled for speed, as that of a long run is
 _TIMED_STEPS, _TRACED_STEP = 3, 2

@@ -42,9 +42,9 @@ from jtrain.kernels.attention import pallas_triton as triton_attention
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.pallas_mosaic import backward, forward, pipeline
 from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.cards import CARDS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
-from jtrain.parallel.cards import CARDS
 
 jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
 

@@ -1,7 +1,6 @@
 """fp16, and what happens when memory is short."""
 
 import dataclasses
-import os
 
 import jax
 import numpy as np
@@ -12,10 +11,13 @@ import support
 from support import events, logged, read_jsonl
 
 import jtrain
+from jtrain.assemble.advice import advise
+from jtrain.assemble.fitting import Fitted, Workload
 from jtrain.assemble.machine import Machine
+from jtrain.config.keys import to_settings
+from jtrain.models.architecture import parse_architecture
 from jtrain.optim import loss_scale
 from jtrain.optim.loss_scale import LossScale
-from jtrain.parallel import launch
 
 
 def test_fp16_survives_huge_activations_and_loses_no_batch_to_its_scale(make_config, data, tmp_path, monkeypatch):
@@ -49,15 +51,6 @@ def test_the_loss_scale(before, loss_ok, gradient_ok, after, retry):
     assert LossScale(*np.array(before)).after(np.bool_(loss_ok), np.bool_(gradient_ok)) == (after, retry)
 
 
-@pytest.mark.parametrize(("own", "expected"), [({}, ["0.94"]), ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, ["0.5"])])
-def test_jax_starts_with_most_of_the_card_unless_the_user_chose(own, expected, monkeypatch):
-    seen = []
-    monkeypatch.setattr(os, "environ", dict(own))
-    monkeypatch.setattr(jax, "devices", lambda: seen.extend(os.environ.values()))
-    launch.start()
-    assert (seen, os.environ) == (expected, own)
-
-
 def test_auto_recomputes_more_as_memory_shrinks(make_config, monkeypatch, capsys):
     jtrain.fit(roomy := make_config("roomy"))
     first = events(roomy, "config")[0]
@@ -69,10 +62,72 @@ def test_auto_recomputes_more_as_memory_shrinks(make_config, monkeypatch, capsys
     assert f"remat {second['remat']}" in capsys.readouterr().out
 
 
-def test_running_out_of_memory_becomes_advice(make_config):
+def exhausted(text="Out of memory while trying to allocate 1 bytes."):
+    return jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {text}")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("Out of memory while trying to allocate 1 bytes.", r"ran out of memory(.|\n)*Try --config\."),
+        ("Underlying backend ran out of memory trying to instantiate command buffer", "MEM_FRACTION=0.85"),
+        ("Failed to allocate 8GiB of pinned host memory", "Offload less"),
+    ],
+)
+def test_running_out_of_memory_becomes_advice(text, advice, make_config):
     def exhaust(event):
         if event["type"] == "step":
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
+            raise exhausted(text)
 
-    with pytest.raises(jtrain.TrainingError, match=r"ran out of memory(.|\n)*Try --config\."):
+    with pytest.raises(jtrain.TrainingError, match=advice):
         jtrain.fit(make_config(), hooks=[exhaust])
+
+
+@pytest.fixture
+def first_call_fails(monkeypatch):
+    """After it has taken over the state."""
+    failures, call = [exhausted()], jax.stages.Compiled.__call__
+
+    def failing(compiled, *arguments):
+        result = call(compiled, *arguments)
+        if failures:
+            raise failures.pop()
+        return result
+
+    return lambda: monkeypatch.setattr(jax.stages.Compiled, "__call__", failing)
+
+
+def test_a_first_step_that_runs_out_steps_down_to_the_same_run(first_call_fails, one_device_run, tmp_path, capsys):
+    reference = one_device_run("full")
+    support.train_until(config := support.variant(reference, tmp_path, data__val=None), 1)
+    first_call_fails()
+    jtrain.fit(config)
+    assert "Going on with remat selective" in capsys.readouterr().err
+    support.assert_same_run(config, reference)
+
+
+def test_a_chosen_remat_is_not_stepped_down(first_call_fails, make_config):
+    first_call_fails()
+    with pytest.raises(jtrain.TrainingError, match="ran out of memory"):
+        jtrain.fit(make_config(memory__remat="none"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "model", "undone"),
+    [
+        ({"memory__state_dtype": "bf16"}, support.QWEN_15B, "memory.state_dtype=fp32"),
+        ({"training__mixed_precision": "fp8"}, support.QWEN_7B, "training.mixed_precision=auto"),
+    ],
+)
+def test_advice_undoes_a_setting_that_excludes_its_method(changes, model, undone, make_config):
+    settings = to_settings(make_config(memory__remat="full", memory__offload="none", **changes))
+    workload = Workload(settings, parse_architecture(model, ""), (), Machine.local(), 32, 1, np.dtype(np.float16))
+    workload = dataclasses.replace(workload, machine=dataclasses.replace(workload.machine, device_bytes=8 << 30))
+    advice = advise(Fitted(workload, None, None, workload.estimate(), 0), budget=workload.budget)
+    assert "--config.lora.rank=16" in advice and f"--config.{undone}" in advice
+
+
+def test_a_host_that_is_too_small_is_said_before_the_first_step(make_config, monkeypatch, capsys):
+    monkeypatch.setattr("jtrain.assemble.host_memory.host_memory", lambda: 1 << 30)
+    with jtrain.build(make_config()):
+        assert "of the host's memory, and the host has 1.00 GiB" in capsys.readouterr().err

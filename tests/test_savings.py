@@ -10,9 +10,10 @@ import support
 from support import assert_same_run, events, logged
 
 import jtrain
-from jtrain.assemble import savings
+from jtrain.assemble import program, savings
 from jtrain.kernels import fp8
 from jtrain.optim.narrow import narrowed
+from jtrain.train.accumulation import differentiate
 
 
 def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_path, monkeypatch, use_devices):
@@ -49,6 +50,25 @@ def bf16_run(base, data, tmp_path_factory):
     jtrain.fit(config := support.make_config(base, data, tmp_path_factory.mktemp("bf16"), **changes))
     assert logged(config)[-3] < logged(config)[0] - 3
     return config
+
+
+def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkeypatch):
+    """bf16, unrolled, with the weights cast once a step, and attention in Pallas."""
+    reference, usual, tasks = one_device_run("full"), savings.recompute_for, []
+    monkeypatch.setattr(savings, "recompute_for", lambda *given: dataclasses.replace(usual(*given), unroll=True))
+    monkeypatch.setattr(program, "differentiate", lambda task, *rest: tasks.append(task) or differentiate(task, *rest))
+    tuned = {"training__mixed_precision": "bf16", "kernels__attention": "pallas", "data__val": None}
+    result = jtrain.fit(config := support.variant(reference, tmp_path, **tuned))
+    assert [(task.casts_once, task.precision) for task in tasks] == [(True, "bfloat16")]
+    assert result.facts["kernels"] == {"attention": "pallas"}
+    assert logged(config) == pytest.approx(logged(reference), abs=0.02)
+    assert logged(config, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=0.02)
+
+
+def test_gradients_that_travel_in_bf16_follow_those_that_do_not(bf16_run, tmp_path, use_devices):
+    use_devices(2)
+    jtrain.fit(config := support.variant(bf16_run, tmp_path, sharding__zero_stage=3))
+    assert logged(config) == pytest.approx(logged(bf16_run), abs=0.02)
 
 
 @pytest.mark.parametrize(

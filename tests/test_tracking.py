@@ -19,6 +19,7 @@ from jtrain.kernels.target import Target
 from jtrain.main import main
 from jtrain.trackers import gpus
 from jtrain.trackers.background import Background
+from jtrain.train.job import Job
 
 MARKUP = "<script>alert(1)</script>[/bold]'); DROP TABLE runs;--\x1b[2J"
 
@@ -175,9 +176,48 @@ def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):
     assert list(gpus.read_gpu(None).values()) == ["Tesla T4", 97, 1, 2, None, 69.5]
 
 
-def test_mfu_uses_the_cards_own_peak_or_none():
-    kinds = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L4", "NVIDIA L40", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
-    assert [Target(kind, (8, 0)).peak_flops for kind in kinds] == [989.4e12, 756e12, 121e12, None, None]
+@pytest.mark.parametrize(
+    ("kind", "capability", "multiprocessors", "data_sheet", "within"),
+    [
+        ("NVIDIA H100 80GB HBM3", (9, 0), 132, 989.4, 0),
+        ("NVIDIA H100 PCIe", (9, 0), 114, 756, 0),
+        ("NVIDIA A10G", (8, 6), 80, 70, 0),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 209.5, 0),
+        ("NVIDIA A100-PCIE-40GB", (8, 0), 108, 312, 0.01),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", (8, 0), 14, 312 / 7, 0.1),
+        ("NVIDIA RTX A6000", (8, 6), 84, 154.8, 0.1),
+        ("NVIDIA GeForce RTX 4080", (8, 9), 76, 97.5, 0.1),
+        ("NVIDIA GeForce RTX 2080 Ti", (7, 5), 68, 53.8, 0.1),
+        ("Tesla V100-SXM2-16GB", (7, 0), 80, 125, 0.1),
+    ],
+)
+def test_mfu_uses_the_cards_own_peak_or_an_estimate(kind, capability, multiprocessors, data_sheet, within):
+    target = Target(kind, capability, multiprocessors)
+    assert target.peak_flops == pytest.approx(data_sheet * 1e12, rel=within + 1e-9)
+    assert target.is_listed == (within == 0)
+
+
+def test_there_is_no_mfu_without_tensor_cores():
+    assert Target("cpu", None).peak_flops is Target("Tesla P100", (6, 0), 56).peak_flops is None
+
+
+def test_trackers_hear_of_a_step_while_the_next_one_runs(make_config, monkeypatch):
+    order, start_step = [], Job.start_step
+
+    class Tracker:
+        def record(self, event):
+            if event["type"] == "step":
+                order.append(event["step"])
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(Job, "start_step", lambda *arguments: order.append("start") or start_step(*arguments))
+    jtrain.fit(make_config(), trackers=[Tracker()])
+    assert order == ["start", "start", 1, "start", 2, 3]
+    order.clear()
+    jtrain.fit(make_config("hooked"), trackers=[Tracker()], hooks=[lambda event: None])
+    assert order == ["start", 1, "start", 2, "start", 3]
 
 
 def test_a_tracker_whose_disk_comes_back_catches_up(capsys):

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
 from jtrain import messages
 from jtrain.assemble.fitting import Changes, Fitted, Workload, compile_step
 from jtrain.assemble.lora import nf4_obstacle
-from jtrain.assemble.machine import host_memory
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.messages import gib
 from jtrain.models.recompute import SAVED_ACTIVATIONS
@@ -19,31 +18,38 @@ from jtrain.models.recompute import SAVED_ACTIVATIONS
 _MOST_TRIALS = 4
 _AFTER_FAILURE = 0.9  # of the peak that ran out of memory
 _SHORTEST_ROW = 256
+# By a phrase in XLA's error: memory outside its pool on the device, which a smaller step would not free.
+_OTHER_MEMORIES = {
+    "command buffer": "CUDA graphs need memory outside XLA's pool. Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.85.",
+    "pinned host": "The host could not pin more memory. Offload less, with memory.offload, or use a larger host.",
+}
 
 
 def require_fit(fitted: Fitted) -> None:
     machine = fitted.workload.machine
-    offloaded = fitted.offloaded_bytes * len(machine.plan.devices) // machine.hosts
-    if fitted.peak_bytes <= machine.device_bytes and offloaded > host_memory():
-        raise UserError(
-            f"The step fits by offloading {gib(offloaded)}, and the host has {gib(host_memory())}. "
-            "Set memory.offload=none, to be told what fits without it."
-        )
     if fitted.peak_bytes <= machine.device_bytes:
         return
     need = f"The step needs {gib(fitted.peak_bytes)} on each device, and {gib(machine.device_bytes)} are usable."
     if machine.target.is_gpu:
-        raise UserError(f"{need}\n{advise(fitted)}")
+        raise UserError(f"{need} What other programs hold is not: see nvidia-smi.\n{advise(fitted)}")
     messages.warn(f"{need} {advise(fitted, budget=machine.device_bytes)}")  # a host can swap
 
 
+def exhausted_the_pool(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) and not any(phrase in str(error).lower() for phrase in _OTHER_MEMORIES)
+
+
 @contextlib.contextmanager
-def explaining_memory(fitted: Fitted) -> Iterator[None]:
+def explaining_memory(current: Callable[[], Fitted]) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
+        for phrase, remedy in _OTHER_MEMORIES.items():
+            if phrase in str(error).lower():
+                raise TrainingError(f"Memory ran out: {first_line(error)}\n{remedy}") from error
+        fitted = current()
         # Compiling may itself need the memory that has just run out, so the advice is estimated.
         raise TrainingError(
             f"The device ran out of memory in a step of {gib(fitted.peak_bytes)}: {first_line(error)}\n"
@@ -104,10 +110,14 @@ def _harmless_changes(workload: Workload) -> list[list[Changes]]:
 
 
 def _cheaper_methods(workload: Workload) -> list[Changes]:
-    lora = workload.settings.lora
-    if workload.settings.model.init == "random":
+    settings, lora = workload.settings, workload.settings.lora
+    if settings.model.init == "random":
         return [{}]
     adapters: Changes = {} if lora.rank else {"lora.rank": 16}
+    if adapters and settings.memory.state_dtype == "bf16":  # adapters are kept in fp32
+        adapters["memory.state_dtype"] = "fp32"
     wanted = ("quantize_base", "double_quantize") if nf4_obstacle(workload.arch) is None else ()
-    quantised = {f"lora.{name}": True for name in wanted if not getattr(lora, name)}
+    quantised: Changes = {f"lora.{name}": True for name in wanted if not getattr(lora, name)}
+    if quantised and settings.training.mixed_precision == "fp8":  # FP8 needs dense weights
+        quantised["training.mixed_precision"] = "auto"
     return [{}, *([adapters] if adapters else []), *([adapters | quantised] if quantised else [])]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles
-from jtrain.assemble.program import compute_dtype
+from jtrain.assemble.program import compiler_options, compute_dtype
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
 from jtrain.models.blueprint import Blueprint
@@ -27,7 +27,8 @@ def make_answerer(
     settings: Settings, model: ModelFiles, blueprint: Blueprint, machine: Machine, *, chat: bool
 ) -> Callable[[Weights, list[int], Sampling], Iterator[str]]:
     tokenizer = model.tokenizer
-    generator = Generator(blueprint, machine.plan, compute_dtype(settings, machine.target), tokenizer.size)
+    dtype, options = compute_dtype(settings, machine.target), compiler_options(settings, machine)
+    generator = Generator(blueprint, machine.plan, dtype, tokenizer.size, options)
     stop_ids = {*model.stop_ids, *(tokenizer.end_of_turn_ids() if chat else ())}
 
     def answer(weights: Weights, prompt: list[int], sampling: Sampling) -> Iterator[str]:

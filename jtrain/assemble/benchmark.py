@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jtrain.assemble import resume
+from jtrain.assemble.host_memory import saves_in_background
 from jtrain.assemble.recipe import Prepared
 from jtrain.assemble.training import count_steps, read_inputs
 from jtrain.config.schema import Settings, TrainingSettings
@@ -57,10 +58,15 @@ def benchmark(settings: Settings, steps: int, token_budget: int | None) -> dict[
     if token_budget:
         total_steps = math.ceil(token_budget * steps / work.tokens)
     count = _count_validations(training, total_steps) if validations else 0
+    saves = (
+        1
+        if saves_in_background(prepared, machine)
+        else math.ceil(total_steps / (training.save_interval or total_steps))
+    )
     parts = {
         "steps": first.seconds + (total_steps - 1) * statistics.mean(seconds),
         "validation": validations[0] + (count - 1) * validations[-1] if validations else 0.0,
-        "saving": processes.on_primary(lambda: _saving_seconds(prepared, directory.path, count)),
+        "saving": processes.on_primary(lambda: _saving_seconds(prepared, directory.path, saves, count)),
     }
     return {
         "read_seconds": read - started,
@@ -109,8 +115,8 @@ def _count_validations(training: TrainingSettings, total_steps: int) -> int:
     return 1 + math.ceil(total_steps / (training.eval_interval or training.save_interval or total_steps))
 
 
-def _saving_seconds(prepared: Prepared, output_dir: Path, validations: int) -> float:
-    """The last checkpoint and the exports, at the disk's speed. Earlier checkpoints are written behind the steps."""
+def _saving_seconds(prepared: Prepared, output_dir: Path, saves: int, validations: int) -> float:
+    """The checkpoints that steps wait for, and the exports, at the disk's speed."""
     folder = next(path for path in (output_dir, *output_dir.parents) if path.is_dir())
     noise, started = os.urandom(1 << 20) * (_DISK_PROBE_BYTES >> 20), time.perf_counter()
     try:
@@ -120,7 +126,7 @@ def _saving_seconds(prepared: Prepared, output_dir: Path, validations: int) -> f
             os.fsync(file.fileno())
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another training.output_dir.") from None
-    written = size_in_bytes(prepared.shapes) + max(validations, 1) * prepared.exporter.size_in_bytes
+    written = saves * size_in_bytes(prepared.shapes) + max(validations, 1) * prepared.exporter.size_in_bytes
     return written * (time.perf_counter() - started) / _DISK_PROBE_BYTES
 
 

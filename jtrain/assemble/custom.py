@@ -27,7 +27,7 @@ from jtrain.models.blueprint import count, size_in_bytes
 from jtrain.nn.names import Weights
 from jtrain.optim.optimizer import make_optimizer
 from jtrain.parallel import processes
-from jtrain.parallel.plan import ShardingPlan, put
+from jtrain.parallel.plan import put
 from jtrain.train.array_files import by_path
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.job import Job
@@ -92,7 +92,7 @@ class CustomRecipe:
         updater = make_updater(settings, links, schedule, plan, settings.training.mixed_precision == "fp16")
         shapes = updater.shapes(parts.weights, parts.variables)
         steps = CustomSteps(parts, plan, settings.data.batch_size, settings.training.seed)
-        options = {"static_argnums": 2, "compiler_options": compiler_options(settings, machine.target)}
+        options = {"static_argnums": 2, "compiler_options": compiler_options(settings, machine)}
         step = updater.jit_step(functools.partial(steps.differentiate, task.loss), shapes, **options)
 
         def first_state() -> TrainState:
@@ -101,7 +101,7 @@ class CustomRecipe:
                 *jax.tree.map(lambda x, to: put(np.array(x), to.sharding), *zip(*pairs, strict=True))
             )
 
-        validate = self.validator(plan)
+        validate = self.validator(machine)
         job = Job(
             feed,
             total_steps,
@@ -123,13 +123,17 @@ class CustomRecipe:
         exporter = _Exporter(size_in_bytes(shapes[:2]))
         return Prepared(job, shapes, exporter, facts | {"kernels": {}, "precision": None})
 
-    def validator(self, plan: ShardingPlan) -> Callable[[Weights], Evaluation] | None:
+    def validator(self, machine: Machine) -> Callable[[Weights], Evaluation] | None:
         if (rows := self._val) is None:
             return None
+        plan = machine.plan
         feed = validation_feed(rows, plan, self.settings.data.batch_size)
         steps, function = CustomSteps(self._parts, plan, feed.rows_per_step, 0), self._task.evaluate or self._task.loss
         eval_step = jax.jit(
-            functools.partial(steps.evaluate, function), static_argnums=2, out_shardings=plan.replicated
+            functools.partial(steps.evaluate, function),
+            static_argnums=2,
+            out_shardings=plan.replicated,
+            compiler_options=compiler_options(self.settings, machine),
         )
 
         def validate(arrays: Weights) -> Evaluation:
@@ -143,10 +147,11 @@ class CustomRecipe:
         return validate
 
     def evaluate(self, checkpoint: Checkpoint | None) -> Evaluation | None:
-        plan, parts = Machine.local().plan, self._parts
+        machine, parts = Machine.local(), self._parts
+        plan = machine.plan
         arrays = {"weights": parts.weights, "variables": parts.variables}
         arrays = checkpoint.restore(plan.placed(arrays)) if checkpoint else jax.device_put(arrays, plan.replicated)
-        validate = self.validator(plan)
+        validate = self.validator(machine)
         return validate(arrays["weights"] | arrays["variables"]) if validate else None
 
 

@@ -9,7 +9,7 @@ import jax
 import jtrain
 from jtrain.assemble.program import compute_dtype
 from jtrain.config.schema import Settings
-from jtrain.errors import first_line, how_to_install
+from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends
 from jtrain.kernels.dispatch import Backends, obstacle
 from jtrain.kernels.nf4.dispatch import nf4_backends
@@ -29,8 +29,12 @@ def versions() -> dict[str, str]:
 def diagnose() -> dict[str, Any]:
     found = versions() | {"python": platform.python_version()} | {name: _version(name) for name in _OPTIONAL}
     try:
-        launch.start()
-    except (RuntimeError, AssertionError) as error:  # JAX asserts when it knows none of the platforms asked for
+        launch.start(preallocate=False)
+    except (
+        RuntimeError,
+        AssertionError,
+        UserError,
+    ) as error:  # JAX asserts when it knows none of the platforms asked for
         return {"versions": found, "devices": [], "kernels": {}, "problem": f"JAX cannot start: {first_line(error)}"}
     target = Target.of(jax.devices()[0])
     dtype = compute_dtype(Settings(), target)

@@ -14,7 +14,7 @@ from jtrain.train.run_directory import RunDirectory
 
 
 def evaluate(source: Settings | RunDirectory, overrides: Mapping[str, Any]) -> Evaluation:
-    launch.start()
+    launch.start(preallocate=False)
     settings = source if isinstance(source, Settings) else loaded.run_settings(source, overrides)
     if settings.model.mode == "tabular":
         checkpoint = None if isinstance(source, Settings) else loaded.newest_checkpoint(source)

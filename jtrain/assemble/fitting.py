@@ -119,6 +119,18 @@ def compile_step(workload: Workload) -> Fitted:
     return _compile(last)
 
 
+def compile_smaller_step(workload: Workload, failed: Fitted) -> Fitted | None:
+    """The fastest of `auto`'s choices that needs less memory than one that ran out of it, and takes the same state."""
+    candidates = _fastest_first(workload)
+    place = [candidate.settings for candidate in candidates].index(failed.workload.settings)
+    for candidate in candidates[place + 1 :]:
+        if savings.offloads_optimizer(candidate.settings) != savings.offloads_optimizer(failed.workload.settings):
+            break
+        if (fitted := _compile(candidate)).peak_bytes < failed.peak_bytes:
+            return fitted
+    return None
+
+
 def _fastest_first(workload: Workload) -> list[Workload]:
     memory = workload.settings.memory
     remats = [name for name in SAVED_ACTIVATIONS if memory.remat in ("auto", name)]
@@ -134,6 +146,5 @@ def _compile(workload: Workload) -> Fitted:
         processes.require_same(program.kernels, "Its kernel failed the check: name the xla backend under kernels.")
     compiled = program.compile()
     peak, on_host = memory_use(compiled)
-    if program.batch.looked_up is not None:
-        on_host += workload.arch.vocab_size * workload.arch.width * program.batch.looked_up.dtype.itemsize
+    on_host += program.host_table_bytes
     return Fitted(workload, program, compiled, max(processes.gather(peak)) if machine.present else peak, on_host)

@@ -1,24 +1,26 @@
 """Training a language model."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jtrain import messages
-from jtrain.assemble.advice import explaining_memory, require_fit
+from jtrain.assemble.advice import exhausted_the_pool, explaining_memory, require_fit
 from jtrain.assemble.answers import make_answerer, prompt_ids
 from jtrain.assemble.data import DataSet
-from jtrain.assemble.fitting import Fitted, Workload, compile_step
+from jtrain.assemble.fitting import Fitted, Workload, compile_smaller_step, compile_step
 from jtrain.assemble.folders import FolderWriter, LanguageExporter
+from jtrain.assemble.host_memory import require_host_memory
 from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import read_model
+from jtrain.assemble.program import compiler_options
 from jtrain.assemble.recipe import Fingerprints, Prepared, resolved_config
-from jtrain.assemble.summary import describe_run, logged_facts
+from jtrain.assemble.summary import describe_run, describe_savings, logged_facts
 from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.schema import Settings
 from jtrain.data.feed import Feed, StepData, StepShape
@@ -32,7 +34,7 @@ from jtrain.nn.host_table import HostTable
 from jtrain.nn.names import EMBEDDING
 from jtrain.parallel import processes
 from jtrain.train.checkpoints import Checkpoint
-from jtrain.train.loop import Job
+from jtrain.train.job import Job
 from jtrain.train.run_directory import RunDirectory
 from jtrain.train.step import Metrics, TrainState
 from jtrain.train.validation import make_validator
@@ -99,24 +101,42 @@ class LanguageRecipe:
         messages.print_table(describe_run(settings, model, fitted, self.rows, self._val))
         workload.warn_of_whole_matrices()
         require_fit(fitted)
+        require_host_memory(fitted)
         writer = FolderWriter(directory.assets, self.resolved, identity["base"], fitted.program.task.dtype.name)
         exporter = LanguageExporter(writer, model, workload.blueprint, dtype, self._is_chat)
-        return Prepared(self._job(fitted, feed), fitted.program.state, exporter, logged_facts(fitted))
+        return Prepared(self._job(workload, fitted, feed), fitted.program.state, exporter, logged_facts(fitted))
 
-    def _job(self, fitted: Fitted, feed: Feed) -> Job:
+    def _job(self, workload: Workload, fitted: Fitted, feed: Feed) -> Job:
         settings, model, machine, program = self.settings, self._model, fitted.workload.machine, fitted.program
         sources = program.task.blueprint, self._base, model.adapter, settings.training.seed
-        with explaining_memory(fitted):
+        with explaining_memory(lambda: fitted):
             frozen = first_weights({name: x for name, x in program.frozen.items() if x is not None}, *sources)
         if self._base and program.batch.looked_up is not None:
             frozen[EMBEDDING] = self._base.read(TABLES[0]).astype(program.batch.looked_up.dtype, copy=False)
         table = HostTable(frozen)
         answer = make_answerer(settings, model, program.task.blueprint, machine, chat=self._is_chat)
-        validator = self._val and make_validator(program.task, machine.plan, self._val, settings.data.batch_size)
+        options, on_device = compiler_options(settings, machine), table.on_device
+        validator = self._val and make_validator(
+            program.task, machine.plan, self._val, settings.data.batch_size, options
+        )
 
         def step(state: TrainState, data: StepData) -> tuple[TrainState, Metrics]:
             batch = machine.plan.put_rows(table.added_to(data.batch))
-            return fitted.compiled(state, table.on_device, batch, np.int32(data.micro_steps))
+            return fitted.compiled(state, on_device, batch, np.int32(data.micro_steps))
+
+        def step_down(error: Exception) -> bool:
+            nonlocal fitted, on_device
+            # Other processes would be waiting in a collective of the step that failed.
+            if jax.process_count() > 1 or not exhausted_the_pool(error):
+                return False
+            if (smaller := compile_smaller_step(workload, fitted)) is None:
+                return False
+            require_host_memory(smaller)
+            messages.warn(f"The first step ran out of memory. Going on with {describe_savings(smaller)}.")
+            # The same arrays, but NF4 weights say which products they fuse.
+            on_device = jax.tree.unflatten(jax.tree.structure(smaller.program.frozen), jax.tree.leaves(on_device))
+            fitted = smaller
+            return True
 
         def sample(state: TrainState) -> Iterator[tuple[str, str]]:
             for prompt, ids in self._prompts.items():
@@ -137,5 +157,6 @@ class LanguageRecipe:
             is_language=True,
             sample=sample,
             utilisation=utilisation,
-            explaining_memory=functools.partial(explaining_memory, fitted),
+            explaining_memory=lambda: explaining_memory(lambda: fitted),
+            step_down=step_down,
         )

@@ -15,7 +15,7 @@ from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import given_token_ids, lora_spec, settle_lora
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles, read_model
-from jtrain.assemble.program import held_shapes, make_task
+from jtrain.assemble.program import compiler_options, held_shapes, make_task
 from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.keys import flatten, to_settings
 from jtrain.config.loading import default_config, override
@@ -85,7 +85,7 @@ class StoredModel:
         chooser = KernelChooser(validation_feed(rows, machine.plan, batch_size), [rows])
         batch_size = min(batch_size, len(rows))
         task, _ = make_task(self.settings, self.blueprint, machine, (batch_size, rows.width), NO_GRADIENT, chooser)
-        return make_validator(task, machine.plan, rows, batch_size)(weights)
+        return make_validator(task, machine.plan, rows, batch_size, compiler_options(self.settings, machine))(weights)
 
     @property
     def is_for_chat(self) -> bool:

@@ -13,9 +13,10 @@ import psutil
 
 from jtrain.config.schema import ShardingSettings
 from jtrain.errors import UserError
+from jtrain.kernels.cards import Card
 from jtrain.kernels.target import Target
-from jtrain.parallel import launch, processes
-from jtrain.parallel.cards import Card, absent_devices
+from jtrain.parallel import gpu_memory, processes
+from jtrain.parallel.cards import absent_devices
 from jtrain.parallel.plan import ShardingPlan
 
 _HOST_SHARE = 0.75  # of a CPU's memory; a checkpoint's copy and the system need the rest
@@ -52,7 +53,7 @@ class Machine:
 
     @classmethod
     def absent(cls, card: Card, count: int = 1, hosts: int = 1) -> "Machine":
-        limit = int(launch.memory_fraction() * card.memory_bytes)
+        limit = int(gpu_memory.idle_fraction() * card.memory_bytes)
         return cls(ShardingPlan(absent_devices(card, hosts, count // hosts)), hosts, limit, present=False)
 
     def share_of(self, rows: int) -> int:

@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from jtrain.assemble import speed
 from jtrain.assemble.advice import advise
-from jtrain.assemble.fitting import Fitted, Workload, compile_step
+from jtrain.assemble.fitting import Workload, compile_step
+from jtrain.assemble.host_memory import plan_host_memory
 from jtrain.assemble.lora import require_trainable, settle_lora
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import read_outline
@@ -12,15 +14,12 @@ from jtrain.assemble.program import require_positions
 from jtrain.assemble.weights import export_dtype
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
-from jtrain.executable.cost import Ceilings, kernel_costs
 from jtrain.executable.footprint import collectives
-from jtrain.parallel.cards import CARDS, Card
+from jtrain.executable.overlap import exposed_collective_share
+from jtrain.kernels.cards import CARDS
 from jtrain.parallel.plan import device_bytes
 
 _SOME_STEPS = 10_000
-# Of the data sheet's rates. An H100 reaches 798 of 989.4 TFLOP/s in a large matmul, and 3.0 of 3.352 TB/s in a copy.
-_MATMUL_SHARE, _COPY_SHARE = 798 / 989.4, 3.0 / 3.352
-_KERNELS_SHOWN = 10
 
 
 def make_plan(settings: Settings, card: str, devices: int, hosts: int) -> dict[str, Any]:
@@ -50,9 +49,9 @@ def make_plan(settings: Settings, card: str, devices: int, hosts: int) -> dict[s
                 f"Attention is {program.kernels['attention']}. Training times the backends, and takes the fastest."
             )
     assumptions.append("There is no autotuning here, so a real run may pick matmuls with other workspaces.")
-    assumptions.append(
-        "In the best case each kernel runs at the card's ceiling, and traffic between devices or to the host is hidden."
-    )
+    assumptions.append("The speeds leave out the time of traffic between devices, and to the host.")
+    assumptions.append("Each host runs one process, and saves in groups. With memory to spare, it saves all at once.")
+    host = plan_host_memory(fitted)
     weights, optimizer = device_bytes((program.state.weights, program.frozen)), device_bytes(program.state.optimizer)
     return {
         "peak_bytes": fitted.peak_bytes,
@@ -72,25 +71,11 @@ def make_plan(settings: Settings, card: str, devices: int, hosts: int) -> dict[s
         "remat": memory.remat,
         "offload": memory.offload,
         "offloaded_bytes": fitted.offloaded_bytes,
-        "best_case": best_case(fitted, CARDS[card]),
+        "host_peak_bytes": host.peak,
+        "host_bytes": host._asdict(),
+        "exposed_collective_share": exposed_collective_share(fitted.compiled),
+        "expected": speed.expected(fitted, CARDS[card]),
+        "best_case": speed.best_case(fitted, CARDS[card]),
         "advice": None if fitted.fits else advise(fitted),
         "assumptions": assumptions,
-    }
-
-
-def best_case(fitted: Fitted, card: Card) -> dict[str, Any]:
-    """The cost model's estimate for a step whose rows are each one document, all targets."""
-    workload = fitted.workload
-    settings, machine, width = workload.settings, workload.machine, workload.width
-    peak = _MATMUL_SHARE * (machine.target.peak_flops or 0)
-    rates = {8: 2 * peak, 16: peak, 32: _MATMUL_SHARE * card.fp32_teraflops * 1e12}
-    kernels = kernel_costs(fitted.compiled, Ceilings(rates, _COPY_SHARE * card.gigabytes_per_second * 1e9))
-    seconds, rows = sum(k.seconds for k in kernels), settings.data.batch_size * settings.training.gradient_accumulation
-    tokens = rows * width
-    return {
-        "step_seconds": seconds,
-        "tokens_per_second": tokens / seconds,
-        "executed_flops": sum(kernel.flops for kernel in kernels) * len(machine.plan.devices),
-        "model_flops": workload.arch.training_flops(tokens, tokens, tokens * (width + 1) // 2, not settings.lora.rank),
-        "slowest_kernels": [kernel._asdict() for kernel in kernels[:_KERNELS_SHOWN]],
     }

@@ -29,6 +29,7 @@ from jtrain.optim.guards import Guards
 from jtrain.optim.optimizer import Link, make_optimizer
 from jtrain.optim.schedule import Schedule
 from jtrain.parallel.plan import ShardingPlan
+from jtrain.parallel.scheduling import overlap_options
 from jtrain.train.accumulation import differentiate
 from jtrain.train.language_task import LanguageTask
 from jtrain.train.step import TrainState, Updater
@@ -36,8 +37,8 @@ from jtrain.train.step import TrainState, Updater
 _WARMUP_SHARE = 0.03
 # XLA's own recompute starts well before the card is full, and repeats matmuls where `memory.remat` chose not to.
 _NO_XLA_RECOMPUTE = {"xla_disable_hlo_passes": "rematerialization"}
-# No atomic sums, and no kernels chosen by timing.
-_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+# No atomic sums, and no kernels chosen by timing. Untimed, XLA would give no matmul to cuBLAS unless told to.
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class Program:
     """An embedding table that stays on the host is None."""
     batch: Batch
     compiler_options: dict[str, Any]
+
+    @property
+    def host_table_bytes(self) -> int:
+        """Of an embedding table that stays on the host."""
+        arch, rows = self.task.blueprint.arch, self.batch.looked_up
+        return 0 if rows is None else arch.vocab_size * arch.width * rows.dtype.itemsize
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
         plan = self.updater.plan
@@ -85,8 +92,12 @@ def require_positions(settings: Settings, arch: Architecture) -> None:
         )
 
 
-def compiler_options(settings: Settings, target: Target) -> dict[str, Any]:
-    return _DETERMINISTIC if settings.training.deterministic and target.is_gpu else {}
+def compiler_options(settings: Settings, machine: Machine) -> dict[str, Any]:
+    """For all that a run compiles: its step, validation and samples."""
+    if not machine.target.is_gpu:
+        return {}
+    options = _DETERMINISTIC if settings.training.deterministic else {}
+    return options | (overlap_options() if len(machine.plan.devices) > 1 else {})
 
 
 def make_updater(
@@ -181,5 +192,5 @@ def make_program(
         looked_up = jax.ShapeDtypeStruct((*rows, width, arch.width), frozen[EMBEDDING].dtype, sharding=plan.rows)
         batch, frozen = batch._replace(looked_up=looked_up), frozen | {EMBEDDING: None}
     task, kernels = make_task(settings, blueprint, machine, (settings.data.batch_size, width), recompute, chooser)
-    options = compiler_options(settings, machine.target) | (_NO_XLA_RECOMPUTE if machine.target.is_gpu else {})
+    options = compiler_options(settings, machine) | (_NO_XLA_RECOMPUTE if machine.target.is_gpu else {})
     return Program(task, kernels | frozen_kernels, schedule, updater, state, frozen, batch, options)

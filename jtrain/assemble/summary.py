@@ -4,6 +4,7 @@ from typing import Any
 
 from jtrain.assemble.diagnosis import versions
 from jtrain.assemble.fitting import Fitted
+from jtrain.assemble.host_memory import plan_host_memory
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.model import ModelFiles
 from jtrain.config.schema import SAMPLE_DATA, Settings
@@ -29,6 +30,8 @@ def describe_run(
             method = f"Q{method}; base in {'double quantised ' * settings.lora.double_quantize}NF4"
     sharding = f", ZeRO stage {machine.plan.stage} over {machine.plan.shards}" if devices > 1 else ""
     kernels = ", ".join(f"{backend} {operation}" for operation, backend in program.kernels.items())
+    if (peak := machine.target.peak_flops) and not machine.target.is_listed:
+        kernels += f"; MFU is of an estimated {peak / 1e12:.0f} TFLOP/s"
     source = ", ".join(part.name for part in train.sources).replace(SAMPLE_DATA, "the built-in sample, model-written")
     tallies = [part.corpus.tallies for part in train.sources]
     forms = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.forms))
@@ -71,6 +74,7 @@ def logged_facts(fitted: Fitted) -> dict[str, Any]:
         "remat": settings.memory.remat,
         "offload": settings.memory.offload,
         "peak_bytes": fitted.peak_bytes,
+        "host_peak_bytes": plan_host_memory(fitted).peak,
     }
 
 

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from jtrain import messages
 from jtrain.assemble import resume
 from jtrain.assemble.custom import CustomRecipe
+from jtrain.assemble.host_memory import saves_in_background
 from jtrain.assemble.language import LanguageRecipe
 from jtrain.assemble.machine import Machine
 from jtrain.assemble.recipe import Recipe
@@ -93,8 +94,9 @@ def _build(
 
         prepared = recipe.prepare(machine, feed, total_steps, directory, identity)
         job, facts = prepared.job, prepared.facts | run_facts(machine, feed, total_steps)
+        in_background = saves_in_background(prepared, machine)
         outputs = Outputs(
-            directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts, False
+            directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts, in_background
         )
         processes.on_primary(checkpoints.remove_partial)
         if progress.step < total_steps:

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     from jtrain.parallel import launch
     from jtrain.train.run_directory import RunDirectory
 
-    launch.start()
+    launch.start(preallocate=False)
     directory = RunDirectory(arguments.model)
     if directory.holds_run():
         require_only(overrides, _KEYS, "generating from a run")

@@ -8,8 +8,8 @@ from jtrain.cli.overrides import add_config_flag, read_config
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
+from jtrain.kernels.cards import CARDS
 from jtrain.messages import gib, print_table
-from jtrain.parallel.cards import CARDS
 
 _DEVICES_IN_A_HOST = 8
 _MOST_DEVICES = 4096
@@ -40,7 +40,10 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if arguments.json:
         print(to_json(plan))
         return 0
-    best = plan["best_case"]
+    expected, host = plan["expected"], plan["host_bytes"]
+    collectives = ", ".join(f"{count} {kind}" for kind, count in plan["collectives"].items())
+    exposed = f"; {plan['exposed_collective_share']:.0%} of their bytes have no matmul beside them"
+    busiest = max(("loading", "saving", "exporting"), key=host.get)
     parts = {"weights": "weights_bytes", "optimiser": "optimizer_bytes", "gradients and activations": "other_bytes"}
     room = f"{gib(plan['usable_bytes'])} of the card's {gib(plan['card_bytes'])} are left after the runtime's share"
     print_table(
@@ -48,20 +51,22 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
             "Machine": f"{devices} x {plan['card']}" + (f" on {hosts} hosts" if hosts > 1 else ""),
             "Step": f"{plan['precision']}, remat {plan['remat']}, ZeRO stage {plan['zero_stage']}",
             "Kernels": ", ".join(f"{backend} {operation}" for operation, backend in plan["kernels"].items()),
-            "Collectives": ", ".join(f"{count} {kind}" for kind, count in plan["collectives"].items()) or "none",
+            "Collectives": collectives + exposed if collectives else "none",
             "Peak": f"{gib(plan['peak_bytes'])} on each device (compiled, not measured)",
             **{f"  {label}": gib(plan[field]) for label, field in parts.items()},
             "Offload": plan["offload"]
             + f", {gib(plan['offloaded_bytes'])} on the host for each device" * bool(plan["offloaded_bytes"]),
             "Fits": f"{'yes' if plan['fits'] else 'no'}: {room}",
-            "Best case": f"{best['step_seconds']:.3g} s a step, {best['tokens_per_second']:,.0f} tokens/s (estimated)",
-            "Matmuls": f"{best['executed_flops'] / best['model_flops']:.2f} times the model's FLOPs",
+            "Host": f"{gib(plan['host_peak_bytes'])} of its memory, while {busiest} (estimated)",
+            "Expected": _describe_speed(expected),
+            "Best case": _describe_speed(plan["best_case"]),
+            "Matmuls": f"{expected['executed_flops'] / expected['model_flops']:.2f} times the model's FLOPs",
         }
     )
-    print("The slowest kernels, by that estimate:\n share     runs    TFLOP       GB")
-    for kernel in best["slowest_kernels"]:
+    print("The slowest kernels, as expected:\n share     runs    TFLOP       GB")
+    for kernel in expected["slowest_kernels"]:
         share, work = (
-            kernel["seconds"] / best["step_seconds"],
+            kernel["seconds"] / expected["step_seconds"],
             f"{kernel['flops'] / 1e12:8.1f} {kernel['bytes'] / 1e9:8.1f}",
         )
         print(f"{share:6.1%} {kernel['runs']:8,.0f} {work}  {kernel['name']}")
@@ -70,3 +75,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         print(f"{plan['advice']}\n")
     print("Assumed:", *plan["assumptions"], sep="\n- ")
     return 0
+
+
+def _describe_speed(speed: dict[str, Any]) -> str:
+    return f"{speed['step_seconds']:.3g} s a step, {speed['tokens_per_second']:,.0f} tokens/s (estimated)"

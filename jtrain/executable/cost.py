@@ -1,12 +1,12 @@
 """A roofline for each kernel of a GPU executable: it takes as long as its matmuls or its memory traffic, if longer.
 
-The sum is a best case. Launches are free, and collectives and copies to the host hide behind other work.
+Collectives and copies to the host are taken to hide behind other work.
 """
 
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -33,10 +33,19 @@ _STRUCTURE = (
 )
 
 
-class Ceilings(NamedTuple):
-    flops: dict[int, float]
-    """A second, by the bits of a matmul's inputs."""
-    bytes: float
+class Matmul(NamedTuple):
+    flops: float
+    bits: int
+    """Of its inputs."""
+    shortest_side: int
+    pallas_call: str = ""
+    """The name of the kernel of ours that it is in."""
+
+
+class Rates(NamedTuple):
+    flops_per_second: Callable[[Matmul], float]
+    bytes_per_second: float
+    launch_seconds: float
 
 
 class Kernel(NamedTuple):
@@ -49,7 +58,7 @@ class Kernel(NamedTuple):
     seconds: float
 
 
-def kernel_costs(compiled: jax.stages.Compiled, ceilings: Ceilings) -> list[Kernel]:
+def kernel_costs(compiled: jax.stages.Compiled, rates: Rates) -> list[Kernel]:
     """On one device, the slowest first. Those that do the same in different layers count as one."""
     module = Module.of(compiled)
 
@@ -63,8 +72,9 @@ def kernel_costs(compiled: jax.stages.Compiled, ceilings: Ceilings) -> list[Kern
             elif _is_kernel(instruction):
                 products = list(matmuls(module, computation, instruction))
                 moved = _traffic(module, computation, instruction)
-                seconds = max(sum(flops / ceilings.flops[bits] for flops, bits in products), moved / ceilings.bytes)
-                flops = sum(flops for flops, _ in products)
+                multiplying = sum(product.flops / rates.flops_per_second(product) for product in products)
+                seconds = rates.launch_seconds + max(multiplying, moved / rates.bytes_per_second)
+                flops = sum(product.flops for product in products)
                 yield Kernel(_label(instruction), runs, runs * flops, runs * moved, runs * seconds)
 
     by_name = itertools.groupby(sorted(within(module.entry, 1)), key=lambda kernel: kernel.name)
@@ -86,8 +96,7 @@ def trips(instruction: Instruction) -> float:
     return float(known or (hinted[1] if hinted else 1))
 
 
-def matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[tuple[float, int]]:
-    """The FLOPs of each, and the bits of its inputs."""
+def matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[Matmul]:
     if instruction.opcode in _FUSIONS:
         fused = module.computations[instruction.callees[0]]
         for inner in fused.values():
@@ -96,9 +105,12 @@ def matmuls(module: Module, computation: Computation, instruction: Instruction) 
         inputs = [array for name in instruction.operands for array in computation[name].results]
         if axes := instruction.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)'):
             depth = math.prod(inputs[0].shape[int(axis)] for axis in re.findall(r"\d+", axes))
-            yield 2 * instruction.results[0].size * depth, _bits(inputs[0])
-        elif hinted := re.findall(r"flops=(\d+)", instruction.scope):
-            yield int(hinted[-1]), next(_bits(array) for array in inputs if "f" in array.dtype)
+            result = instruction.results[0]
+            yield Matmul(2 * result.size * depth, _bits(inputs[0]), min((depth, *result.shape[-2:])))
+        elif hinted := re.findall(r"flops=(\d+)/(\w+)", instruction.scope):
+            flops, name = hinted[-1]
+            first = next(array for array in inputs if "f" in array.dtype)
+            yield Matmul(int(flops), _bits(first), min(*first.shape, *instruction.results[0].shape), name)
 
 
 def _bits(array: ArrayType) -> int:

@@ -17,7 +17,7 @@ FLOAT_TYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-_SHARD_BYTES = 2 << 30
+SHARD_BYTES = 2 << 30
 
 
 class Entry(NamedTuple):
@@ -80,7 +80,7 @@ def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # it is created for its owner alone
 
 
-def write_sharded(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int = _SHARD_BYTES) -> None:
+def write_sharded(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int = SHARD_BYTES) -> None:
     """Holds one shard in memory at a time."""
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}

@@ -3,20 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Dense bf16 tensor-core TFLOP/s with fp32 accumulation. The first name that matches counts.
-_PEAK_TFLOPS = {
-    "B200": 2250.0,
-    "H200 NVL": 835.0,
-    "H200": 989.4,
-    "H100 PCIe": 756.0,
-    "H100 NVL": 835.0,
-    "H100": 989.4,
-    "A100": 312.0,
-    "L40S": 362.0,
-    "L4": 121.0,
-    "RTX 4090": 165.2,
-    "T4": 65.0,  # fp16
-}
+from jtrain.kernels.cards import CARDS, matrix_teraflops
 
 
 @dataclass(frozen=True)
@@ -24,11 +11,14 @@ class Target:
     kind: str
     capability: tuple[int, int] | None
     """CUDA compute capability; None for anything but an NVIDIA GPU."""
+    multiprocessors: int | None = None
 
     @classmethod
     def of(cls, device: Any) -> "Target":
         major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
-        return cls(device.device_kind, (int(major), int(minor.rstrip("af"))) if dot else None)
+        if not dot:
+            return cls(device.device_kind, None)
+        return cls(device.device_kind, (int(major), int(minor.rstrip("af"))), device.core_count)
 
     @property
     def is_gpu(self) -> bool:
@@ -44,8 +34,11 @@ class Target:
 
     @property
     def peak_flops(self) -> float | None:
-        """The denominator of MFU, where it is known."""
-        words = f" {self.kind.replace('-', ' ')} "
-        if "MIG" in words:
+        """The denominator of MFU; None without tensor cores. It is an estimate unless the GPU `is_listed`."""
+        if self.capability is None or self.capability < (7, 0):
             return None
-        return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+        return 1e12 * matrix_teraflops(self.kind, self.capability, self.multiprocessors)
+
+    @property
+    def is_listed(self) -> bool:
+        return any(card.kind == self.kind for card in CARDS.values())

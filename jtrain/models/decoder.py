@@ -21,7 +21,7 @@ from jtrain.nn.norm import RMSNorm
 from jtrain.nn.rope import Rotation
 from jtrain.nn.tiles import in_tiles
 from jtrain.parallel.prefetch import scan_layers
-from jtrain.parallel.zero import fetch
+from jtrain.parallel.zero import fetch, fetch_for
 
 Attend = Callable[[Array, Array, Array], Array]
 
@@ -77,12 +77,14 @@ class Layer(nnx.Module):
 
     def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend, dtype: jnp.dtype, mlp_tiles: int) -> Array:
         x_btd = checkpoint_name(x_btd, LAYER_INPUT)
-        x_btd += self.self_attn(self.input_layernorm(x_btd, dtype), rotation, attend)
+        x_btd += fetch(self.self_attn)(self.input_layernorm(x_btd, dtype), rotation, attend)
 
-        def add_mlp(layer: Layer, x_btd: Array) -> Array:
-            return x_btd + layer.mlp(layer.post_attention_layernorm(x_btd, dtype))
+        def add_mlp(modules: tuple[RMSNorm, Mlp], x_btd: Array) -> Array:
+            norm, mlp = modules
+            return x_btd + mlp(norm(x_btd, dtype))
 
-        return in_tiles(add_mlp, self, checkpoint_name(x_btd, "residual"), mlp_tiles)
+        mlp, x_btd = fetch_for(self.mlp, checkpoint_name(x_btd, "residual"))
+        return in_tiles(add_mlp, (self.post_attention_layernorm, mlp), x_btd, mlp_tiles)
 
 
 class Decoder(nnx.Module):
@@ -118,7 +120,7 @@ class Decoder(nnx.Module):
 
         def apply_layer(x_btd: Array, number: Array, layer: Layer, shared: tuple[Rotation, Partial]) -> Array:
             rotation, attend = shared
-            return fetch(layer)(x_btd, rotation, functools.partial(attend, number), dtype, recompute.mlp_tiles)
+            return layer(x_btd, rotation, functools.partial(attend, number), dtype, recompute.mlp_tiles)
 
         x_btd = scan_layers(apply_layer, x_btd, self.layers, (rotation, attend), recompute.applied_to, recompute.unroll)
         return self.norm(x_btd, dtype)

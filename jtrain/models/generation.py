@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +39,17 @@ class Sampling:
 
 
 class Generator:
-    def __init__(self, blueprint: Blueprint, plan: ShardingPlan, dtype: jnp.dtype, known_tokens: int) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        plan: ShardingPlan,
+        dtype: jnp.dtype,
+        known_tokens: int,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
         """Ids from `known_tokens` on are never chosen: a table may have more rows than the tokenizer has tokens."""
         self._blueprint, self._plan, self._dtype, self._known_tokens = blueprint, plan, dtype, known_tokens
-        self._advance = jax.jit(self._read_on_each_device, donate_argnums=1)
+        self._advance = jax.jit(self._read_on_each_device, donate_argnums=1, compiler_options=compiler_options)
 
     def continuation(
         self, weights: Weights, prompt: Sequence[int], stop_ids: Collection[int], sampling: Sampling

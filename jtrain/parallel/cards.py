@@ -1,42 +1,16 @@
 """GPUs that XLA can compile for without having them."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+import jax
+from jax.experimental import topologies
 
 from jtrain.errors import UserError, first_line, how_to_install
-
-
-class Card(NamedTuple):
-    kind: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    memory_gib: float
-    """What CUDA can allocate, which is less than the label says."""
-    gigabytes_per_second: int
-    shared_bytes_per_block: int
-    fp32_teraflops: float
-
-    @property
-    def memory_bytes(self) -> int:
-        return int(self.memory_gib * 2**30)
-
-
-CARDS = {
-    "t4": Card("Tesla T4", (7, 5), 40, 14.5, 320, 65536, 8.1),
-    "l4": Card("NVIDIA L4", (8, 9), 58, 22.0, 300, 101376, 30.3),
-    "a100": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 39.4, 1555, 166912, 19.5),
-    "a100-80gb": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 79.1, 2039, 166912, 19.5),
-    "rtx4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 23.5, 1008, 101376, 82.6),
-    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 79.1, 3352, 232448, 67),
-    "h200": Card("NVIDIA H200", (9, 0), 132, 139.7, 4800, 232448, 67),
-    "b200": Card("NVIDIA B200", (10, 0), 148, 178.3, 8000, 232448, 75),
-}
+from jtrain.kernels.cards import Card
 
 
 def absent_devices(card: Card, hosts: int, per_host: int) -> list[Any]:
     """Devices that a mesh can be compiled for, but not run on. Needs the extra `plan`."""
-    import jax  # not above: the command line lists the cards
-    from jax.experimental import topologies
-
     major, minor = card.capability
     fields = {
         "core_count": card.multiprocessors,

@@ -15,6 +15,7 @@ from jtrain.errors import TrainingError, UserError
 Value = TypeVar("Value")
 
 _MAIL_MILLISECONDS = 3_600_000  # a process that has died is noticed sooner, by its heartbeat
+_exchanges = itertools.count()
 
 
 def is_primary() -> bool:
@@ -41,6 +42,15 @@ def gather(value: Any) -> list[Any]:
     return [
         json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(text.ljust(width), "u1"))
     ]
+
+
+def gather_by_coordinator(value: Any) -> list[Any]:
+    """`gather` without the devices, and so before they are known to work together."""
+    client: Any = distributed.global_state.client
+    name = f"jtrain/gather{next(_exchanges)}"
+    client.key_value_set(f"{name}/{jax.process_index()}", json.dumps(value))
+    keys = (f"{name}/{rank}" for rank in range(jax.process_count()))
+    return [json.loads(client.blocking_key_value_get(key, _MAIL_MILLISECONDS)) for key in keys]
 
 
 def on_primary(function: Callable[[], Value]) -> Value:
@@ -89,10 +99,8 @@ class Mailbox:
     It goes through the coordinator, so any thread may use it. Collectives from two threads would deadlock the devices.
     """
 
-    _numbers = itertools.count()
-
     def __init__(self) -> None:
-        self._name = f"jtrain/mailbox{next(self._numbers)}"
+        self._name = f"jtrain/mailbox{next(_exchanges)}"
         self._client: Any = distributed.global_state.client
 
     def send(self, value: Any) -> None:

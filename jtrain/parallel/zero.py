@@ -23,6 +23,7 @@ from jtrain.nn.names import Weights, is_stacked
 from jtrain.parallel.plan import AXES, REPLICA, SHARD, Role, ShardingPlan
 
 Tree = TypeVar("Tree")
+Input = TypeVar("Input", Array, None)
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +45,10 @@ class Deferred:
         shard = self.value if layer is None else self.value[layer]
         return _gather(shard.astype(self.dtype), self.axis)
 
+    def whole(self) -> Array:
+        value = lax.stop_gradient(self.value if self.is_whole else self.gather())
+        return value if self.sink is None else _divert_gradient(self.axis, value.astype(self.gradient_dtype), self.sink)
+
 
 def is_deferred(leaf: Any) -> bool:
     return isinstance(leaf, Deferred)
@@ -51,16 +56,23 @@ def is_deferred(leaf: Any) -> bool:
 
 def fetch(module: Tree) -> Tree:
     """`module` with whole weights."""
+    return fetch_for(module, None)[0]
 
-    def whole(leaf: Any) -> Any:
-        if not is_deferred(leaf):
-            return leaf
-        value = lax.stop_gradient(leaf.value if leaf.is_whole else leaf.gather())
-        if leaf.sink is None:
-            return value
-        return _divert_gradient(leaf.axis, leaf.gradient_dtype, value.astype(jnp.float32), leaf.sink)
 
-    return jax.tree.map(whole, module, is_leaf=is_deferred)
+def fetch_for(module: Tree, x: Input) -> tuple[Tree, Input]:
+    """`fetch`, for a module that is about to take `x`.
+
+    Its gradients are then ready with that of `x`, and travel while the backward pass goes on. XLA would make them last.
+    """
+    leaves, structure = jax.tree.flatten(module, is_deferred)
+    deferred = {place: leaf for place, leaf in enumerate(leaves) if is_deferred(leaf)}
+    wholes = {place: leaf.whole() for place, leaf in deferred.items()}
+    trained = [place for place, leaf in deferred.items() if leaf.sink is not None]
+    if x is not None and (scattered := {place: wholes[place] for place in trained if deferred[place].axis is not None}):
+        scattered, x = _gradients_together((scattered, x))
+        wholes |= scattered
+    wholes |= {place: wholes[place].astype(jnp.float32) for place in trained}  # the MLP's tiles sum in this type
+    return jax.tree.unflatten(structure, [wholes.get(place, leaf) for place, leaf in enumerate(leaves)]), x
 
 
 def _gather(shard: Array, axis: int | None) -> Array:
@@ -71,16 +83,22 @@ def _scatter(whole: Array, axis: int | None) -> Array:
     return whole if axis is None else lax.psum_scatter(whole, SHARD, scatter_dimension=whole.ndim + axis, tiled=True)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _divert_gradient(axis: int | None, dtype: Any, whole: Array, sink: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _divert_gradient(axis: int | None, whole: Array, sink: Array) -> Array:
     return whole
 
 
-def _scatter_to_sink(axis: int | None, dtype: Any, _: None, gradient: Array) -> tuple[None, Array]:
-    return None, _scatter(gradient.astype(dtype), axis).astype(jnp.float32)
+def _scatter_to_sink(axis: int | None, _: None, gradient: Array) -> tuple[None, Array]:
+    return None, _scatter(gradient, axis).astype(jnp.float32)
 
 
-_divert_gradient.defvjp(lambda axis, dtype, whole, sink: (whole, None), _scatter_to_sink)
+@jax.custom_vjp
+def _gradients_together(arrays: Tree) -> Tree:
+    return arrays
+
+
+_divert_gradient.defvjp(lambda axis, whole, sink: (whole, None), _scatter_to_sink)
+_gradients_together.defvjp(lambda arrays: (arrays, None), lambda _, gradients: (lax.optimization_barrier(gradients),))
 
 
 def deferred(plan: ShardingPlan, shapes: Weights, local: Weights) -> Weights:

@@ -1,5 +1,6 @@
 """A language task over a step's micro-batches and devices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -76,8 +77,8 @@ def _noise(whole: Array, tally: Tally, parts: Array, shares: Array, squared_shar
     return {"gradient_signal": signal, "gradient_variance": (whole - signal) * tally.targets.sum()}
 
 
-def make_eval_step(task: LanguageTask, plan: ShardingPlan) -> Any:
-    @jax.jit
+def make_eval_step(task: LanguageTask, plan: ShardingPlan, compiler_options: dict[str, Any]) -> Any:
+    @functools.partial(jax.jit, compiler_options=compiler_options)
     def eval_step(weights: Weights, batch: Batch) -> Tally:
         def local(own: Weights, batch: Batch) -> Tally:
             return _over_devices(task.loss(deferred(plan, weights, own), jax.tree.map(lambda x: x[0], batch)))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,9 +24,9 @@ def validation_feed(rows: RowSource, plan: ShardingPlan, batch_size: int) -> Epo
 
 
 def make_validator(
-    task: LanguageTask, plan: ShardingPlan, rows: Rows, batch_size: int
+    task: LanguageTask, plan: ShardingPlan, rows: Rows, batch_size: int, compiler_options: dict[str, Any]
 ) -> Callable[[Weights], Evaluation]:
-    feed, eval_step = validation_feed(rows, plan, batch_size), make_eval_step(task, plan)
+    feed, eval_step = validation_feed(rows, plan, batch_size), make_eval_step(task, plan, compiler_options)
 
     def validate(weights: Weights) -> Evaluation:
         table = HostTable(weights)

@@ -7,8 +7,8 @@ import support
 from jtrain.assemble.fitting import Workload
 from jtrain.assemble.machine import Machine
 from jtrain.config.keys import to_settings
+from jtrain.kernels.cards import CARDS
 from jtrain.models.architecture import parse_architecture
-from jtrain.parallel.cards import CARDS
 
 jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what was compiled for an absent card
 

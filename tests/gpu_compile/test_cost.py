@@ -1,3 +1,5 @@
+import types
+
 import cards
 import jax
 import jax.numpy as jnp
@@ -5,19 +7,21 @@ import pytest
 import support
 
 import jtrain
-from jtrain.assemble.fitting import compile_step
-from jtrain.assemble.planning import best_case
-from jtrain.executable.cost import Ceilings, kernel_costs
-from jtrain.kernels import hints
-from jtrain.parallel.cards import CARDS
+from jtrain.assemble.fitting import Fitted, compile_step
+from jtrain.assemble.speed import best_case, expected
+from jtrain.executable.cost import Rates, kernel_costs
+from jtrain.kernels import hints, instruction_mix
+from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.cards import CARDS
 
-CEILINGS = Ceilings({16: 1e14}, 1e12)
+RATES = Rates(lambda matmul: 1e14, 1e12, 0)
 N = 2048
 
 
 def costs(function, *shapes):
     compiled = cards.compile_function("h100", function, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
-    kernels = kernel_costs(compiled, CEILINGS)
+    kernels = kernel_costs(compiled, RATES)
     return [sum(getattr(kernel, field) for kernel in kernels) for field in ("flops", "bytes", "seconds")]
 
 
@@ -37,10 +41,58 @@ def test_a_slice_of_a_stack_costs_only_its_own_bytes():
 
 def test_the_small_qwen_wastes_no_flops_and_meets_its_goal_on_an_h100():
     shape = {"data__batch_size": 32, "training__gradient_accumulation": 16, "memory__remat": "none"}
-    best = best_case(compile_step(cards.workload(cards.machine("h100"), steps=10_000, **shape)), CARDS["h100"])
+    fitted = compile_step(cards.workload(cards.machine("h100"), steps=10_000, **shape))
+    best = best_case(fitted, CARDS["h100"])
+    assert 130_000 < expected(fitted, CARDS["h100"])["tokens_per_second"] < 150_000
     assert best["model_flops"] == pytest.approx(3.10e9 * 524_288, rel=2e-3)
     assert 1.02 < best["executed_flops"] / best["model_flops"] <= 1.05  # attention recomputes its scores
     assert 170_000 <= best["tokens_per_second"] < 258_000 and len(best["slowest_kernels"]) == 10
+
+
+def expected_seconds(card, function, *shapes, **kernels):
+    """Of a function that stands in for the step."""
+    workload = cards.workload(cards.machine(card))
+    compiled = cards.compile_function(card, function, [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes])
+    fitted = Fitted(workload, types.SimpleNamespace(kernels=kernels), compiled, 0, 0)
+    return expected(fitted, CARDS[card])["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("card", "side", "teraflops"),
+    [
+        ("h100", 896, 660),
+        ("h100", 2240, 705),
+        ("h100", 3584, 750),
+        ("h100", 8192, 750),
+        ("a100", 896, 660 / 989.4 * 312),
+    ],
+)
+def test_a_matmul_is_expected_at_the_rate_for_its_shortest_side(card, side, teraflops):
+    for shapes in ((8192, side), (side, 8192)), ((8192, 8192), (8192, side)):
+        seconds = expected_seconds(card, jnp.matmul, *shapes)
+        assert seconds == pytest.approx(2 * 8192**2 * side / (teraflops * 1e12) + 2e-6)
+
+
+def test_a_pass_over_memory_is_expected_at_its_rate():
+    assert expected_seconds("h100", jnp.exp, (N, N)) == pytest.approx(4 * N * N / 2.65e12 + 2e-6)
+
+
+@pytest.mark.parametrize(("ceiling", "teraflops"), [(1, 330), (0.1, 98.94)])
+def test_attention_is_expected_at_its_rate_unless_its_instructions_allow_less(ceiling, teraflops, monkeypatch):
+    def attend(q, k, v):
+        segments = Segments.from_positions(jnp.arange(8192)[None])
+        return load_attention("pallas", cards.machine("h100").target)(q, k, v, segments)
+
+    monkeypatch.setitem(instruction_mix._SHARES, ("pallas attention_forward", 64), (ceiling,) * 3)
+    seconds = expected_seconds("h100", attend, *[(1, 8192, 64, 64)] * 3, attention="pallas")
+    assert seconds == pytest.approx(2 * 64 * 64 * 8192**2 / (teraflops * 1e12), rel=0.05)
+
+
+def test_deterministic_matmuls_go_to_cublas():
+    text = (
+        cards.workload(cards.machine("a100"), support.QWEN2, training__deterministic=True).program().compile().as_text()
+    )
+    assert "__cublas" in text and "gemm_fusion" not in text
 
 
 def test_fp8_multiplies_in_eight_bits_where_the_card_can():
@@ -49,7 +101,9 @@ def test_fp8_multiplies_in_eight_bits_where_the_card_can():
         return cards.workload(cards.machine(card), support.QWEN2 | {"hidden_size": 512}, **changes).program()
 
     compiled = program("l4").compile()
-    in_fp8 = sum(kernel.seconds for kernel in kernel_costs(compiled, Ceilings({8: 1, 16: 1e30, 32: 1e30}, 1e30)))
+    in_fp8 = sum(
+        kernel.seconds for kernel in kernel_costs(compiled, Rates(lambda m: 1 if m.bits == 8 else 1e30, 1e30, 0))
+    )
     assert in_fp8 == pytest.approx(6 * 4 * 1024 * program("l4").task.blueprint.arch.layer_matrix_parameters)
     with pytest.raises(jtrain.UserError, match=r"capability 8\.9"):
         program("a100")

@@ -5,8 +5,8 @@ import pytest
 from support import ROOT
 
 from jtrain.kernels.attention import pallas_triton
+from jtrain.kernels.cards import CARDS
 from jtrain.kernels.instruction_mix import ceiling
-from jtrain.parallel.cards import CARDS
 
 script = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "machine_code.py")))
 

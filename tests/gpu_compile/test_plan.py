@@ -7,7 +7,9 @@ import support
 
 from jtrain.assemble.advice import require_fit
 from jtrain.assemble.fitting import compile_step
+from jtrain.assemble.host_memory import require_host_memory, saves_in_background
 from jtrain.assemble.planning import make_plan
+from jtrain.assemble.recipe import Prepared
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.main import main
@@ -76,7 +78,7 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
     assert bool(result["collectives"]) == ("--devices" in arguments)
 
 
-@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200"])
+@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090"])
 def test_the_other_cards(card, plan):
     shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={card}")
     assert (
@@ -119,10 +121,32 @@ def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monke
     deep = support.QWEN2 | {"num_hidden_layers": 256}  # 2 GiB of layers' inputs
     fitted = compile_step(cards.workload(machine, deep, data__batch_size=64, memory__remat="auto"))
     assert fitted.fits and fitted.workload.settings.memory.offload == "activations"
-    require_fit(fitted)
-    monkeypatch.setattr("jtrain.assemble.advice.host_memory", lambda: GIB)
+    require_host_memory(fitted)
+    monkeypatch.setattr("jtrain.assemble.host_memory.host_memory", lambda: GIB)
     with pytest.raises(UserError, match=r"offloading 2\.00 GiB"):
-        require_fit(fitted)
+        require_host_memory(fitted)
+
+
+@pytest.mark.parametrize(
+    ("host_gib", "offload", "in_background"), [(12, "none", False), (128, "none", True), (128, "all", False)]
+)
+def test_only_a_large_host_holds_a_whole_checkpoint(host_gib, offload, in_background, monkeypatch):
+    monkeypatch.setattr("jtrain.assemble.host_memory.host_memory", lambda: host_gib * GIB)
+    workload = cards.workload(cards.machine("t4"), memory__offload=offload)
+    prepared = Prepared(None, workload.program().state, None, {"host_peak_bytes": 7 * GIB})
+    assert saves_in_background(prepared, workload.machine) == in_background
+
+
+def test_the_small_qwen_fits_colabs_host_and_offloading_adds_to_it(plan):
+    plain, offloaded = (
+        plan("qwen05b", support.QWEN_05B, "--gpu=t4", "--json", f"--config.memory.offload={name}")
+        for name in ("auto", "optimizer")
+    )
+    assert plain["fits"] and plain["host_peak_bytes"] <= 8 * GIB
+    assert plain["host_bytes"]["saving"] == 2 * 4 * 151_936 * 896  # twice the table
+    assert offloaded["host_peak_bytes"] - plain["host_peak_bytes"] == 4 * GIB > offloaded["offloaded_bytes"] > 3.5 * GIB
+    assert plain["expected"]["tokens_per_second"] < plain["best_case"]["tokens_per_second"]
+    assert plain["exposed_collective_share"] == 0
 
 
 def test_the_qlora_notebook_fits_a_t4(tmp_path):

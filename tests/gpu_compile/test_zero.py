@@ -1,5 +1,6 @@
 """Each stage's collectives and memory, in executables for H100s."""
 
+import dataclasses
 import functools
 
 import cards
@@ -8,6 +9,7 @@ import support
 
 from jtrain.assemble.fitting import compile_step
 from jtrain.executable.footprint import collectives
+from jtrain.executable.overlap import exposed_collective_share
 
 GIB = 2**30
 STEP, MICRO_STEP, LAYER = range(3)
@@ -49,6 +51,20 @@ def test_each_stage_saves_most_of_what_it_shards(stage, bytes_a_parameter):
     before, after = eight_cards(stage - 1).peak_bytes, eight_cards(stage).peak_bytes
     print(f"stage {stage}: from {before / GIB:.2f} to {after / GIB:.2f} GiB")
     assert before - after > 0.6 * bytes_a_parameter * PARAMETERS * 7 / 8
+
+
+@pytest.mark.parametrize("card", ["a100", "h100"])
+def test_most_collectives_run_beside_matmuls_at_stage_3(card):
+    changes = {"data__batch_size": 16, "data__seq_len": 2048, "sharding__zero_stage": 3, "memory__remat": "auto"}
+    fitted = compile_step(cards.workload(cards.machine(card, 8), support.QWEN_15B, **changes))
+    table_share = 151_936 * 1536 / PARAMETERS  # nothing can run beside its gather or its scatter
+    assert 0.95 * table_share < exposed_collective_share(fitted.compiled) <= 0.25
+
+
+def test_without_the_scheduler_an_a100_hides_nothing():
+    workload = cards.workload(cards.machine("a100", 8), support.QWEN2, sharding__zero_stage=3, data__batch_size=8)
+    program = dataclasses.replace(workload.program(), compiler_options={})
+    assert exposed_collective_share(program.compile()) == 1
 
 
 @pytest.mark.parametrize(("within_host", "most_gib"), [(False, 8), (True, 24)])

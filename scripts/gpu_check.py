@@ -7,6 +7,8 @@ The groups run in this order, each within nine minutes:
   peer     the same attention and step in PyTorch
   speed    the tuned step, its profile by kernel, and what `plan` says of it
 
+The main job has the Hub's weights if they come within a minute, and random ones otherwise.
+
 Each part is a process with a time limit, so one that fails or hangs stops no other. Beside the JSON output go a
 report to paste (.md) and all that was printed (.log). Runs and caches go to a temporary folder: it needs 20 GB, and
 TMPDIR says where. The GPU is the first of CUDA_VISIBLE_DEVICES.
@@ -30,10 +32,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gpu_report
-from gpu_setup import ROOT, read_results, results_file
+from gpu_parts.part import ROOT, read_results, results_file
+from gpu_parts.report import document, section, summary
 
-PARTS_SCRIPT = Path(__file__).resolve().with_name("gpu_parts.py")
+RUN_PART = [sys.executable, "-m", "gpu_parts"]
 # Each part's weight in its group's time. What a part does not use goes to those after it.
 GROUPS = {
     "main": {"job:full": 9, "job:qlora": 7, "job:offload": 5},
@@ -72,7 +74,7 @@ class Runner:
         started, folder = time.monotonic(), self.scratch / "part"
         folder.mkdir()
         earlier_markers = self._kernel_markers()
-        command = [sys.executable, str(PARTS_SCRIPT), part, str(self.scratch), str(folder)]
+        command = [*RUN_PART, part, str(self.scratch), str(folder)]
         if self.small:
             command.append("--small")
         with self.log.open("ab", buffering=0) as log:
@@ -101,10 +103,9 @@ class Runner:
         environment = os.environ | {name: str(self.scratch / name) for name in caches}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # jtrain then keeps compiled code in its own cache
         environment |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
-            "HF_HUB_OFFLINE": "1",
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
         }
         if self.small:
@@ -202,12 +203,12 @@ def main() -> int:
         for part, seconds in schedule(arguments.only, 60 * arguments.minutes):
             print(f"{part}: running, for {seconds:.0f} s at most", file=sys.stderr, flush=True)
             report[part] = runner.run(part, seconds)
-            print(gpu_report.section(part, report[part]), flush=True)
+            print(section(part, report[part]), flush=True)
             output.write_text(json.dumps(report, indent=2) + "\n")
-            markdown.write_text(gpu_report.document(report, sys.argv[1:], versions), encoding="utf-8")
+            markdown.write_text(document(report, sys.argv[1:], versions), encoding="utf-8")
             if report["machine"]["status"] == "failed" and needs_jax_gpu:
                 break
-    print(f"{gpu_report.summary(report)}\nThe report to paste is {markdown}, and the whole log is {log}.")
+    print(f"{summary(report)}\nThe report to paste is {markdown}, and the whole log is {log}.")
     return int(any(results["status"] == "failed" for results in report.values()))
 
 

@@ -58,11 +58,8 @@ def benchmark(settings: Settings, steps: int, token_budget: int | None) -> dict[
     if token_budget:
         total_steps = math.ceil(token_budget * steps / work.tokens)
     count = _count_validations(training, total_steps) if validations else 0
-    saves = (
-        1
-        if saves_in_background(prepared, machine)
-        else math.ceil(total_steps / (training.save_interval or total_steps))
-    )
+    in_background = saves_in_background(prepared, machine)
+    saves = 1 if in_background else math.ceil(total_steps / (training.save_interval or total_steps))
     parts = {
         "steps": first.seconds + (total_steps - 1) * statistics.mean(seconds),
         "validation": validations[0] + (count - 1) * validations[-1] if validations else 0.0,

@@ -30,11 +30,7 @@ def diagnose() -> dict[str, Any]:
     found = versions() | {"python": platform.python_version()} | {name: _version(name) for name in _OPTIONAL}
     try:
         launch.start(preallocate=False)
-    except (
-        RuntimeError,
-        AssertionError,
-        UserError,
-    ) as error:  # JAX asserts when it knows none of the platforms asked for
+    except (RuntimeError, AssertionError, UserError) as error:  # JAX asserts if it knows no platform that is asked for
         return {"versions": found, "devices": [], "kernels": {}, "problem": f"JAX cannot start: {first_line(error)}"}
     target = Target.of(jax.devices()[0])
     dtype = compute_dtype(Settings(), target)

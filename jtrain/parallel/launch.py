@@ -59,7 +59,8 @@ def _require_sound_cublas(target: Target) -> None:
     if 12_08_00 <= version < 13_02_00:
         raise UserError(
             f"On a {target.kind}, cuBLAS {version // 10000}.{version // 100 % 100} can corrupt results in silence. "
-            f"It takes 13.2 or later, and so driver 580. Uninstall jax-cuda12-plugin and jax-cuda12-pjrt. {how_to_install('cuda13')}"
+            "It takes 13.2 or later, and so driver 580. Uninstall jax-cuda12-plugin and jax-cuda12-pjrt. "
+            + how_to_install("cuda13")
         )
 
 

@@ -100,8 +100,7 @@ def test_parts_that_use_all_their_time_fill_their_group_and_no_more(script, monk
 
 MISBEHAVING_PARTS = """
 import os, subprocess, sys, time
-sys.path.insert(0, {scripts!r})
-import gpu_parts
+import gpu_parts.__main__ as gpu_parts
 
 def machine(setup):
     yield "GPU", os.environ["CUDA_VISIBLE_DEVICES"]
@@ -110,7 +109,7 @@ def crashes(setup):
     print("warning: about to crash", *range(100), sep="\\n", file=sys.stderr)
     yield "so far", 1
     os.makedirs(markers := os.environ["JTRAIN_CACHE_DIR"] + "/kernels")
-    open(f"{{markers}}/digest.{{os.getpid()}}", "w").write("the kernel's traceback\\n")
+    open(f"{markers}/digest.{os.getpid()}", "w").write("the kernel's traceback\\n")
     os.kill(os.getpid(), 9)
 
 def hangs(setup):
@@ -129,8 +128,8 @@ def test_a_part_that_crashes_hangs_or_raises_keeps_its_results_and_log_and_stops
     script, tmp_path, monkeypatch
 ):
     gpu_check = script("gpu_check")
-    (parts := tmp_path / "parts.py").write_text(MISBEHAVING_PARTS.format(scripts=str(SCRIPT.parent)))
-    monkeypatch.setattr(gpu_check, "PARTS_SCRIPT", parts)
+    (parts := tmp_path / "parts.py").write_text(MISBEHAVING_PARTS)
+    monkeypatch.setattr(gpu_check, "RUN_PART", [sys.executable, parts])
     monkeypatch.setitem(gpu_check.GROUPS, "main", {"crashes": 3, "hangs": 1, "raises": 4})
     monkeypatch.setattr(sys, "argv", ["", "--only=main", "--minutes=0.7", f"--output={tmp_path}/report.json"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
@@ -148,19 +147,27 @@ def test_a_part_that_crashes_hangs_or_raises_keeps_its_results_and_log_and_stops
 
 
 def test_a_final_folder_that_is_untrained_or_not_the_runs_model_fails(script, tmp_path):
-    script("gpu_model").write_inputs(tmp_path, small=True)
+    script("gpu_parts.inputs").write_inputs(tmp_path, small=True)
     base, final = tmp_path / "model", shutil.copytree(tmp_path / "model", tmp_path / "final")
     (final / "jtrain.json").write_text('{"step": 5}')
 
     def require_failure(step, message):
-        with pytest.raises(script("gpu_setup").Failed, match=message):
-            list(script("gpu_final").check_final(final, base, tmp_path / "val.jsonl", step, val_loss=4.0))
+        with pytest.raises(script("gpu_parts.part").Failed, match=message):
+            list(script("gpu_parts.final").check_final(final, base, tmp_path / "val.jsonl", step, val_loss=4.0))
 
     require_failure(6, "is of step 5")
     require_failure(5, "has not trained")
     tensors = TensorFiles(base)
     write_file(final / "model.safetensors", {name: -tensors.read(name) for name in tensors.entries})
     require_failure(5, "transformers gives final/ a loss of 6")
+
+
+def test_a_model_from_the_hub_takes_the_place_of_random_weights(script, tmp_path):
+    inputs, name = script("gpu_parts.inputs"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    inputs.link_hub_model(tmp_path, name)
+    inputs.write_inputs(tmp_path, small=True)
+    assert (tmp_path / "origin.txt").read_text() == name and (tmp_path / "train.jsonl").exists()
+    assert TensorFiles(tmp_path / "model").read("model.norm.weight").shape == (576,)
 
 
 def test_a_gpus_trace_is_summed_by_kernel(script):
@@ -178,12 +185,9 @@ def test_a_gpus_trace_is_summed_by_kernel(script):
         f'planes {{ name: "/device:GPU:0" {compute} {others} {names} }}'
         f'planes {{ name: "/host:CPU" {line("python", (1, 1, 90))} {names} }}'
     )
-    gpu_trace = script("gpu_trace")
+    gpu_trace = script("gpu_parts.trace")
     results = dict(gpu_trace.summarise(gpu_trace.read_launches(trace, on_gpu=True)))
-    assert (results["kernels' sum, ms"], results["first kernel to last, ms"], results["of which idle, ms"]) == (
-        11,
-        12,
-        2,
-    )
+    labels = "kernels' sum, ms", "first kernel to last, ms", "of which idle, ms"
+    assert [results[label] for label in labels] == [11, 12, 2]
     families = [(row["kernel"], row["launches"], row["ms"]) for row in results["the same without XLA's numbers"]]
     assert families == [("gemm", 2, 7), ("loop_add_fusion", 2, 3), ("MemcpyH2D", 1, 1)]

@@ -1,4 +1,4 @@
-"""Runs one part of `gpu_check.py`, which starts this file in a process of its own for each."""
+"""Runs one part of `gpu_check.py`, which starts this module in a process of its own for each."""
 
 import argparse
 import faulthandler
@@ -9,21 +9,21 @@ import sys
 import traceback
 from pathlib import Path
 
-from gpu_setup import Failed, Results, Setup, Skipped, results_file
+from gpu_parts.part import Failed, Results, Setup, Skipped, results_file
 
 # The module that has a function of each name. Only that one is imported: PyTorch and JAX each want the whole GPU.
 MODULES = {
-    "machine": "gpu_machine",
-    "job": "gpu_job",
-    "attention": "gpu_kernels",
-    "nf4": "gpu_kernels",
-    "rates": "gpu_kernels",
-    "savings": "gpu_step",
-    "step": "gpu_step",
-    "profile": "gpu_step",
-    "plan": "gpu_step",
-    "torch_attention": "gpu_peer",
-    "torch_step": "gpu_peer",
+    "machine": "gpu_parts.machine",
+    "job": "gpu_parts.job",
+    "attention": "gpu_parts.kernels",
+    "nf4": "gpu_parts.kernels",
+    "rates": "gpu_parts.kernels",
+    "savings": "gpu_parts.step",
+    "step": "gpu_parts.step",
+    "profile": "gpu_parts.step",
+    "plan": "gpu_parts.step",
+    "torch_attention": "gpu_parts.peer",
+    "torch_step": "gpu_parts.peer",
 }
 
 

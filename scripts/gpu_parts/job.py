@@ -3,6 +3,7 @@
 This process imports no JAX until the job has ended: a child's peak memory starts at its parent's.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_setup import GIB, ROOT, Results, Setup, require
+from gpu_parts.part import GIB, ROOT, Results, Setup, require
 
 from jtrain.events import Event
 from jtrain.trackers.log import read_events
@@ -29,7 +30,8 @@ VARIANTS = {
     "qlora": ("qwen05b_qlora.py", {"optimizer.lr": 1e-3}),
     "offload": ("qwen05b.py", {"optimizer.lr": 1e-4, "memory.offload": "all", "memory.remat": "full"}),
 }
-_SCRIPTS = Path(__file__).resolve().parent
+_HUB_MODEL = "Qwen/Qwen2.5-Coder-0.5B"
+_DOWNLOAD_SECONDS = 60
 _STEPS_AFTER_SAVE = 3
 _LEAST_FALL_IN_LOSS = 0.2
 _POLL_SECONDS = 0.01
@@ -65,6 +67,7 @@ def job(setup: Setup, variant: str) -> Results:
     last_step = 2 * save_step
     command = _command(variant, inputs, run, save_step, last_step, setup.small)
 
+    yield "weights", (inputs / "origin.txt").read_text()
     first = _train(command, run, stop_after=save_step + _STEPS_AFTER_SAVE)
     facts = first.all("config")[0]
     yield "parameters", f"{facts['num_params']:,}, of which {facts['trainable_params']:,} train"
@@ -85,7 +88,7 @@ def job(setup: Setup, variant: str) -> Results:
     require(after is not None and after < before - _LEAST_FALL_IN_LOSS, "The model has not learnt.")
 
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from gpu_final import check_final
+    from gpu_parts.final import check_final
 
     yield from check_final(run / "final", inputs / "model", inputs / "val.jsonl", last_step, after)
 
@@ -94,9 +97,12 @@ def _inputs(setup: Setup) -> Path:
     """The first job to need them makes them."""
     inputs = setup.scratch / "inputs"
     if not inputs.exists():
-        partial = setup.folder / "inputs"
-        command = [sys.executable, str(_SCRIPTS / "gpu_model.py"), str(partial), *(["--small"] if setup.small else [])]
-        subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)
+        partial, environment = setup.folder / "inputs", os.environ | {"JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-m", "gpu_parts.inputs", str(partial)]
+        if not setup.small:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # the report says which weights it had
+                subprocess.run([*command, f"--download={_HUB_MODEL}"], env=environment, timeout=_DOWNLOAD_SECONDS)
+        subprocess.run([*command, *(["--small"] if setup.small else [])], env=environment, check=True)
         partial.rename(inputs)
     return inputs
 
@@ -125,7 +131,7 @@ def _train(command: Sequence[str], run: Path, stop_after: int | None) -> Start:
     """Runs the command to its end, or sends it SIGTERM once it has logged the step `stop_after`."""
     log, site, peaks = run / "training_log.jsonl", run.with_name("site"), run.with_name("peaks.json")
     site.mkdir(exist_ok=True)
-    shutil.copyfile(_SCRIPTS / "gpu_peaks.py", site / "sitecustomize.py")
+    shutil.copyfile(Path(__file__).with_name("peaks.py"), site / "sitecustomize.py")
     peaks.unlink(missing_ok=True)
     hook = {"PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}", "GPU_CHECK_PEAKS": str(peaks)}
     earlier, began = len(list(read_events(log))), time.time()

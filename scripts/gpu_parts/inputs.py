@@ -1,9 +1,10 @@
-"""Writes a Qwen2.5-0.5B with random weights, a tokenizer for it and chats to train on, all with no network."""
+"""Writes what the main job trains on: chats, and a Qwen2.5-0.5B with random weights unless one was downloaded."""
 
 import argparse
 import itertools
 import json
 import string
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import tokenizers
-from gpu_setup import model_sizes
+from gpu_parts.part import model_sizes
 
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
+from jtrain.errors import UserError
 from jtrain.files import write_json
+from jtrain.hf.hub import find_model
 from jtrain.hf.tensors import write_sharded
 from jtrain.hf.weights import file_shapes
 from jtrain.models.architecture import parse_architecture
@@ -67,11 +70,8 @@ def write_chats(path: Path, count: int, most_words: int, words: Sequence[str], r
             print(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}), file=file)
 
 
-def write_inputs(folder: Path, small: bool) -> None:
-    """`model/`, `train.jsonl` and `val.jsonl`."""
-    sizes, random, model = model_sizes(small), np.random.default_rng(0), folder / "model"
-    model.mkdir(parents=True, exist_ok=True)
-    tokenizer, words = make_tokenizer(sizes["vocab_size"])
+def write_random_model(model: Path, sizes: dict[str, Any], tokenizer: Tokenizer, random: np.random.Generator) -> None:
+    model.mkdir()
     tokenizer.save(model)
     config = sizes | {
         "architectures": ["Qwen2ForCausalLM"],
@@ -87,13 +87,37 @@ def write_inputs(folder: Path, small: bool) -> None:
     }
     write_json(model / "config.json", config)
     write_sharded(model, random_tensors(config, random))
+
+
+def link_hub_model(folder: Path, name: str) -> None:
+    """`model/` appears only when the download is whole."""
+    downloaded = find_model(name).fetch_weights()
+    (folder / "origin.txt").write_text(name)
+    (folder / "model").symlink_to(downloaded)
+
+
+def write_inputs(folder: Path, small: bool) -> None:
+    """`train.jsonl`, `val.jsonl`, and `model/` if there is none."""
+    sizes, random = model_sizes(small), np.random.default_rng(0)
+    tokenizer, words = make_tokenizer(sizes["vocab_size"])
     write_chats(folder / "train.jsonl", _TRAIN_RECORDS, 32 if small else 320, words, random)
     write_chats(folder / "val.jsonl", _VAL_RECORDS, 32 if small else 96, words, random)
+    if not (folder / "model").exists():
+        write_random_model(folder / "model", sizes, tokenizer, random)
+        (folder / "origin.txt").write_text("random")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--small", action="store_true", help="a tiny model")
+    parser.add_argument("--download", metavar="HUB_ID", help="only fetch this model")
     arguments = parser.parse_args()
-    write_inputs(arguments.folder, arguments.small)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    if not arguments.download:
+        write_inputs(arguments.folder, arguments.small)
+    else:
+        try:
+            link_hub_model(arguments.folder, arguments.download)
+        except UserError as error:
+            sys.exit(str(error))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gpu_setup import Results, Setup, Skipped, attention_sizes
+from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 
 import jtrain
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, attention_seconds

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpu_setup import Results, require
+from gpu_parts.part import Results, require
 
 _CONTROL_FLOW = re.compile(r"(while|cond|conditional|call|closed_call)(\.\d+|\.clone)*")
 _ROWS, _NAME_CHARACTERS = 20, 100

@@ -5,7 +5,7 @@ import importlib.util
 import statistics
 import time
 
-from gpu_setup import GIB, Results, Setup, Skipped, attention_sizes, model_sizes, step_shape
+from gpu_parts.part import GIB, Results, Setup, Skipped, attention_sizes, model_sizes, step_shape
 
 from jtrain.kernels.tuning import least_seconds
 

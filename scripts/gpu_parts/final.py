@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_setup import Results, require
+from gpu_parts.part import Results, require
 
 from jtrain.hf.tensors import TensorFiles
 from jtrain.kernels.nf4.format import dequantise, quantise
@@ -80,7 +80,7 @@ def _loss_in_transformers(model: Any, final: Path, val: Path) -> float:
         messages = json.loads(line)["messages"]
         prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=True)["input_ids"]
         ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
-        ids = torch.tensor(ids[: ids.index(tokenizer.eos_token_id, len(prompt)) + 1])
+        ids = torch.tensor(ids[: ids.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), len(prompt)) + 1])
         with torch.no_grad():
             logits = model(input_ids=ids[None]).logits[0, len(prompt) - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))

@@ -8,7 +8,7 @@ import subprocess
 import jax
 import psutil
 import pynvml
-from gpu_setup import GIB, ROOT, Results, Setup, require
+from gpu_parts.part import GIB, ROOT, Results, Setup, require
 
 import jtrain
 from jtrain.kernels.target import Target

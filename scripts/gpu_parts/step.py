@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-import gpu_trace
+from gpu_parts import trace
 import jax
 import numpy as np
-from gpu_setup import GIB, TINY, Results, Setup, Skipped, model_sizes, require, step_shape
+from gpu_parts.part import GIB, TINY, Results, Setup, Skipped, model_sizes, require, step_shape
 from ml_collections import ConfigDict
 
 import jtrain
@@ -51,10 +51,10 @@ def profile(setup: Setup) -> Results:
     yield "the traced step, ms", 1e3 * report.tokens / report.tok_s
     traces = list(Path(config.training.output_dir).rglob("*.xplane.pb"))
     require(len(traces) == 1, f"The profiler wrote {len(traces)} traces, and not one.")
-    launches = gpu_trace.read_launches(jax.profiler.ProfileData.from_file(str(traces[0])), on_gpu=not setup.small)
-    for row in gpu_trace.by_name(launches):  # the log gets them all, with their whole names
+    launches = trace.read_launches(jax.profiler.ProfileData.from_file(str(traces[0])), on_gpu=not setup.small)
+    for row in trace.by_name(launches):  # the log gets them all, with their whole names
         print(f"{row['ms']:12.3f} ms {row['launches']:8} x {row['kernel']}")
-    yield from gpu_trace.summarise(launches)
+    yield from trace.summarise(launches)
 
 
 def plan(setup: Setup) -> Results:

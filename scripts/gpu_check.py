@@ -103,7 +103,9 @@ class Runner:
         environment = os.environ | {name: str(self.scratch / name) for name in caches}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # jtrain then keeps compiled code in its own cache
         environment |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(
+                filter(None, [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")])
+            ),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],

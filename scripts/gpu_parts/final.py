@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_parts.part import Results, require
 
+from gpu_parts.part import Results, require
 from jtrain.hf.tensors import TensorFiles
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.train.run_directory import read_stamp

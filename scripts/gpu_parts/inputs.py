@@ -12,8 +12,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import tokenizers
-from gpu_parts.part import model_sizes
 
+from gpu_parts.part import model_sizes
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.files import write_json

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 from gpu_parts.part import GIB, ROOT, Results, Setup, require
-
 from jtrain.events import Event
 from jtrain.trackers.log import read_events
 

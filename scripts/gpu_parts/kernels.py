@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 
 import jtrain
+from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, attention_seconds
 from jtrain.kernels.dispatch import obstacle
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds

@@ -8,9 +8,9 @@ import subprocess
 import jax
 import psutil
 import pynvml
-from gpu_parts.part import GIB, ROOT, Results, Setup, require
 
 import jtrain
+from gpu_parts.part import GIB, ROOT, Results, Setup, require
 from jtrain.kernels.target import Target
 
 

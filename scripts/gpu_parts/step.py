@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gpu_parts import trace
 import jax
 import numpy as np
-from gpu_parts.part import GIB, TINY, Results, Setup, Skipped, model_sizes, require, step_shape
 from ml_collections import ConfigDict
 
 import jtrain
+from gpu_parts import trace
+from gpu_parts.part import GIB, TINY, Results, Setup, Skipped, model_sizes, require, step_shape
 from jtrain.assemble.benchmark import benchmark
 from jtrain.assemble.planning import make_plan
 from jtrain.config.keys import to_settings

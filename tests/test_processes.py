@@ -1,11 +1,13 @@
 """Two processes with two devices each, on loopback."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 import support
@@ -15,6 +17,8 @@ from test_custom import DATA, Net, loss
 import jtrain
 from jtrain.config.schema import DistributedSettings
 from jtrain.parallel.launch import find_place
+from jtrain.train import manifest
+from jtrain.train.checkpoints import Checkpoint
 
 # Rank 1 sends itself a signal after step 2.
 SIGNALLING = """
@@ -104,6 +108,36 @@ if jax.process_index() == 1:
     config = support.variant(jtrain.default_config(), tmp_path / "alone")
     alone = jtrain.fit(config, task=jtrain.Task(model=Net(), loss=loss, train=DATA))
     support.assert_same_tensors(dict(np.load(tmp_path / "weights.npz")), alone.weights, atol=1e-5)
+
+
+def test_each_process_hashes_the_files_that_it_saved(tmp_path):
+    program = f"""
+import json, pathlib, jax, jtrain, numpy as np
+jtrain.start(jtrain.default_config())
+from jtrain.parallel import plan, processes
+from jtrain.train import array_files, checkpoints, manifest
+assert processes.gather_by_coordinator([jax.process_index()]) == [[0], [1]]
+folder, hashed, digest = pathlib.Path({str(tmp_path)!r}), [], manifest.file_digest
+manifest.file_digest = lambda path: hashed.append(str(path)) or digest(path)
+array_files.SMALLEST_GROUP_BYTES = 1
+sharding = jax.NamedSharding(jax.make_mesh((4,), ("devices",)), jax.P("devices"))
+state = {{name: plan.put(np.arange(4096.0, dtype=np.float32), sharding) for name in "ab"}}
+saved = checkpoints.Checkpoints(folder / "checkpoints")
+for step, in_background in (1, False), (2, True):
+    saved.start_saving(step, state, {{}}, prune=False, in_background=in_background)
+    saved.collect(wait=True)
+(folder / f"{{jax.process_index()}}.json").write_text(json.dumps(hashed))
+"""
+    shared = environment()
+    children = [subprocess.Popen([sys.executable, "-c", program], env=shared | {"RANK": rank}) for rank in "01"]
+    assert [child.wait(240) for child in children] == [0, 0]
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    assert all(("ocdbt.process_1" in path) == (path in second) for path in first + second)
+    for step in "12":
+        assert any(f".{step}.partial" in path for path in second)
+        manifest.verify(folder := tmp_path / "checkpoints" / step)
+        wanted = jax.device_put({name: np.zeros(4096, np.float32) for name in "ab"})
+        assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
 
 
 TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "70"}

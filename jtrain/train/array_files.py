@@ -35,7 +35,7 @@ def read(folder: Path, wanted: Any, *, alone: bool = False) -> Any:
     if alone and jax.process_count() > 1:  # without waiting for the other processes
         options, own = context.multiprocessing, jax.process_index()
         options.primary_host, options.active_processes, options.barrier_sync_key_prefix = own, {own}, f"alone{own}"
-    arrays = {}
+    arrays: dict[str, Any] = {}
     with context:
         for group in _groups(wanted):
             arrays |= jax.block_until_ready(ocp.load(folder, group))

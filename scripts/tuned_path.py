@@ -1,0 +1,56 @@
+"""Fine-tunes SmolLM2 on GSM8K twice on the CPU, in fp32 and on the path that a GPU takes, and compares the losses.
+
+That path is bf16 with the layers unrolled, the weights cast once a step, and attention in Pallas, here interpreted.
+"""
+
+import argparse
+import dataclasses
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jtrain
+from jtrain.assemble import savings
+from jtrain.models.recompute import Recompute
+
+LIMIT = 0.05
+
+
+def train(data: Path, steps: int, precision: str, attention: str) -> list[float]:
+    """Each step's loss."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = jtrain.default_config()
+        config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        config.data.update(train=str(data), input_column="question", output_column="answer", batch_size=1, seq_len=512)
+        config.optimizer.lr = 1e-4
+        config.kernels.attention = attention
+        config.memory.remat = "none"
+        config.training.update(max_steps=steps, gradient_accumulation=2, mixed_precision=precision, output_dir=folder)
+        with jtrain.build(config) as trainer:
+            return [report.loss for report in trainer.steps()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=Path, help="train.jsonl of openai/grade-school-math")
+    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
+    arguments, usual = parser.parse_args(), savings.recompute_for
+
+    def unrolled(*given: Any) -> Recompute:  # no key asks for it: only a long run on a GPU gets it
+        return dataclasses.replace(usual(*given), unroll=True)
+
+    plain = train(arguments.train, arguments.steps, "fp32", "xla")
+    with mock.patch.object(savings, "recompute_for", unrolled):
+        tuned = train(arguments.train, arguments.steps, "bf16", "pallas")
+    print("step    fp32   tuned")
+    for step, (one, other) in enumerate(zip(plain, tuned, strict=True), 1):
+        print(f"{step:4} {one:7.4f} {other:7.4f}")
+    gaps = [abs(one - other) for one, other in zip(plain, tuned, strict=True)]
+    print(f"The largest difference is {max(gaps):.4f} (limit {LIMIT}).")
+    sys.exit(not all(gap <= LIMIT for gap in gaps))
+
+
+if __name__ == "__main__":
+    main()

@@ -150,8 +150,9 @@ def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
         return pull_back(out)
 
-    qkv = [jax.ShapeDtypeStruct((32, 1024, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
-    ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct((32, 1024), jnp.int32), *qkv])
+    rows = 31, 1024  # no usual batch: Mosaic prints a kernel only the first time that a process compiles it
+    qkv = [jax.ShapeDtypeStruct((*rows, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
+    ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(rows, jnp.int32), *qkv])
     if backend == "mosaic":
         tilings = forward._TILINGS, backward._DQ_TILINGS, backward._DKV_TILINGS
         scores_per_warp = [pipeline.ROWS * tiling[head_dim].walked // 4 for tiling in tilings]

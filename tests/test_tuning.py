@@ -161,6 +161,15 @@ def test_an_nf4_product_is_fused_if_it_is_right_and_faster(kind, monkeypatch, ke
     assert ("is not fused" in capsys.readouterr().err) != is_right
 
 
+def test_untimed_a_product_is_fused_only_if_it_is_one_block_of_tokens():
+    assert [nf4.is_decoded_once((tokens, 64, 64), BF16) for tokens in (40, 256, 257, 1024)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
 class Compiled(Exception):
     pass
 

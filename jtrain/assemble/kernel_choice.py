@@ -14,7 +14,7 @@ from jtrain.errors import UserError
 from jtrain.kernels.attention.dispatch import Attention, AttentionShape, Passes, attention_backends, fastest_attention
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.dispatch import Backends
-from jtrain.kernels.nf4.dispatch import Product, fusing, is_faster_fused, nf4_backends
+from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
 from jtrain.kernels.nf4.matmul import Backend
 from jtrain.models.recompute import SAVED_ACTIVATIONS, Recompute
 from jtrain.nn.names import Weights, is_projection
@@ -68,12 +68,13 @@ class KernelChooser:
         """For matrices of these sizes. It fuses those of the `products` that are faster so."""
         backends = self._nf4_backends(machine.target, sizes if machine.present else None, dtype)
         name, backend = backends.choose(settings.kernels.nf4)
-        if not _is_timed(settings, machine):
-            return name, backend
-        # Every process asks, even one whose own kernel has failed, or the others would wait for it.
-        verdicts = processes.on_primary(
-            lambda: [name == "pallas" and self._fuses(backends, p, dtype) for p in products]
-        )
+        if _is_timed(settings, machine):
+            # Every process asks, even one whose own kernel has failed, or the others would wait for it.
+            verdicts = processes.on_primary(
+                lambda: [name == "pallas" and self._fuses(backends, p, dtype) for p in products]
+            )
+        else:
+            verdicts = [name == "pallas" and is_decoded_once(product, dtype) for product in products]
         fused = [product for product, is_fused in zip(products, verdicts, strict=True) if is_fused]
         return name, fusing(backend, fused) if name == "pallas" else backend
 

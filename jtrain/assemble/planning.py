@@ -48,6 +48,8 @@ def make_plan(settings: Settings, card: str, devices: int, hosts: int) -> dict[s
             assumptions.append(
                 f"Attention is {program.kernels['attention']}. Training times the backends, and takes the fastest."
             )
+    if program.kernels.get("nf4") == "pallas" and not settings.training.deterministic:
+        assumptions.append("Training times NF4's products. One that is faster unfused holds its matrix in 16 bits.")
     assumptions.append("There is no autotuning here, so a real run may pick matmuls with other workspaces.")
     assumptions.append("The speeds leave out the time of traffic between devices, and to the host.")
     assumptions.append("Each host runs one process, and saves in groups. With memory to spare, it saves all at once.")

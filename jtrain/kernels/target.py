@@ -5,6 +5,9 @@ from typing import Any
 
 from jtrain.kernels.cards import CARDS, matrix_teraflops
 
+ABSENT = "absent "
+"""May come before the kind of a device that is only compiled for."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -18,7 +21,7 @@ class Target:
         major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
         if not dot:
             return cls(device.device_kind, None)
-        return cls(device.device_kind, (int(major), int(minor.rstrip("af"))), device.core_count)
+        return cls(device.device_kind.removeprefix(ABSENT), (int(major), int(minor.rstrip("af"))), device.core_count)
 
     @property
     def is_gpu(self) -> bool:

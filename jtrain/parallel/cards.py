@@ -7,6 +7,7 @@ from jax.experimental import topologies
 
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.kernels.cards import Card
+from jtrain.kernels.triton_gpus import name_when_absent
 
 
 def absent_devices(card: Card, hosts: int, per_host: int) -> list[Any]:
@@ -36,7 +37,8 @@ def absent_devices(card: Card, hosts: int, per_host: int) -> list[Any]:
     description = " ".join(f"{name}: {value}" for name, value in fields.items())
     target = (
         f"gpu_device_info {{ {description} cuda_compute_capability {{ major: {major} minor: {minor} {extension} }} }} "
-        f'platform_name: "CUDA" device_description_str: "{card.kind}" dnn_version_info {{ major: 9 minor: 10 }} '
+        f'platform_name: "CUDA" device_description_str: "{name_when_absent(card.kind)}" '
+        "dnn_version_info { major: 9 minor: 10 } "
         "runtime_version { major: 12 minor: 9 }"  # without it, XLA takes cuBLAS to have no FP8
     )
     jax.devices()  # loads the CUDA plugin

@@ -78,7 +78,7 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
     assert bool(result["collectives"]) == ("--devices" in arguments)
 
 
-@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090"])
+@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090", "l40s"])
 def test_the_other_cards(card, plan):
     shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={card}")
     assert (

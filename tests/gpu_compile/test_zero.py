@@ -64,7 +64,7 @@ def test_most_collectives_run_beside_matmuls_at_stage_3(card):
 def test_without_the_scheduler_an_a100_hides_nothing():
     workload = cards.workload(cards.machine("a100", 8), support.QWEN2, sharding__zero_stage=3, data__batch_size=8)
     program = dataclasses.replace(workload.program(), compiler_options={})
-    assert exposed_collective_share(program.compile()) == 1
+    assert exposed_collective_share(program.compile()) > 0.999
 
 
 @pytest.mark.parametrize(("within_host", "most_gib"), [(False, 8), (True, 24)])

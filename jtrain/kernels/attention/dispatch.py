@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtrain.kernels import dispatch
+from jtrain.kernels import dispatch, triton_gpus
 from jtrain.kernels.attention import cudnn, flash, reference
 from jtrain.kernels.attention.segments import Segments
 from jtrain.kernels.attention.xla import XlaAttention
@@ -50,6 +50,7 @@ def load_attention(name: str, target: Target, documents: int | None = None) -> A
         return functools.partial(flash.attention, MosaicAttention(interpret=not target.is_gpu))
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
+    triton_gpus.register(target)
     return functools.partial(flash.attention, TritonAttention(interpret=not target.is_gpu))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.errors import first_line
-from jtrain.kernels import dispatch
+from jtrain.kernels import dispatch, triton_gpus
 from jtrain.kernels.nf4.format import BLOCK, Nf4, dequantise
 from jtrain.kernels.nf4.matmul import Backend, project
 from jtrain.kernels.nf4.xla import XlaNf4
@@ -31,6 +31,7 @@ def load_nf4(name: str, target: Target) -> Backend:
         return XlaNf4()
     from jtrain.kernels.nf4.pallas_triton import TritonNf4  # fails once JAX drops the lowering
 
+    triton_gpus.register(target)
     return TritonNf4(interpret=not target.is_gpu)
 
 
@@ -73,6 +74,13 @@ def check_nf4(backend: Backend, shapes: Collection[tuple[int, ...]], dtype: jnp.
         weight = Nf4(codes, 0.05 + 0.1 * random.random((outputs, inputs // BLOCK), np.float32))
         x_ni, d_no = (random.standard_normal((_CHECKED_TOKENS, n), np.float32) for n in (inputs, outputs))
         dispatch.require_close(run_both(weight, x_ni.astype(dtype), d_no.astype(dtype)), dtype)
+
+
+def is_decoded_once(product: Product, dtype: jnp.dtype) -> bool:
+    """Whether fusing does no more decoding than dequantising first, and so only saves the dense weight's traffic."""
+    from jtrain.kernels.nf4.pallas_triton import tokens_and_warps
+
+    return product[0] <= tokens_and_warps(product[0], dtype)[0]
 
 
 def is_faster_fused(backends: dispatch.Backends[Backend], product: Product, dtype: jnp.dtype) -> bool:

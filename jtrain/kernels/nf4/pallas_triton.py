@@ -36,7 +36,7 @@ _TILE_TOKENS = 256  # a tile is decoded once for so many
 class TritonNf4:
     interpret: bool
     fused: frozenset[tuple[int, int, int]] = frozenset()
-    """The products, as `(tokens, outputs, inputs)` of the weight, that were timed and are faster fused."""
+    """The products, as `(tokens, outputs, inputs)` of the weight, that are faster fused."""
 
     def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
         if not self._fuses(len(x_ni), codes):
@@ -70,7 +70,7 @@ class TritonNf4:
     def _fused(
         self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, width: int, tile_width: int
     ) -> Array:
-        block, warps = _tokens_and_warps(x)
+        block, warps = tokens_and_warps(len(x), x.dtype)
         padded = jnp.pad(x, ((0, -len(x) % block), (0, 0)))
         call = self._call(
             kernel,
@@ -96,11 +96,11 @@ class TritonNf4:
         return lambda *inputs: call(*inputs, jnp.asarray(LEVELS))
 
 
-def _tokens_and_warps(x: Array) -> tuple[int, int]:
+def tokens_and_warps(all_tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
     """Of one program of a fused product. None of these spills registers."""
-    if x.dtype == jnp.float32:
+    if dtype == jnp.float32:
         return 16, _MANY_WARPS
-    tokens = max(16, pl.next_power_of_2(len(x)))
+    tokens = max(16, pl.next_power_of_2(all_tokens))
     return (tokens, _FEW_WARPS) if tokens < _TILE_TOKENS else (_TILE_TOKENS, _MANY_WARPS)
 
 

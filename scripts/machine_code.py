@@ -150,7 +150,7 @@ def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
         return pull_back(out)
 
-    rows = 31, 1024  # no usual batch: Mosaic prints a kernel only the first time that a process compiles it
+    rows = 128, 1024  # no usual batch: Mosaic prints a kernel only the first time that a process compiles it
     qkv = [jax.ShapeDtypeStruct((*rows, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
     ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(rows, jnp.int32), *qkv])
     if backend == "mosaic":

@@ -1,6 +1,7 @@
 """Fine-tunes SmolLM2 on GSM8K twice on the CPU, in fp32 and on the path that a GPU takes, and compares the losses.
 
 That path is bf16 with the layers unrolled, the weights cast once a step, and attention in Pallas, here interpreted.
+The settings are `qwen05b`'s, on shorter rows.
 """
 
 import argparse
@@ -16,18 +17,21 @@ from jtrain.assemble import savings
 from jtrain.models.recompute import Recompute
 
 LIMIT = 0.05
+_STEPS = 20
 
 
-def train(data: Path, steps: int, precision: str, attention: str) -> list[float]:
+def train(arguments: argparse.Namespace, precision: str, attention: str) -> list[float]:
     """Each step's loss."""
     with tempfile.TemporaryDirectory() as folder:
-        config = jtrain.default_config()
+        config = jtrain.load_config("qwen05b")
         config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        config.data.update(train=str(data), input_column="question", output_column="answer", batch_size=1, seq_len=512)
-        config.optimizer.lr = 1e-4
+        config.data.update(train=str(arguments.train), input_column="question", output_column="answer")
+        config.data.update(batch_size=1, seq_len=512)
+        config.optimizer.lr = arguments.lr or config.optimizer.lr
+        config.lora.rank = arguments.rank
         config.kernels.attention = attention
         config.memory.remat = "none"
-        config.training.update(max_steps=steps, gradient_accumulation=2, mixed_precision=precision, output_dir=folder)
+        config.training.update(max_steps=_STEPS, gradient_accumulation=2, mixed_precision=precision, output_dir=folder)
         with jtrain.build(config) as trainer:
             return [report.loss for report in trainer.steps()]
 
@@ -35,15 +39,16 @@ def train(data: Path, steps: int, precision: str, attention: str) -> list[float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="train.jsonl of openai/grade-school-math")
-    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
+    parser.add_argument("--lr", type=float, help="default: the config's")
+    parser.add_argument("--rank", type=int, default=0, help="of LoRA; default: a full fine-tune")
     arguments, usual = parser.parse_args(), savings.recompute_for
 
     def unrolled(*given: Any) -> Recompute:  # no key asks for it: only a long run on a GPU gets it
         return dataclasses.replace(usual(*given), unroll=True)
 
-    plain = train(arguments.train, arguments.steps, "fp32", "xla")
+    plain = train(arguments, "fp32", "xla")
     with mock.patch.object(savings, "recompute_for", unrolled):
-        tuned = train(arguments.train, arguments.steps, "bf16", "pallas")
+        tuned = train(arguments, "bf16", "pallas")
     print("step    fp32   tuned")
     for step, (one, other) in enumerate(zip(plain, tuned, strict=True), 1):
         print(f"{step:4} {one:7.4f} {other:7.4f}")

@@ -304,7 +304,7 @@ def main() -> None:
         dequantise, fused = nf4_kernels(gpu)
         for row in (*rows, dequantise, *fused):
             print(f"| {gpu.upper()} | {' | '.join(map(str, row.cells()))} |", flush=True)
-    print("\n(1) Fused products are used only for few tokens, or where timing on the GPU says that they win.")
+    print("\n(1) Fused products are used where timing on the GPU says that they win; untimed, for one block.")
     print(f"These figures are for blocks of {triton_nf4._TILE_TOKENS} tokens.")
 
 

@@ -30,13 +30,13 @@ def lowered_calls(gpu, passes, monkeypatch):
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("gpu", ["a100", "h100"])
-def test_x(gpu, monkeypatch):
-    text = lowered_calls(gpu, "saved", monkeypatch)
-    for line in text.splitlines():
-        if "custom_call" in line:
-            print(
-                re.sub(r'backend_config = .*?"[,}] ?(?=[a-z_]+ =)', "", line)[:200],
-                line[-500:],
-                re.findall("max_seg.{20}", line),
-            )
+@pytest.mark.parametrize(
+    ("gpu", "kernel", "bounds", "segments"),
+    [("a100", "fmhaScaleBiasSoftmax", "2x1x256x256xbf16", 1), ("h100", "fmhaSoftmax", "2x11xi32", 10)],
+    ids=["a mask before Hopper", "offsets from Hopper on"],
+)
+def test_what_is_timed_is_two_forward_calls_and_a_backward_one(gpu, kernel, bounds, segments, monkeypatch):
+    calls = re.findall(r"custom_call @__cudnn\$(\w+)(.*)", lowered_calls(gpu, "saved", monkeypatch))
+    assert [name for name, _ in calls] == [kernel, kernel, f"{kernel}Backward"]
+    for _, call in calls:
+        assert f"tensor<{bounds}>" in call and f"max_seg_per_batch\\22: {segments}," in call

@@ -38,7 +38,8 @@ class Export:
             where = {name: value for name, value in overrides.items() if name.startswith("model.")}
             self._facts, self._model = read_stamp(directory.best), folder_model(str(directory.best), where)
         config = saved["config"] | {"model": dataclasses.asdict(self._run.settings.model)}
-        self._writer = FolderWriter(directory.assets, config, saved["identity"]["base"], saved["precision"])
+        arithmetic = saved["precision"], self._run.checkpoint.rounds_to_nearest
+        self._writer = FolderWriter(directory.assets, config, saved["identity"]["base"], *arithmetic)
         self._shapes = ShardingPlan(jax.devices()[:1]).placed(self._model.blueprint.trainable)
         self.lora, self.step = self._run.blueprint.lora, self._facts["step"]
         self.is_quantised = self._run.settings.lora.quantize_base

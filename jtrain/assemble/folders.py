@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 import jtrain
@@ -22,6 +23,7 @@ from jtrain.hf.rounding import rounded
 from jtrain.hf.weights import file_tensors
 from jtrain.models.blueprint import Blueprint, count
 from jtrain.nn.lora import LoraSpec
+from jtrain.nn.rounding import round_master
 from jtrain.parallel import processes
 from jtrain.train.run_directory import stamped_folder
 from jtrain.train.step import TrainState
@@ -42,14 +44,18 @@ class FolderWriter:
     base_fingerprint: str | None
     precision: str
     """Of the run's arithmetic."""
+    rounds_to_nearest: bool = False
+    """How that arithmetic took the weights."""
 
     def write_model(
         self, destination: Path, named: Iterable[tuple[str, np.ndarray]], dtype: np.dtype, facts: Mapping[str, Any]
     ) -> None:
-        # A full run in bf16 computed with the nearest values, so those are the model that was validated.
+        # A full run in bf16 is written as it computed, so that this is the model that was validated.
         # A dequantised base lies between bf16's values anyway.
-        lora = self.config["lora"]
-        stochastic = not lora["quantize_base"] if lora["rank"] else self.precision not in ("bfloat16", "float8")
+        lora, in_bf16 = self.config["lora"], self.precision in ("bfloat16", "float8")
+        stochastic = not lora["quantize_base"] if lora["rank"] else not in_bf16
+        if in_bf16 and dtype == jnp.bfloat16 and not (lora["rank"] or self.rounds_to_nearest):
+            named = ((name, round_master(x, dtype) if x.ndim == 2 else x) for name, x in named)
         with self._folder(destination, facts, is_adapter=False) as folder:
             write_model_config(folder, read_json_object(folder / "config.json"), dtype)
             tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jtrain import messages
@@ -28,6 +29,7 @@ from jtrain.hf.pretrained import Pretrained
 from jtrain.models.blueprint import Blueprint, blueprint_of
 from jtrain.models.recompute import NO_GRADIENT
 from jtrain.nn.names import Weights, is_adapter
+from jtrain.nn.rounding import needs_rounding, round_master
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory, read_stamp
@@ -62,7 +64,7 @@ class StoredModel:
 
     def weights(self, wanted: Weights) -> Weights:
         saved = {name: spec for name, spec in wanted.items() if self.checkpoint and name in self.blueprint.trainable}
-        weights = self.checkpoint.restore({"weights": saved})["weights"] if self.checkpoint and saved else {}
+        weights = _restore(self.checkpoint, saved) if self.checkpoint and saved else {}
         if rest := {name: spec for name, spec in wanted.items() if name not in saved}:
             weights |= first_weights(rest, self.blueprint, self.base, self.files.adapter, self.settings.training.seed)
         return weights
@@ -98,6 +100,22 @@ class StoredModel:
     def dtype(self) -> np.dtype:
         """In which to export it."""
         return export_dtype(self.files.config, None if self.checkpoint else self.base)
+
+
+def _restore(checkpoint: Checkpoint, wanted: Weights) -> Weights:
+    """A matrix that is wanted in 16 bits is rounded as the run rounded it. Only one at a time is held in fp32."""
+    weights = {}
+    for name, spec in wanted.items():
+        master = jax.ShapeDtypeStruct(spec.shape, np.float32, sharding=spec.sharding)
+        if needs_rounding(name, master, spec.dtype) and not checkpoint.rounds_to_nearest:
+            weights[name] = _narrowed(checkpoint.restore({"weights": {name: master}})["weights"][name], spec.dtype)
+    rest = {name: spec for name, spec in wanted.items() if name not in weights}
+    return weights | checkpoint.restore({"weights": rest})["weights"]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _narrowed(master: jax.Array, dtype: np.dtype) -> jax.Array:
+    return round_master(master, dtype).astype(dtype)
 
 
 def untrained_model(settings: Settings) -> StoredModel:

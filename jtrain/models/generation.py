@@ -79,7 +79,7 @@ class Generator:
 
     def _read_on_each_device(self, weights: Weights, *arguments: Array) -> tuple[Array, Array]:
         def read(own: Weights, arguments: tuple) -> tuple[Array, Array]:
-            return self._read(deferred(self._plan, weights, own), *arguments)
+            return self._read(deferred(self._plan, weights, own, self._dtype), *arguments)
 
         return self._plan.per_device(read, (self._plan.specs(weights, Role.WEIGHT), P()), P())(weights, arguments)
 

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jtrain.nn.names import Weights, is_stacked
+from jtrain.nn.rounding import needs_rounding, round_master
 from jtrain.parallel.plan import AXES, REPLICA, SHARD, Role, ShardingPlan
 
 Tree = TypeVar("Tree")
@@ -40,14 +41,19 @@ class Deferred:
     """What it will be used in, and so all that needs to travel."""
     gradient_dtype: Any = dataclasses.field(default=jnp.float32, metadata={"static": True})
     """What its gradient travels in."""
+    is_master: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it is rounded to `dtype` stochastically."""
 
     def gather(self, layer: Array | None = None) -> Array:
         shard = self.value if layer is None else self.value[layer]
-        return _gather(shard.astype(self.dtype), self.axis)
+        return _gather(self._rounded(shard).astype(self.dtype), self.axis)
 
     def whole(self) -> Array:
-        value = lax.stop_gradient(self.value if self.is_whole else self.gather())
+        value = lax.stop_gradient(self._rounded(self.value) if self.is_whole else self.gather())
         return value if self.sink is None else _divert_gradient(self.axis, value.astype(self.gradient_dtype), self.sink)
+
+    def _rounded(self, value: Array) -> Array:
+        return round_master(value, self.dtype) if self.is_master else value
 
 
 def is_deferred(leaf: Any) -> bool:
@@ -101,11 +107,13 @@ _divert_gradient.defvjp(lambda axis, whole, sink: (whole, None), _scatter_to_sin
 _gradients_together.defvjp(lambda arrays: (arrays, None), lambda _, gradients: (lax.optimization_barrier(gradients),))
 
 
-def deferred(plan: ShardingPlan, shapes: Weights, local: Weights) -> Weights:
-    """A device's `local` weights, made ready for `fetch`. `shapes` has their global shapes."""
+def deferred(plan: ShardingPlan, shapes: Weights, local: Weights, dtype: jnp.dtype) -> Weights:
+    """A device's `local` weights, ready for `fetch` and for arithmetic in `dtype`. `shapes` has the global ones."""
 
     def defer(name: str, shape: Any, value: Array) -> Any:
         axis = plan.split_axis(name, shape.shape, Role.WEIGHT)
+        if needs_rounding(name, local[name], dtype):
+            return Deferred(value, None, axis, is_whole=axis is None, dtype=dtype, is_master=True)
         return value if axis is None else Deferred(value, None, axis, is_whole=False, dtype=value.dtype)
 
     return {name: jax.tree.map(functools.partial(defer, name), shapes[name], local[name]) for name in local}
@@ -122,10 +130,13 @@ class Accumulator:
     ) -> None:
         """`dtype` is that of the arithmetic."""
         self._plan, self._shapes, self._trainable, self._dtype = plan, shapes, trainable, dtype
-        self._frozen = deferred(plan, shapes, frozen)
+        self._frozen = deferred(plan, shapes, frozen, dtype)
         axes = {name: plan.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
         self._axes = {name: axis for name, axis in axes.items() if axis is not None}
-        self._diverted = [name for name, x in trainable.items() if name in self._axes or x.dtype != jnp.float32]
+        self._masters = [name for name, x in trainable.items() if needs_rounding(name, x, dtype)]
+        self._diverted = [
+            name for name, x in trainable.items() if name in (*self._axes, *self._masters) or x.dtype != jnp.float32
+        ]
         self.sums = {name: jax.new_ref(self._zeros(name)) for name in trainable}
 
     def _zeros(self, name: str) -> Array:
@@ -146,7 +157,7 @@ class Accumulator:
         # A layer's matmuls have rounded its gradients to bf16 already. A sum in fp16 could overflow.
         is_rounded = axis is not None and is_stacked(name) and self._dtype == jnp.bfloat16
         gradient_dtype = jnp.bfloat16 if is_rounded else jnp.float32
-        return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype)
+        return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype, name in self._masters)
 
     @contextlib.contextmanager
     def whole_sum(self, name: str | None) -> Iterator[Any]:

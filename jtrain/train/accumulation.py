@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jtrain.data.rows import NO_TARGET, Batch
 from jtrain.kernels import hints
 from jtrain.nn.names import Weights, decays
+from jtrain.nn.rounding import needs_rounding, round_master
 from jtrain.parallel.plan import SHARD, Role, ShardingPlan
 from jtrain.parallel.zero import Accumulator, deferred, largest_of_devices, sum_over_devices
 from jtrain.train.language_task import LanguageTask, Tally
@@ -36,7 +37,7 @@ def differentiate(
         targets = sum_over_devices(jnp.sum(batch.targets != NO_TARGET))
         share = 1 / jnp.maximum(targets, 1)
         if task.casts_once:
-            trainable = {name: x.astype(task.dtype) if decays(name) else x for name, x in trainable.items()}
+            trainable = {name: _cast(name, x, task.dtype) if decays(name) else x for name, x in trainable.items()}
         accumulator = Accumulator(plan, shapes, trainable, frozen, task.dtype)
 
         def measure_part() -> Array:
@@ -68,6 +69,10 @@ def differentiate(
     return Outcome(tally.mean_loss, tally.targets.sum(), gradient, {}, scalars)
 
 
+def _cast(name: str, weight: Array, dtype: jnp.dtype) -> Array:
+    return (round_master(weight, dtype) if needs_rounding(name, weight, dtype) else weight).astype(dtype)
+
+
 def _noise(whole: Array, tally: Tally, parts: Array, shares: Array, squared_shares: Array) -> dict[str, Array]:
     """Unbiased estimates of the true gradient's squared norm, and of one target's variance (McCandlish et al. 2018).
 
@@ -81,7 +86,8 @@ def make_eval_step(task: LanguageTask, plan: ShardingPlan, compiler_options: dic
     @functools.partial(jax.jit, compiler_options=compiler_options)
     def eval_step(weights: Weights, batch: Batch) -> Tally:
         def local(own: Weights, batch: Batch) -> Tally:
-            return _over_devices(task.loss(deferred(plan, weights, own), jax.tree.map(lambda x: x[0], batch)))
+            own = deferred(plan, weights, own, task.dtype)
+            return _over_devices(task.loss(own, jax.tree.map(lambda x: x[0], batch)))
 
         return plan.per_device(local, (plan.specs(weights, Role.WEIGHT), plan.rows.spec), P())(weights, batch)
 

@@ -26,6 +26,11 @@ class Checkpoint(NamedTuple):
     folder: Path
     metadata: dict[str, Any]
 
+    @property
+    def rounds_to_nearest(self) -> bool:
+        """Whether its run computed with the nearest 16-bit value of each weight, as the first release did."""
+        return "rounding" not in self.metadata
+
     def restore(self, wanted: Any, *, alone: bool = False) -> Any:
         """A tree like `wanted`, whose leaves give shapes and shardings. It may be a part of what was saved."""
         return array_files.read(self.folder.absolute() / "arrays", wanted, alone=alone)

@@ -90,7 +90,7 @@ class Outputs:
             )
 
     def start_saving(self, state: TrainState, progress: Progress, *, prune: bool) -> None:
-        fixed = {"config": self.config, "identity": self.identity}
+        fixed = {"config": self.config, "identity": self.identity, "rounding": "stochastic"}
         fixed |= {name: self.facts[name] for name in ("total_steps", "precision")}
         changing = {"progress": dataclasses.asdict(progress), "val_loss": progress.val_loss_at(progress.step)}
         self.checkpoints.start_saving(progress.step, state, fixed | changing, prune, self.saves_in_background)

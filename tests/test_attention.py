@@ -143,7 +143,7 @@ def test_cudnn_gets_offsets_from_hopper_on_while_their_scratch_is_small():
         kernel = backends.load("cudnn")
         return getattr(kernel, "func", kernel) if "cudnn" in backends.candidates else None
 
-    assert cudnn_for(H100, documents=12) is cudnn_for(H100, documents=1, length=8192) is cudnn.packed_attention
+    assert cudnn_for(H100, documents=12) is cudnn_for(H100, documents=1, batch=2, length=8192) is cudnn.packed_attention
     assert cudnn_for(L4, documents=12) is cudnn_for(H100) is cudnn_for(H100, documents=500) is cudnn.masked_attention
     assert cudnn_for(H100, documents=500, length=8192) is None
 
@@ -193,8 +193,9 @@ def test_the_timed_passes_repeat_the_forward_kernel_as_the_step_does():
     positions = positions_of([128])
     *qkv, d_out = inputs(positions, 2, 1, 16, "float32")
 
-    def kernel_calls(passes):
+    def forward_operations(passes):
         run = functools.partial(dispatch.run_passes, load_attention("pallas", CPU), passes)
-        return str(jax.make_jaxpr(run)(positions, d_out, *qkv)).count("pallas_call[")
+        return jax.jit(run).lower(positions, d_out, *qkv).compile().as_text().count("attention_forward")
 
-    assert kernel_calls("forward") == 1 < kernel_calls("saved") == kernel_calls("recomputed") - 1
+    once = forward_operations("forward")
+    assert [round(forward_operations(passes) / once) for passes in ("saved", "recomputed")] == [1, 2]

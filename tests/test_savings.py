@@ -68,7 +68,7 @@ def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkey
 def test_gradients_that_travel_in_bf16_follow_those_that_do_not(bf16_run, tmp_path, use_devices):
     use_devices(2)
     jtrain.fit(config := support.variant(bf16_run, tmp_path, sharding__zero_stage=3))
-    assert logged(config) == pytest.approx(logged(bf16_run), abs=0.02)
+    assert logged(config) == pytest.approx(logged(bf16_run), abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jtrain.data.record import plain_name
 from jtrain.errors import UserError
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
@@ -55,9 +55,9 @@ def _message(written: dict[str, Any]) -> dict[str, Any]:
     }
     # A template drops a role that it does not know, without a word.
     spelled = plain_name(str(message.get("role")))
-    if spelled not in _ROLES:
-        raise UserError(f"a message has the unknown role {message.get('role')!r}. Use one of: {', '.join(_ROLES)}.")
-    role = message["role"] = _ROLES[spelled]
+    if spelled not in ROLES:
+        raise UserError(f"a message has the unknown role {message.get('role')!r}. Use one of: {', '.join(ROLES)}.")
+    role = message["role"] = ROLES[spelled]
     if message.pop("weight", 1) != 1:
         raise UserError("a message has a weight other than 1, and every assistant turn is trained on. Remove it.")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)

@@ -41,7 +41,7 @@ def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "aa": 1, "</s>": 2}, [("a", "a")]))
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Whitespace(), tokenizers.decoders.ByteLevel()
     with pytest.raises(jtrain.UserError, match="this is another"):
-        Vocabulary(Tokenizer(backend.to_str(), {}, ""), 3, [2])
+        Vocabulary(Tokenizer(backend.to_str(), {}, "", {}), 3, [2])
 
 
 def test_a_templates_text_cannot_break_out_of_the_modelfile():

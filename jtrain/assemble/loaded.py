@@ -145,8 +145,10 @@ def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> Stor
     directory.require_language_model()
     checkpoint = newest_checkpoint(directory)
     # The assets have all that the tokenizer and the config were given.
-    template = overrides.get("data.chat_template")
-    data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=(), chat_template=template)
+    data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=())
+    if overrides.get("data.chat_template") is None:
+        system, variables = overrides.get("data.system"), overrides.get("data.template_vars")
+        data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
     files = read_model(Settings(ModelSettings(path=str(directory.assets)), data))
     lora = lora_spec(settings.lora, tuple(checkpoint.metadata["identity"]["token_ids"]))
     return StoredModel(settings, files, blueprint_of(files.arch, lora), checkpoint)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jtrain.config.schema import BYTE_TOKENIZER, Settings
+from jtrain import messages
+from jtrain.config.schema import BYTE_TOKENIZER, DataSettings, Settings
+from jtrain.data.templates import with_defaults
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
-from jtrain.errors import UserError
+from jtrain.errors import UserError, suggest
 from jtrain.files import read_json_object
 from jtrain.hf.adapter import Adapter
 from jtrain.hf.bitsandbytes import is_double_quantised
@@ -82,6 +84,7 @@ def read_model(settings: Settings) -> ModelFiles:
     tokenizer = _read_tokenizer(settings, source, adapter)
     if settings.data.add_tokens:
         tokenizer = tokenizer.with_tokens(settings.data.add_tokens)
+    tokenizer = _with_template_defaults(tokenizer, settings.data)
     own_rows = {*tokenizer.new_tokens, *(adapter.spec.token_ids if adapter else ())}
     while rows in own_rows:
         rows += 1
@@ -97,6 +100,20 @@ def read_model(settings: Settings) -> ModelFiles:
     generation = {name: value for name, value in generation.items() if value is not None}
     arch = dataclasses.replace(outline.arch, vocab_size=rows)
     return ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
+
+
+def _with_template_defaults(tokenizer: Tokenizer, data: DataSettings) -> Tokenizer:
+    if not data.system and not data.template_vars:
+        return tokenizer
+    if not tokenizer.templates:
+        key = "data.system" if data.system else "data.template_vars"
+        raise UserError(f"{key} needs a chat template, and there is none. {tokenizer.template_advice()}")
+    known, given = tokenizer.template_variables, data.template_vars or {}
+    for name in sorted(given.keys() - known):
+        advice = suggest(name, sorted(known)) if known else "It has none."
+        messages.warn(f"data.template_vars has {name}, which is no variable of the chat template. {advice}")
+    variables = {name: value for name, value in given.items() if name in known}
+    return tokenizer.with_templates(with_defaults(tokenizer.templates, data.system, variables))
 
 
 def _read_tokenizer(settings: Settings, source: ModelSource | None, adapter: Adapter | None) -> Tokenizer:

@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from jtrain.cli.overrides import BASE_KEYS, VALIDATION_KEYS, add_config_flag, read_config, require_only
+from jtrain.cli.overrides import BASE_KEYS, TEMPLATE_KEYS, VALIDATION_KEYS, add_config_flag, read_config, require_only
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
 
 _HOW_KEYS = (
-    "data.chat_template",
+    *TEMPLATE_KEYS,
     "data.batch_size",
     "training.mixed_precision",
     "kernels.attention",

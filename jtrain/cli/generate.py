@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 from jtrain import messages
-from jtrain.cli.overrides import BASE_KEYS, require_only
+from jtrain.cli.overrides import BASE_KEYS, TEMPLATE_KEYS, require_only
 from jtrain.errors import UserError
 
-_KEYS = (*BASE_KEYS, "data.chat_template", "training.mixed_precision", "kernels.nf4", "sharding.zero_stage")
+_KEYS = (*BASE_KEYS, *TEMPLATE_KEYS, "training.mixed_precision", "kernels.nf4", "sharding.zero_stage")
 _FOLDER_KEYS = ("lora.quantize_base", "lora.double_quantize", "training.allow_changed_inputs")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jtrain.config.keys import KEYS, find_key
+from jtrain.config.keys import KEYS, TEMPLATE_VARS, find_key
 from jtrain.config.loading import default_config, load_config, override
 from jtrain.errors import UserError
 
@@ -21,7 +21,10 @@ VALIDATION_KEYS = (
     "data.seq_len",
     "data.encoding",
     "data.skip_bad_records",
+    "data.train_on",
+    "data.overlong",
 )
+TEMPLATE_KEYS = ("data.chat_template", TEMPLATE_VARS, "data.system")
 
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +42,15 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             rest.append(argument)
             continue
         name, equals, value = argument.removeprefix(_PREFIX).partition("=")
-        key = find_key(name)
+        variable = name.partition(f"{TEMPLATE_VARS}.")[2]
+        key = find_key(TEMPLATE_VARS if variable else name)
         if not equals:
             has_value = pending and not pending[0].startswith("--")
             if not has_value and key.kind is not bool:
                 raise UserError(f"{argument} needs a value: {argument}=VALUE.")
             value = pending.pop(0) if has_value else "true"
-        overrides[key.name] = key.parse(value)
+        parsed = key.parse(f"{variable}: {value}" if variable else value)
+        overrides[key.name] = (overrides.get(key.name) or {}) | parsed if variable else parsed
     return rest, overrides
 
 

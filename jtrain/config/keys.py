@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -14,11 +15,21 @@ from typing import Any
 
 import yaml
 
+from jtrain.config.near_keys import advice_on
 from jtrain.config.schema import Rules, Settings
 from jtrain.errors import UserError, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of texts"}
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list of texts",
+    dict: "a mapping such as {name: value}",
+}
+TEMPLATE_VARS = "data.template_vars"
+"""The one key whose value is a mapping, with names of the user's."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class Key:
             return self._parse_entries(value)
         try:
             parsed = self._convert(value)
-        except (ValueError, TypeError, KeyError, OverflowError):
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError, yaml.YAMLError):
             raise UserError(f"{self.name} must be {_KIND_NAMES[self.kind]}, not {value!r}.") from None
         rules = self.rules
         if rules.choices and parsed not in rules.choices:
@@ -76,6 +87,8 @@ class Key:
     def _convert(self, value: Any) -> Any:
         if self.kind is bool:
             return _BOOLEANS[str(value).strip().lower()]
+        if self.kind is dict:
+            return _json_mapping(yaml.safe_load(value) if isinstance(value, str) else value)
         if self.kind is tuple:
             return tuple(filter(str.strip, self._split(value) if isinstance(value, str) else value))
         if self.kind is str:
@@ -99,6 +112,13 @@ class Key:
         return [item.strip() for item in text.split(self.rules.separator)] if self.rules.separator else [text]
 
 
+def _json_mapping(value: Any) -> dict[str, Any]:
+    value = value.to_dict() if hasattr(value, "to_dict") else value
+    if not isinstance(value, Mapping) or any(item is None for item in value.values()):  # as from {name:value}
+        raise TypeError
+    return json.loads(json.dumps(dict(value), default=str, allow_nan=False))  # YAML makes dates of some texts
+
+
 def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
     for field in dataclasses.fields(section):
         if dataclasses.is_dataclass(field.type):
@@ -106,7 +126,8 @@ def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
             continue
         arguments = typing.get_args(field.type)
         optional = type(None) in arguments
-        kind: Any = arguments[0] if optional else typing.get_origin(field.type) or field.type
+        kind: Any = arguments[0] if optional else field.type
+        kind = typing.get_origin(kind) or kind
         entry = arguments[0] if kind is tuple and dataclasses.is_dataclass(arguments[0]) else None
         yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"], entry)
 
@@ -124,17 +145,14 @@ def find_key(name: str) -> Key:
     name = _plain(name)
     if key := KEYS.get(name) or _ALIASES.get(name):
         return key
-    section, _, leaf = name.rpartition(".")
     if name in _SECTIONS:
         raise UserError(f"{name} is a section of the config, not a key. Set its keys one by one.")
-    misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
-    siblings = [known for known in KEYS if known.rpartition(".")[0] == section]
-    raise UserError(f"Unknown config key {name}. {suggest(name, misplaced or siblings or KEYS)}")
+    raise UserError(f"Unknown config key {name}. {advice_on(name, KEYS)}")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in ((_plain(name), value) for name, value in tree.items()):
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and prefix + name != TEMPLATE_VARS:
             yield from flatten(value, f"{prefix}{name}.")
         elif value is not None or f"{prefix}{name}" not in _SECTIONS:
             yield f"{prefix}{name}", value

@@ -14,7 +14,8 @@ from ml_collections import ConfigDict
 
 from jtrain import messages
 from jtrain.config.entrenar import translate
-from jtrain.config.keys import KEYS, find_key, flatten, parse_tree
+from jtrain.config.keys import KEYS, TEMPLATE_VARS, find_key, flatten, parse_tree
+from jtrain.config.near_keys import advice_on
 from jtrain.errors import UserError
 from jtrain.files import read_text
 
@@ -70,11 +71,15 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
-    """Sets dotted keys."""
+    """Sets dotted keys. Template variables join those that are there."""
     for name, value in values.items():
         key = find_key(name)
         *sections, leaf = key.name.split(".")
-        functools.reduce(getattr, sections, config)[leaf] = key.parse(value)
+        section, parsed = functools.reduce(getattr, sections, config), key.parse(value)
+        if key.name == TEMPLATE_VARS:
+            parsed = (key.parse(section[leaf]) or {}) | parsed if parsed else None
+            section[leaf] = None  # a locked ConfigDict would take no new names
+        section[leaf] = parsed
 
 
 def _run_python(path: Path) -> Mapping[str, Any]:
@@ -85,6 +90,9 @@ def _run_python(path: Path) -> Mapping[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         reason = " ".join(str(error).replace("\\n", " ").split())
+        if unknown := re.search(r'Key "(\w+)" does not exist and cannot be added', reason):
+            advice = advice_on(unknown[1], KEYS)
+            raise UserError(f"{path}, line {line}: Unknown config key {unknown[1]}. {advice}") from None
         raise UserError(f"{path}, line {line}: {type(error).__name__}: {reason}") from None
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), which returns jtrain.default_config() with your changes.")
@@ -102,11 +110,22 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         """PyYAML would keep the last of two equal keys, and lose a whole section without a word."""
         seen = set()
-        for name, _ in node.value:
+        for name, value in node.value:
+            if str(name.value).endswith("template_vars"):
+                _resolve_scalars(value)
             if str(name.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{name.value} appears twice", problem_mark=name.start_mark)
             seen.add(str(name.value))
         return super().construct_mapping(node, deep)
+
+
+def _resolve_scalars(node: yaml.Node) -> None:
+    """By YAML's own rules, where no schema gives the types. To a template, the text `false` is true."""
+    if isinstance(node, yaml.MappingNode):
+        for _, value in node.value:
+            _resolve_scalars(value)
+    elif isinstance(node, yaml.ScalarNode) and node.style is None:
+        node.tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:

@@ -70,6 +70,12 @@ class Stage(_Source):
     until_step: int | None = key(None, "Its last step.", at_least=1)
 
 
+def is_template_variable(name: str) -> bool:
+    """Whether a user may set it. The others come from the conversation and the tokenizer."""
+    given = ("messages", "tools", "documents", "add_generation_prompt", "strftime_now", "raise_exception")
+    return name.isidentifier() and name.isascii() and name not in given and not name.endswith("_token")
+
+
 @dataclass(frozen=True)
 class DataSettings:
     train: str | None = key(None, f"A file, folder, pattern or `hf://` path; or `{SAMPLE_DATA}`.", is_path=True)
@@ -79,14 +85,32 @@ class DataSettings:
     tokenizer: str | None = key(
         None, f"A `tokenizer.json`, its folder, or `{BYTE_TOKENIZER}`. Unset: the model's.", is_path=True
     )
-    chat_template: str | None = key(None, "A Jinja file, Jinja text or `none`. Unset: the tokenizer's.", is_path=True)
+    chat_template: str | None = key(
+        None,
+        "`chatml`, `none`, one of the tokenizer's names, Jinja text or a file of it, a `tokenizer_config.json`, or a "
+        "model's folder or Hub id. Unset: the tokenizer's.",
+        is_path=True,
+    )
+    template_vars: dict[str, Any] | None = key(  # noqa: RUF009
+        None, "For the chat template, such as `{enable_thinking: false}`."
+    )
+    system: str | None = key(None, "The system message of each conversation that has none.")
+    train_on: str = key(
+        "assistant",
+        "The targets in a conversation: each assistant turn, only the last, or every token.",
+        choices=("assistant", "last", "all"),
+    )
     add_tokens: tuple[str, ...] = key((), "Special tokens to add to the tokenizer. Their rows train, also under LoRA.")
-    input_column: str | None = key(None, "The field with the prompt; on its own, the field with plain text.")
+    input_column: str | None = key(None, "The field with the prompt; on its own, the one with text or messages.")
     output_column: str | None = key(None, "The field with the reply.")
     encoding: str | None = key(None, "Of the text files, such as `cp1251`. Unset: Unicode or Windows-1252.")
     skip_bad_records: bool = key(False, "Leave out and count a bad record, instead of stopping at it.")
+    max_records: int | None = key(None, "Train on only the first so many records of each source.", at_least=1)
     batch_size: int = key(8, "Rows in a micro-step, over all devices.", at_least=1)
     seq_len: int = key(1024, "The most tokens in a row.", at_least=2, aliases=("max_length",))
+    overlong: str = key(
+        "drop", "Leave out a conversation longer than `seq_len`, or cut it between turns.", choices=("drop", "split")
+    )
     packing: bool = key(True, "Fill each row with several records, which cannot see each other.")
 
     def __post_init__(self) -> None:
@@ -94,6 +118,9 @@ class DataSettings:
             raise UserError("data.output_column needs data.input_column, the field with the prompt.")
         if self.val and self.val_fraction:
             raise UserError("data.val and data.val_fraction both give validation data. Keep one.")
+        for name in self.template_vars or {}:
+            if not is_template_variable(name):
+                raise UserError(f"data.template_vars cannot set {name!r}. Give a variable such as enable_thinking.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+import jinja2.meta
 import jinja2.sandbox
 
+from jtrain.config.schema import is_template_variable
 from jtrain.data.conversations import Conversation
 from jtrain.errors import UserError, first_line
 
@@ -64,6 +66,14 @@ class ChatTemplate:
             raise UserError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set data.chat_template."
             ) from None
+
+        self.variables = set(
+            filter(is_template_variable, jinja2.meta.find_undeclared_variables(environment.parse(plain)))
+        )
+
+    @property
+    def turn_ends(self) -> list[str]:
+        return [self.markers.end]
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         try:

@@ -1,6 +1,7 @@
 """A tokenizer with its special tokens and chat template."""
 
 import bisect
+import copy
 import functools
 import hashlib
 import re
@@ -13,21 +14,25 @@ import tokenizers
 
 from jtrain.data.chat import ChatTemplate, Span
 from jtrain.data.conversations import Conversation
+from jtrain.data.templates import (
+    CHATML,
+    CHATML_TOKENS,
+    DEFAULT,
+    TOOL_USE,
+    Templates,
+    chosen_templates,
+    stored_templates,
+    write_templates,
+)
 from jtrain.errors import UserError, first_line
 from jtrain.files import digest, read_json_object, read_text, write_json
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 
 
 class Tokenizer:
-    def __init__(self, definition: str, config: dict[str, Any], source: str) -> None:
+    def __init__(self, definition: str, config: dict[str, Any], source: str, templates: Templates) -> None:
         """From the contents of `tokenizer.json` and `tokenizer_config.json`."""
         try:
             self.backend = tokenizers.Tokenizer.from_str(definition)
@@ -60,16 +65,47 @@ class Tokenizer:
         pad_id = self.backend.token_to_id(self._named.get("pad_token", eos))
         self.pad_id: int = self.eos_id if pad_id is None else pad_id
 
-        template = self._config.pop("chat_template", None)
-        if isinstance(template, list):
-            template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
-        self.template_source: str | None = template
+        self._config.pop("chat_template", None)
+        self.templates = templates
+        self._compiled: dict[str, ChatTemplate] = {}
 
-    @functools.cached_property
+    def with_templates(self, templates: Templates) -> "Tokenizer":
+        result = copy.copy(self)
+        result.templates, result._compiled = templates, {}
+        return result
+
+    @property
     def template(self) -> ChatTemplate | None:
-        if not self.template_source:
+        return self.template_for(has_tools=False)
+
+    @property
+    def template_source(self) -> str | None:
+        return self.template.source if self.template else None
+
+    def template_for(self, has_tools: bool) -> ChatTemplate | None:
+        """Chosen as in transformers."""
+        if not self.templates:
             return None
-        return ChatTemplate(self.template_source, self._named, self._special_texts())
+        name = TOOL_USE if has_tools and TOOL_USE in self.templates else DEFAULT
+        if name not in self.templates:
+            raise UserError(
+                f"The tokenizer has no default chat template. Set data.chat_template to {' or '.join(self.templates)}."
+            )
+        if name not in self._compiled:
+            self._compiled[name] = ChatTemplate(self.templates[name], self._named, self._special_texts())
+        return self._compiled[name]
+
+    @property
+    def template_variables(self) -> set[str]:
+        """Those that its templates read, and that a user may set."""
+        templates = [self.template_for(has_tools) for has_tools in (False, True)]
+        return {name for template in templates if template for name in template.variables}
+
+    def template_advice(self) -> str:
+        """How to give it a chat template."""
+        missing = [token for token in CHATML_TOKENS if self.backend.token_to_id(token) is None]
+        added = f" with data.add_tokens='{','.join(missing)}'" if missing else ""
+        return f"Set data.chat_template=chatml{added}, or to the Hub id of this model's chat version."
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -120,7 +156,7 @@ class Tokenizer:
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         backend = tokenizers.Tokenizer.from_str(self._definition)
         backend.add_special_tokens(list(tokens))
-        result = Tokenizer(backend.to_str(), self._config | {"chat_template": self.template_source}, "data.add_tokens")
+        result = Tokenizer(backend.to_str(), self._config, "data.add_tokens", self.templates)
         numbered = ((result.encode(token)[0], token) for token in tokens)
         result.new_tokens = {number: self.encode(token) for number, token in numbered if number >= self.size}
         return result
@@ -139,19 +175,21 @@ class Tokenizer:
         return filter(None, (stream.step(self.backend, token) for token in ids))
 
     def fingerprint(self) -> str:
-        return digest(hashlib.sha256(self._definition.encode()).hexdigest(), self._named, self.template_source)
+        return digest(hashlib.sha256(self._definition.encode()).hexdigest(), self._named, self.templates)
 
     def end_of_turn_ids(self) -> list[int]:
-        """The special token that ends a reply, if the template has one."""
-        last = self.encode(self.template.markers.end)[-1:] if self.template else []
-        return [token for token in last if token in self.backend.get_added_tokens_decoder()]
+        """The special tokens that end an assistant's turn, if the templates have any."""
+        templates = [self.template_for(has_tools) for has_tools in (False, True)]
+        last = [self.encode(end)[-1] for template in templates if template for end in template.turn_ends]
+        return [token for token in dict.fromkeys(last) if token in self.backend.get_added_tokens_decoder()]
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._definition, encoding="utf-8")
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._config}
-        if self.template_source:
-            config["chat_template"] = self.template_source  # where older readers look
-            (folder / "chat_template.jinja").write_text(self.template_source, encoding="utf-8")
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self._config,
+            **write_templates(folder, self.templates),
+        }
         write_json(folder / "tokenizer_config.json", config)
 
 
@@ -164,9 +202,8 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (beside := file.with_name(name)).is_file():
             config |= read_json_object(beside)
-    if (beside := file.with_name("chat_template.jinja")).is_file():
-        config["chat_template"] = read_text(beside)
-    return Tokenizer(read_text(file), config | _template_override(chat_template), str(file))
+    templates = chosen_templates(chat_template, stored_templates(file.parent))
+    return Tokenizer(read_text(file), config, str(file), templates)
 
 
 def byte_tokenizer(chat_template: str | None = None) -> Tokenizer:
@@ -176,17 +213,5 @@ def byte_tokenizer(chat_template: str | None = None) -> Tokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    config = {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "chat_template": _CHATML}
-    return Tokenizer(backend.to_str(), config | _template_override(chat_template), "the byte tokenizer")
-
-
-def _template_override(value: str | None) -> dict[str, str | None]:
-    if value is None:
-        return {}
-    if value == "none":
-        return {"chat_template": None}
-    if "{{" in value or "{%" in value:
-        return {"chat_template": value}
-    if not Path(value).expanduser().is_file():
-        raise UserError(f"data.chat_template: there is no file {value}. Give a Jinja file, Jinja text, or none.")
-    return {"chat_template": read_text(Path(value).expanduser())}
+    config = {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
+    return Tokenizer(backend.to_str(), config, "the byte tokenizer", chosen_templates(chat_template, {DEFAULT: CHATML}))

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from jtrain.data.templates import TEMPLATE_FILES
 from jtrain.download import NoProgress, download
 from jtrain.errors import UserError
 
@@ -14,7 +15,7 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES,
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 

@@ -44,9 +44,8 @@ def make_tokenizer(size: int) -> tuple[Tokenizer, list[str]]:
         "tokenizer_class": "Qwen2Tokenizer",
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
-        "chat_template": byte_tokenizer().template_source,
     }
-    return Tokenizer(backend.to_str(), config, "the generated tokenizer"), words
+    return Tokenizer(backend.to_str(), config, "the generated tokenizer", byte_tokenizer().templates), words
 
 
 def random_tensors(config: dict[str, Any], random: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:

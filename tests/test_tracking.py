@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import os
 import shutil
 import sqlite3
 import threading
@@ -15,10 +16,12 @@ from support import events, logged
 from tensorboardX.proto.event_pb2 import Event
 
 import jtrain
+from jtrain.events import make_event
 from jtrain.kernels.target import Target
 from jtrain.main import main
 from jtrain.trackers import gpus
 from jtrain.trackers.background import Background
+from jtrain.trackers.dashboards import WeightsAndBiases
 from jtrain.train.job import Job
 
 MARKUP = "<script>alert(1)</script>[/bold]'); DROP TABLE runs;--\x1b[2J"
@@ -150,18 +153,91 @@ def test_trackers_that_cannot_write_do_not_stop_the_run(make_config, tmp_path, m
     assert "TensorBoard" not in warnings
 
 
-def test_weights_and_biases_offline(make_config, tmp_path, monkeypatch, capsys):
-    for name, value in {
-        "MODE": "offline",
-        "ERROR_REPORTING": "false",
-        "CONFIG_DIR": tmp_path,
-        "CACHE_DIR": tmp_path,
-    }.items():
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    """The library, offline, in a session of its own. `wandb.started` has each run that it has started."""
+    import wandb
+
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    offline = {"MODE": "offline", "ERROR_REPORTING": "false", "CONFIG_DIR": tmp_path, "CACHE_DIR": tmp_path}
+    for name, value in offline.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
+    init, started = wandb.init, []
+
+    def recording_init(**options):
+        started.append(init(**options))
+        return started[-1]
+
+    monkeypatch.setattr(wandb, "init", recording_init)
+    monkeypatch.setattr(wandb, "started", started, raising=False)
+    yield wandb
+    wandb.finish()
+    wandb.teardown()
+
+
+def track_one_step(folder):
+    tracker = WeightsAndBiases(folder, 1)
+    tracker.record(make_event("config", config={"tracking": {"wandb_project": "tests", "experiment": "default"}}))
+    tracker.record(make_event("step", step=1, total_steps=1, loss=0.625))
+    tracker.record(make_event("complete", step=1))
+    tracker.close()
+
+
+def test_weights_and_biases_offline(make_config, tmp_path, wandb, capsys):
     jtrain.fit(config := make_config(tracking__wandb_project="tests"))
     assert "turned off" not in capsys.readouterr().err
     (record,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
     assert all(str(loss).encode() in record.read_bytes() for loss in logged(config))
+
+
+def test_an_open_wandb_run_gets_the_metrics_and_stays_the_users(tmp_path, wandb, monkeypatch):
+    run = wandb.init(dir=tmp_path, name="mine", config={"tracking": "mine"})
+    defined = []
+    monkeypatch.setattr(run, "define_metric", lambda name, step_metric: defined.append(name))
+    run.summary["status"] = "mine"
+    track_one_step(tmp_path)
+    run.log({"accuracy": 0.5})  # a finished run would raise
+    assert wandb.started == [run] and wandb.run is run and run.name == "mine" and defined == ["loss"]
+    assert (run.summary["loss"], run.summary["status"]) == (0.625, "mine")
+    assert run.config["tracking"] == "mine" and run.config["jtrain"]["tracking"]["wandb_project"] == "tests"
+    assert not (tmp_path / "wandb_id").exists()
+
+
+def test_a_wandb_run_that_is_not_the_global_one_is_left_alone(tmp_path, wandb):
+    run = wandb.init(dir=tmp_path, reinit="create_new")
+    track_one_step(tmp_path)
+    run.log({"accuracy": 0.5})
+    assert wandb.started[1] is not run and "loss" not in dict(run.summary)
+
+
+def test_the_users_wandb_variables_win(tmp_path, wandb, monkeypatch, capsys):
+    (tmp_path / "wandb_id").write_text("earlier")
+    (tmp_path / "elsewhere").mkdir()
+    own = {"RUN_ID": "i", "NAME": "n", "PROJECT": "p", "ENTITY": "e", "RUN_GROUP": "g", "TAGS": "a,b", "RESUME": "auto"}
+    for name, value in (own | {"DIR": str(tmp_path / "elsewhere")}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    track_one_step(tmp_path)
+    (run,) = wandb.started
+    assert (run.id, run.name, run.project, run.entity, run.group, run.tags) == ("i", "n", "p", "e", "g", ("a", "b"))
+    assert run.settings.resume == "auto" and list(tmp_path.glob("elsewhere/wandb/offline-run-*-i"))
+    assert (tmp_path / "wandb_id").read_text() == "i" and "logged to p, not to tests" in capsys.readouterr().err
+
+
+def test_a_directory_continues_its_wandb_run_unless_told_never_to(tmp_path, wandb, monkeypatch):
+    track_one_step(tmp_path)
+    track_one_step(tmp_path)
+    monkeypatch.setenv("WANDB_RESUME", "never")
+    track_one_step(tmp_path)
+    first, second, third = wandb.started
+    assert first.id == second.id != third.id and (first.name, first.group) == (tmp_path.name, "default")
+
+
+def test_wandb_may_be_disabled(tmp_path, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    track_one_step(tmp_path)
+    track_one_step(tmp_path)
+    assert wandb.started[0].disabled and not list(tmp_path.glob("wandb*"))
 
 
 def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):

@@ -1,9 +1,10 @@
 """TensorBoard and Weights & Biases. Their libraries are slow to import, so that happens at the first event."""
 
-import uuid
+import os
 from pathlib import Path
 from typing import Any
 
+from jtrain import messages
 from jtrain.events import ENDINGS, Event
 from jtrain.trackers.log import is_logged
 from jtrain.trackers.metrics import metrics_of, rewinds_to
@@ -37,39 +38,74 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs to the run that the user has open, and leaves it open. Without one, it starts and finishes its own."""
+
     def __init__(self, folder: Path, interval: int) -> None:
         self._folder, self._interval = folder, interval
         self._run: Any = None
+        self._owns_run = False
         self._has_failed = False
+        self._metrics: set[str] = set()
 
     def record(self, event: Event) -> None:
         if event["type"] == "config":
             self._start(event["config"])
-        if event["type"] in ENDINGS:
+        if event["type"] in ENDINGS and self._owns_run:
             self._has_failed, self._run.summary["status"] = event["type"] == "failed", event["type"]
         if is_logged(event, self._interval) and (metrics := metrics_of(event)):
+            for name in metrics.keys() - self._metrics:  # one by one, so that the user's metrics keep their axes
+                self._run.define_metric(name, step_metric="step")  # W&B's own counter cannot go back after a rollback
+            self._metrics.update(metrics)
             self._run.log(metrics | {"step": event["step"]})
 
     def _start(self, config: dict[str, Any]) -> None:
         import wandb
 
+        if wandb.run is None:
+            self._run, self._owns_run = self._new_run(config), True
+        else:
+            self._run = wandb.run
+            self._run.config.update({"jtrain": config}, allow_val_change=True)
+            messages.note(f"Logging to the Weights & Biases run that is already open, {self._run.id}.")
+
+    def _new_run(self, config: dict[str, Any]) -> Any:
+        """An argument of `wandb.init` would override its variable, so each is read here first."""
+        import wandb
+
         id_file, tracking = self._folder / "wandb_id", config["tracking"]
-        if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex)
-        self._run = wandb.init(
-            project=tracking["wandb_project"],
-            group=tracking["experiment"],
-            name=self._folder.name,
-            id=id_file.read_text().strip(),
-            resume="allow",
-            dir=self._folder,
+        project = os.environ.get("WANDB_PROJECT") or tracking["wandb_project"]
+        if project != tracking["wandb_project"]:
+            messages.note(
+                f"WANDB_PROJECT is set, so the run is logged to {project}, not to {tracking['wandb_project']}."
+            )
+        run_id, resume = _run_to_continue(id_file)
+        run = wandb.init(
+            project=project,
+            group=os.environ.get("WANDB_RUN_GROUP") or tracking["experiment"],
+            name=os.environ.get("WANDB_NAME") or self._folder.name,
+            id=run_id,
+            resume=resume,
+            dir=os.environ.get("WANDB_DIR") or self._folder,
             config=config,
-            settings=wandb.Settings(console="off"),
+            reinit="create_new",  # else it returns any other run of this process, or in a notebook finishes it
+            settings=wandb.Settings(console=os.environ.get("WANDB_CONSOLE") or "off"),
         )
-        self._run.define_metric("*", step_metric="step")  # its own counter cannot go back after a rollback
+        if not run.disabled:
+            id_file.write_text(run.id)
+        return run
 
     def flush(self) -> None:
         """The library has its own thread."""
 
     def close(self) -> None:
-        self._run.finish(int(self._has_failed))
+        if self._owns_run:
+            self._run.finish(int(self._has_failed))
+
+
+def _run_to_continue(id_file: Path) -> tuple[str | None, str | None]:
+    """The `id` and `resume` for `wandb.init`: the user's, or those that go on with this directory's run."""
+    run_id, resume = os.environ.get("WANDB_RUN_ID") or None, os.environ.get("WANDB_RESUME") or None
+    if resume == "never" or os.environ.get("WANDB_RESUME_FROM") or os.environ.get("WANDB_FORK_FROM"):
+        return run_id, resume
+    stored = id_file.read_text().strip() if id_file.exists() else None
+    return run_id or stored, resume or "allow"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from jtrain import messages
 from jtrain.assemble import resume
 from jtrain.assemble.custom import CustomRecipe
 from jtrain.assemble.host_memory import saves_in_background
@@ -15,6 +14,7 @@ from jtrain.assemble.recipe import Recipe
 from jtrain.assemble.routine import make_routine, require_trackers
 from jtrain.assemble.summary import run_facts
 from jtrain.assemble.tabular import tabular_task
+from jtrain.assemble.too_little import Outlook, warn_of_too_little
 from jtrain.config.keys import KEYS, flatten, to_settings
 from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.custom.task import Task
@@ -89,8 +89,10 @@ def _build(
         total_steps = count_steps(training, feed, progress)
         if checkpoint:
             resume.announce_changes(checkpoint, recipe.resolved, total_steps)
-        if (training.warmup_steps or 0) > total_steps:
-            messages.note(f"The run ends after {total_steps} steps, inside its {training.warmup_steps} of warm-up.")
+        rows = recipe.rows if isinstance(recipe, LanguageRecipe) else None
+        has_own_optimizer = task is not None and task.optimizer is not None
+        planned_steps = checkpoint.metadata["total_steps"] if checkpoint else None
+        warn_of_too_little(Outlook(settings, feed, rows, has_own_optimizer, progress, total_steps, planned_steps))
 
         prepared = recipe.prepare(machine, feed, total_steps, directory, identity)
         job, facts = prepared.job, prepared.facts | run_facts(machine, feed, total_steps)

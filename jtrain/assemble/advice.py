@@ -10,17 +10,19 @@ import jax
 
 from jtrain import messages
 from jtrain.assemble.fitting import Changes, Fitted, Workload, compile_step
+from jtrain.assemble.host_memory import fits_this_host
 from jtrain.assemble.lora import nf4_obstacle
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.messages import gib
 from jtrain.models.recompute import SAVED_ACTIVATIONS
+from jtrain.parallel import gpu_memory
 
 _MOST_TRIALS = 4
 _AFTER_FAILURE = 0.9  # of the peak that ran out of memory
 _SHORTEST_ROW = 256
 # By a phrase in XLA's error: memory outside its pool on the device, which a smaller step would not free.
 _OTHER_MEMORIES = {
-    "command buffer": "CUDA graphs need memory outside XLA's pool. Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.85.",
+    "command buffer": "CUDA graphs need memory outside XLA's pool. Set {smaller_share}, or less on a shared GPU.",
     "pinned host": "The host could not pin more memory. Offload less, with memory.offload, or use a larger host.",
 }
 
@@ -48,7 +50,8 @@ def explaining_memory(current: Callable[[], Fitted]) -> Iterator[None]:
             raise
         for phrase, remedy in _OTHER_MEMORIES.items():
             if phrase in str(error).lower():
-                raise TrainingError(f"Memory ran out: {first_line(error)}\n{remedy}") from error
+                advice = remedy.format(smaller_share=gpu_memory.smaller_share())
+                raise TrainingError(f"Memory ran out: {first_line(error)}\n{advice}") from error
         fitted = current()
         # Compiling may itself need the memory that has just run out, so the advice is estimated.
         raise TrainingError(
@@ -57,32 +60,46 @@ def explaining_memory(current: Callable[[], Fitted]) -> Iterator[None]:
         ) from error
 
 
-def advise(fitted: Fitted, *, budget: int | None = None) -> str:
+def advise(fitted: Fitted, *, budget: int | None = None, may_offload: bool = True) -> str:
     """The smallest change that fits, proven by compiling it. With a `budget` of one's own, it is only estimated."""
     workload = dataclasses.replace(fitted.workload, machine=dataclasses.replace(fitted.workload.machine, present=False))
     too_large, trials = workload.estimate(), 0
     missed = 0 if budget is None else fitted.peak_bytes - too_large
-    for changes in _changes_by_cost(workload):
+    for changes in _changes_by_cost(workload, may_offload):
         candidate = workload.changed(changes)
         estimate = candidate.estimate()
         if estimate >= too_large or estimate + missed > (budget or workload.budget):
             continue
         flags = " ".join(f"--config.{name}={str(value).lower()}" for name, value in changes.items())
         if budget is not None or trials == _MOST_TRIALS:
-            return f"Try {flags}, which is estimated at {gib(estimate + missed)}."
+            return f"{_side_effects(changes)}Try {flags}, which is estimated at {gib(estimate + missed)}."
         trial, trials = compile_step(candidate), trials + 1
         if trial.fits:
-            return f"It fits, in {gib(trial.peak_bytes)}, with {flags}"
+            if "memory.offload" in changes and fitted.workload.machine.present and not fits_this_host(trial):
+                return advise(fitted, may_offload=False)
+            return f"{_side_effects(changes)}It fits, in {gib(trial.peak_bytes)}, with {flags}"
         too_large, missed = estimate, (trial.peak_bytes - estimate) * trials // _MOST_TRIALS
     return "No setting makes it fit. Use a smaller model, larger cards, or more of them with sharding.zero_stage=3."
 
 
-def _changes_by_cost(workload: Workload) -> Iterator[Changes]:
+def _side_effects(changes: Changes) -> str:
+    """What a change does besides saving memory, as a line that goes before it."""
+    effects = {
+        "lora.rank": "LoRA trains only adapters, and needs about ten times the optimizer.lr.",
+        "lora.quantize_base": "NF4 rounds the base model's weights to 4 bits.",
+        "lora.double_quantize": "Double quantisation rounds NF4's scales to 8 bits.",
+        "data.seq_len": "Shorter rows drop or cut the records that no longer fit.",
+    }
+    said = [effect for name, effect in effects.items() if name in changes]
+    return f"What follows trains another model. {' '.join(said)}\n" if said else ""
+
+
+def _changes_by_cost(workload: Workload, may_offload: bool) -> Iterator[Changes]:
     """First those that leave the run's meaning alone, offloading last; then other methods, then shorter rows."""
     lengths: list[Changes] = [{}]
     while (width := workload.width >> len(lengths)) >= _SHORTEST_ROW:
         lengths.append({"data.seq_len": width})
-    options = _harmless_changes(workload)
+    options = _harmless_changes(workload, may_offload and workload.machine.target.is_gpu)
     most_frugal = functools.reduce(dict.__or__, (changes[-1] for changes in options))
     harmless = sorted(itertools.product(*options), key=lambda parts: (bool(parts[0]), sum(map(bool, parts))))
     for length, method in itertools.product(lengths, _cheaper_methods(workload)):
@@ -90,7 +107,7 @@ def _changes_by_cost(workload: Workload) -> Iterator[Changes]:
             yield from (functools.reduce(dict.__or__, parts) | method | length for parts in harmless)
 
 
-def _harmless_changes(workload: Workload) -> list[list[Changes]]:
+def _harmless_changes(workload: Workload, may_offload: bool) -> list[list[Changes]]:
     """For each of four settings, no change and then ever larger ones. Changing the last is tried first."""
     settings, devices = workload.settings, len(workload.machine.plan.devices)
     rows, batch_size = settings.data.batch_size * settings.training.gradient_accumulation, settings.data.batch_size
@@ -100,7 +117,7 @@ def _harmless_changes(workload: Workload) -> list[list[Changes]]:
     names = list(SAVED_ACTIVATIONS)
     remats = [{"memory.remat": name} for name in names[names.index(settings.memory.remat) + 1 :]]
     further = {"none": ("activations", "all"), "activations": ("all",), "optimizer": ("all",), "all": ()}
-    offloads = [{"memory.offload": name} for name in further[settings.memory.offload] if workload.machine.target.is_gpu]
+    offloads = [{"memory.offload": name} for name in further[settings.memory.offload] if may_offload]
     stages: list[Changes] = [
         {"sharding.zero_stage": n} for n in range(settings.sharding.zero_stage + 1, 4) if devices > 1
     ]

@@ -62,7 +62,7 @@ class Workload:
         if whole and plan.stage and plan.shards > 1:
             messages.warn(
                 f"{plan.shards} devices divide neither side of {', '.join(whole)}, so these are not sharded. "
-                "A power of two would save more memory."
+                "A number of devices that does would save more memory."
             )
 
     def program(self) -> Program:

@@ -67,9 +67,13 @@ def plan_host_memory(fitted: Fitted) -> HostMemory:
     )
 
 
+def fits_this_host(fitted: Fitted) -> bool:
+    return plan_host_memory(fitted).arrays <= host_memory()
+
+
 def require_host_memory(fitted: Fitted) -> None:
     """Refuses a run whose arrays alone are too many. The runtime's share is less certain, and gets a warning."""
-    need, machine = plan_host_memory(fitted), fitted.workload.machine
+    need, machine, settings = plan_host_memory(fitted), fitted.workload.machine, fitted.workload.settings
     room = min(processes.gather(host_memory())) if machine.present else host_memory()
     if need.peak <= room:
         return
@@ -77,8 +81,10 @@ def require_host_memory(fitted: Fitted) -> None:
     if need.offloaded:
         problem += f" The step fits by offloading {gib(need.offloaded)}."
         remedy = "Set memory.offload=none, to be told what fits without it."
+    elif settings.lora.rank or settings.model.init == "random":
+        remedy = "Use a larger host."
     else:
-        remedy = "Use a larger host" + ("." if fitted.workload.settings.lora.rank else ", or LoRA.")
+        remedy = "Use a larger host, or train only adapters, with lora.rank."
     if machine.target.is_gpu and need.arrays > room:  # a CPU run is often on a laptop, which can swap
         raise UserError(f"{problem} {remedy}")
     messages.warn(f"{problem} It may be killed at its first checkpoint. {remedy}")

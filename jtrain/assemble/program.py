@@ -85,11 +85,15 @@ def compute_dtype(settings: Settings, target: Target) -> jnp.dtype:
 
 
 def require_positions(settings: Settings, arch: Architecture) -> None:
-    if settings.data.seq_len > arch.max_positions:
-        raise UserError(
-            f"data.seq_len ({settings.data.seq_len}) is more than the model's {arch.max_positions} positions. "
-            "Lower it, or raise model.architecture.max_position_embeddings."
-        )
+    if settings.data.seq_len <= arch.max_positions:
+        return
+    # A pretrained model has not learnt further positions, whatever its config is made to say.
+    is_new = settings.model.init == "random"
+    other = "raise model.architecture.max_position_embeddings" if is_new else "use a model with a longer context"
+    raise UserError(
+        f"data.seq_len ({settings.data.seq_len}) is more than the model's {arch.max_positions} positions. "
+        f"Lower it, or {other}."
+    )
 
 
 def compiler_options(settings: Settings, machine: Machine) -> dict[str, Any]:

@@ -48,6 +48,12 @@ def idle_fraction() -> float:
         raise UserError(f"{name} must be a number such as 0.9.") from None
 
 
+def smaller_share() -> str:
+    """The assignment that leaves more of the GPU outside XLA's pool. JAX refuses both variables at once."""
+    name = next((name for name in _FRACTION_VARIABLES if os.environ.get(name)), _FRACTION_VARIABLES[1])
+    return f"{name}={0.9 * idle_fraction():.2f}"
+
+
 def visible_gpus() -> list[Any]:
     """NVML's handles of those that JAX will take. A MIG instance is not among them."""
     gpus = find_gpus()

@@ -4,55 +4,71 @@ import codecs
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import IO
+from typing import IO, NamedTuple
+
+import charset_normalizer
 
 from jtrain import messages
 from jtrain.errors import UserError
 
 _CHUNK = 1 << 20
-# What Western text does not have: a run of accented letters, or a capital or a sign in the middle of a word.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{5}|[a-z][À-ÞŒŠŸŽ¡-¬¯±µ¶¸¹¼-¿ƒˆ˜†‡‰][a-z]|(?:[À-ÿ]{3}.*?){3}|\ufffd")
+_SAMPLE_BYTES = 2048
+_UNICODE_FORMS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_AROUND_NON_ASCII = re.compile(rb"[^\x80-\xff]{0,16}+[\x80-\xff]+[^\x80-\xff]{0,16}")
+# The library rejects a sample that ends inside a character.
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:(?:.{4})*..[\0-\x7f]{2})?")
+
+
+class _Fault(NamedTuple):
+    """The first place where a file is not UTF-8."""
+
+    line: int
+    onward: bytes
+    """From a little before it."""
+    is_mixed: bool
+    """Whether the file also has UTF-8 beyond ASCII, which a code page would garble."""
 
 
 def find_encoding(opener: Callable[[], AbstractContextManager[IO[bytes]]], name: str, remedy: str) -> str:
     """Unicode in any form, or else the Western code page of Windows. `opener` gives the file's bytes."""
     with opener() as file:
-        chunk = file.read(_CHUNK)
-        if wide := _wide_encoding(chunk[:4096]):
-            return wide
-        if b"\0" in chunk:
-            line = chunk.count(b"\n", 0, chunk.index(0)) + 1
-            raise UserError(
-                f"{name}, line {line} has a zero byte. Remove it; a binary file of this kind cannot be read."
-            )
-        decoder, line, has_utf8 = codecs.getincrementaldecoder("utf-8")(), 1, False
-        while True:
-            try:
-                has_utf8 |= not decoder.decode(chunk, final=not chunk).isascii()
-            except UnicodeDecodeError as error:
-                line += error.object.count(b"\n", 0, error.start)
-                rest = error.object[max(error.start - 30, 0) :]
-                has_utf8 |= not error.object[: error.start].isascii()
-                break
-            if not chunk:
-                return "utf-8-sig"
-            line, chunk = line + chunk.count(b"\n"), file.read(_CHUNK)
-    guess = rest.decode("cp1252", "replace")
-    if has_utf8 or not rest.decode("utf-8", "ignore").isascii() or _NOT_WESTERN.search(guess):
-        raise UserError(f"{name}, line {line}: this is not UTF-8, and its encoding is not clear. {remedy}")
-    messages.warn(
-        f"{name} is not UTF-8, and is read as Windows-1252: line {line} has {guess[:60]!r}. If that is wrong: {remedy}"
-    )
-    return "cp1252"
+        head = file.read(_SAMPLE_BYTES)
+        fault = _first_fault(head, file)
+    # UTF-16 of ASCII is valid UTF-8 too, with more than a stray zero byte.
+    if head.count(0) > 1 + len(head) // 50 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        sample = head if len(head) < _SAMPLE_BYTES else _WHOLE_CHARACTERS.findall(head)[0] or head
+        candidates, problem = _UNICODE_FORMS, f"{name} is binary, or has zero bytes. Remove them if it is text."
+    elif fault:
+        # Amid much ASCII, such as JSON's, any code page would pass for Western.
+        sample = b"".join(_AROUND_NON_ASCII.findall(fault.onward))[:_SAMPLE_BYTES]
+        candidates = ["cp1252"]
+        problem = f"{name}, line {fault.line}: this is not UTF-8, but binary or in an encoding that is not clear."
+        if fault.is_mixed:
+            raise UserError(f"{problem} {remedy}")
+    else:
+        return "utf-8-sig"
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, enable_fallback=bool(fault)).best()
+    if match is None or (fault and match.encoding == "utf_8"):
+        raise UserError(f"{problem} {remedy}")
+    if fault and match.encoding == "cp1252":
+        messages.warn(
+            f"{name} is not UTF-8, and is read as Windows-1252: line {fault.line} has {str(match)[:60]!r}. "
+            f"If that is wrong: {remedy}"
+        )
+    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 20 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
+def _first_fault(head: bytes, rest: IO[bytes]) -> _Fault | None:
+    decoder, line, has_utf8 = codecs.getincrementaldecoder("utf-8")(), 1, False
+    chunk = head + rest.read(_CHUNK)
+    try:
+        while chunk:
+            has_utf8 |= not decoder.decode(chunk).isascii()
+            line += chunk.count(b"\n")
+            chunk = rest.read(_CHUNK)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        data = error.object + rest.read(_CHUNK)
+        has_utf8 |= not data.decode("utf-8", "ignore").isascii()
+        return _Fault(line + data.count(b"\n", 0, error.start), data[max(error.start - 16, 0) :], has_utf8)
     return None

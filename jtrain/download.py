@@ -1,5 +1,6 @@
 """Fetching from the Hugging Face Hub."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -29,3 +30,14 @@ def download(name: str, revision: str | None, patterns: list[str], subject: str,
         cause = first_line(error.__cause__ or error)
         remedy = f"Check the connection, or download it elsewhere and give its folder.\nCause: {cause}"
     raise UserError(f"{subject} cannot be fetched from the Hub. {remedy}")
+
+
+def list_dataset(name: str, revision: str | None) -> list[str] | None:
+    """The paths of a data set's files. None if the Hub does not give them; `download` then says why."""
+    with contextlib.suppress(Exception):  # the client passes on the errors of its HTTP library
+        return huggingface_hub.list_repo_files(name, revision=revision, repo_type="dataset")
+    with contextlib.suppress(Exception):  # newer clients remember the list, for use without a connection
+        return [
+            file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=revision, repo_type="dataset")
+        ]
+    return None

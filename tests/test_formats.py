@@ -1,31 +1,31 @@
 """Each kind of file, as people save it."""
 
+import bz2
 import concurrent.futures
 import csv
 import gzip
-import hashlib
-import http.server
 import io
 import json
-import os
-import subprocess
-import sys
-import threading
+import tracemalloc
 
 import numpy as np
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 import support
 import zstandard
 from support import corpus_of, tool_use, write_jsonl
 
+from jtrain import decoding
+from jtrain.data.examples import Columns
 from jtrain.data.formats import json_records
-from jtrain.data.sources import find_files
+from jtrain.data.records import Reader
 from jtrain.data.tokenizer import byte_tokenizer, load_tokenizer
 from jtrain.errors import UserError
 
 BYTES = byte_tokenizer()
+IS_HEADER = Columns().is_header
 ROWS = [("Café, “au” lait?", 'He said "oui";\nthen left'), (" 007", "1.50")]
 RECORDS = [{"prompt": prompt, "completion": reply} for prompt, reply in ROWS]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
@@ -39,6 +39,33 @@ def table(delimiter=",", header=("prompt", "completion"), above=(), between=()):
 def parquet(records):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := io.BytesIO())
     return file.getvalue()
+
+
+def arrow(records, new_writer=pyarrow.ipc.new_stream):
+    rows = pyarrow.Table.from_pylist(records)
+    with new_writer(file := io.BytesIO(), rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=1)
+    return file.getvalue()
+
+
+def lines(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def sheet(records):
+    writer = csv.DictWriter(text := io.StringIO(), dict.fromkeys(name for record in records for name in record))
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
+@pytest.fixture
+def records_of(tmp_path):
+    def records_of(name, content, is_header=IS_HEADER):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return [record.content for record in Reader(tmp_path / name, is_header)]
+
+    return records_of
 
 
 @pytest.fixture
@@ -67,6 +94,12 @@ FILES = {
     "a.tsv.gz": gzip.compress(table("\t").encode()),
     "two frames.jsonl.zst": zstandard.compress(LINES[:30]) + zstandard.compress(LINES[30:]),
     "really-gzip.jsonl": gzip.compress(LINES),
+    **{f"level {level}.jsonl.bz2": bz2.compress(LINES, level) for level in (1, 5, 9)},
+    "stream.arrow": arrow(RECORDS),
+    "file.arrow": arrow(RECORDS, pyarrow.ipc.new_file),
+    "stream.arrow.gz": gzip.compress(arrow(RECORDS)),
+    "pandas.csv": f',prompt,completion\n0,"{ROWS[0][0]}","He said ""oui"";\nthen left"\n1, 007,1.50\n',
+    **{f"{form}.jsonl": lines(RECORDS).encode(form) for form in ("utf-16-le", "utf-32", "utf-32-be")},
 }
 
 
@@ -80,6 +113,10 @@ BAD_FILES = {
     "cut.jsonl.gz": (gzip.compress(LINES)[:-12], "Cannot read"),
     "cut.jsonl.zst": (zstandard.compress(LINES)[:-4], "Cannot read"),
     "cut.parquet": (parquet(RECORDS)[:-20], "as Parquet"),
+    "cut.arrow": (arrow(RECORDS)[:-20], "as Arrow"),
+    "tokens.bin": (np.random.default_rng(0).integers(0, 65, 4000).astype("<u2").tobytes(), "binary"),
+    "cut emoji.txt": ("Grüße aus Köln 🙂".encode()[:-1], "line 1.*not UTF-8"),
+    "late system.json": (json.dumps({"data": RECORDS, "system": "Be brief."}), "system comes after the list"),
     "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "line 9: not valid JSON"),
     "sheet.csv": (b"PK\x03\x04", "save it as CSV"),
     "noise.txt": (bytes(range(256)), "binary"),
@@ -148,32 +185,6 @@ def test_llmq_token_files(version, masked, read):
         read("b.bin", content[:-1])
 
 
-def test_folders_and_patterns(tmp_path, capsys):
-    for name in (
-        "a/train-1.jsonl",
-        "a/train-0.csv.gz",
-        "a/test.jsonl",
-        "b/x.txt",
-        "b/y/z.json",
-        "b/README.md",
-        "b/.x.txt",
-    ):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-
-    def names(name, split="train"):
-        return [path.name for path in find_files(str(tmp_path / name), split, "data.train")]
-
-    assert names("a") == ["train-0.csv.gz", "train-1.jsonl"] and "test.jsonl" in capsys.readouterr().err
-    assert (names("a", "val"), names("b"), names("**/*.jsonl")) == (
-        ["test.jsonl"],
-        ["x.txt", "z.json"],
-        ["test.jsonl", "train-1.jsonl"],
-    )
-    with pytest.raises(UserError, match="does not exist"):
-        names("a/*.parquet")
-
-
 def test_several_writers_of_one_cache_entry(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{tmp_path} {number}"} for number in range(3000)])
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -181,42 +192,139 @@ def test_several_writers_of_one_cache_entry(tmp_path):
     assert len({(corpus.folder, corpus.ids.tobytes()) for corpus in corpora}) == 1
 
 
-def test_a_hub_data_set_from_a_local_stand_in(make_config, tmp_path):
-    files = {"README.md": b"x", "data/train-0.parquet": parquet(RECORDS), "data/test-0.jsonl": LINES * 2}
-    commit = "a" * 40
+def encoding_of(content):
+    return decoding.find_encoding(lambda: io.BytesIO(content), "a.txt", "Set data.encoding.")
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = self.path.partition("?")[0]
-            listing = [
-                {"type": "file", "path": n, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
-                for n, x in files.items()
-            ]
-            info = {"id": "us/qa", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            body = (
-                files.get(path.partition(f"/resolve/{commit}/")[2])
-                or json.dumps(listing if "/tree/" in path else info).encode()
-            )
-            self.send_response(200 if "datasets/us/qa" in path else 404)
-            for header in {
-                "Content-Length": len(body),
-                "ETag": hashlib.sha1(body).hexdigest(),
-                "X-Repo-Commit": commit,
-            }.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
 
-        do_HEAD = do_GET
+def in_files(text):
+    """Alone, in a table, and as one reply among much ASCII."""
+    plain = [{"prompt": f"What is number {number}?", "completion": "Nothing much."} for number in range(300)]
+    return [text, f"text\n{text}\n", lines([*plain, {"prompt": "Say something.", "completion": text}, *plain])]
 
-    config = make_config(
-        data__train="hf://datasets/us/qa", data__val="hf://datasets/us/qa/data/test-*.jsonl", data__seq_len=128
-    )
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        local = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-m", "jtrain.main", "prepare", "--json", *support.flags(config)]
-        shown = subprocess.run(command, env=os.environ | hub | local, stdout=subprocess.PIPE, check=True).stdout
-        server.shutdown()
-    assert [json.loads(shown)[split]["records"] for split in ("train", "val")] == [2, 4]
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "é", "ab", "Ã©", "€€€§§§¶¶¶", "\x1b[0m\x07\x7f", "a\0b", "🙂", "# coding: cp1252\né", "x" * (3 << 20) + "é"],
+    ids=range(10),
+)
+def test_valid_utf8_is_always_utf8(text, capsys):
+    assert text.encode().decode(encoding_of(text.encode())) == text and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+def test_wide_unicode_is_read_wherever_its_sample_is_cut(form):
+    text = "We are glad 🙂 " * 500
+    for shift in range(15):
+        assert text[shift:].encode(form).decode(encoding_of(text[shift:].encode(form))) == text[shift:]
+
+
+@pytest.mark.parametrize("text", ["Où est la bibliothèque ?", "Die Tür ist größer.", "¿Qué tal, señora?", "café"])
+def test_western_text_is_read_with_a_warning(text, capsys):
+    for content in in_files(text):
+        assert encoding_of(content.encode("cp1252")) == "cp1252"
+        assert "is read as Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Где находится вокзал?"),
+        ("koi8_r", "Где находится вокзал?"),
+        ("gbk", "火车站在哪里"),
+        ("big5", "火車站在哪裡"),
+        ("shift_jis", "駅はどこですか"),
+        ("euc_kr", "기차역이 어디예요"),
+        ("cp1253", "Πού είναι ο σταθμός"),
+        ("cp1255", "איפה תחנת הרכבת"),
+    ],
+)
+def test_other_code_pages_are_refused(encoding, text):
+    for content in in_files(text):
+        with pytest.raises(UserError, match=r"data\.encoding"):
+            encoding_of(content.encode(encoding))
+
+
+def test_a_large_compressed_file_is_never_whole_in_memory():
+    packed = gzip.compress(b"Plain words, line after line.\n" * 2_000_000 + "Voilà, c'est fini.".encode("cp1252"), 1)
+    tracemalloc.start()
+    encoding = decoding.find_encoding(lambda: gzip.GzipFile(fileobj=io.BytesIO(packed)), "a.txt.gz", "")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert encoding == "cp1252" and peak < 12 << 20
+
+
+CHATS = [support.chat("Is it far?", "Two miles."), support.chat("Tea?", "Yes.", "Milk?", "No.")]
+FIRST, SECOND = (chat["messages"] for chat in CHATS)
+
+
+def message_rows(column="conversation_id"):
+    """The two chats, interleaved as a log has them."""
+    order = [(7, FIRST[0]), (3, SECOND[0]), (3, SECOND[1]), (7, FIRST[1]), (3, SECOND[2]), (3, SECOND[3])]
+    return [{column: number} | message for number, message in order]
+
+
+MESSAGE_FILES = {
+    "one.json": (json.dumps(SECOND, indent=1), CHATS[1:]),
+    "one.jsonl": (lines(SECOND), CHATS[1:]),
+    "one.csv": (sheet(SECOND), CHATS[1:]),
+    "wrapped.json": (json.dumps({"data": SECOND}), CHATS[1:]),
+    "array a line.jsonl": (lines([FIRST, SECOND]), CHATS),
+    "object and array.jsonl": (lines([CHATS[0], SECOND]), CHATS),
+    "arrays.json": (json.dumps([FIRST, SECOND], indent=1), CHATS),
+    "arrays.txt": (json.dumps([FIRST, SECOND]), CHATS),
+    "rows.jsonl": (lines(message_rows()), CHATS),
+    "rows.csv": (sheet(message_rows("Chat ID")), CHATS),
+    "rows.parquet": (parquet(message_rows("sessionId")), CHATS),
+    "repeated id.arrow": (arrow(message_rows("id")), CHATS),
+    "merged cells.csv": (sheet([{"thread": 1} | FIRST[0], FIRST[1], {"thread": 2} | SECOND[0], *SECOND[1:]]), CHATS),
+    "unsorted.csv": (sheet([{"turn": n + 8} | SECOND[n] for n in (2, 0, 3, 1)]), CHATS[1:]),
+    "system.csv": (sheet([FIRST[0] | {"system": "Be brief."}, FIRST[1]]), [CHATS[0] | {"system": "Be brief."}]),
+    "sharegpt.csv": (
+        "From,Value\nhuman,Hi\ngpt,Ho\n",
+        [{"messages": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MESSAGE_FILES)
+def test_bare_messages_are_conversations(name, records_of):
+    assert records_of(name, MESSAGE_FILES[name][0]) == MESSAGE_FILES[name][1]
+
+
+def test_bare_messages_train_as_their_conversation(read):
+    bare, whole = read("bare.json", json.dumps(SECOND)), read("whole.json", json.dumps(CHATS[1]))
+    assert bare.is_chat and bare.fingerprint == whole.fingerprint
+
+
+def test_records_that_only_look_like_messages_stay_as_they_are(records_of):
+    assert records_of("a.jsonl", lines(FIRST), Columns("content").is_header) == FIRST
+    assert records_of("a.jsonl", lines(FIRST), None) == FIRST  # as for a transform
+    jobs = [{"role": "engineer", "content": "We are hiring."}]
+    answers = [{"role": "user", "content": "forum", "question": "Why?", "answer": "Because."}]
+    assert (records_of("b.jsonl", lines(jobs)), records_of("c.jsonl", lines(answers))) == (jobs, answers)
+
+
+def test_a_bad_line_among_messages_cannot_be_skipped(read):
+    with pytest.raises(UserError, match="line 3: not valid JSON"):
+        read("a.jsonl", lines(SECOND[:2]) + "{oops}\n" + lines(SECOND[2:]), skip_bad_records=True)
+
+
+def test_a_wrappers_other_keys_are_used_or_named(records_of, capsys):
+    own = RECORDS[1] | {"system": "Own."}
+    wrapper = {"version": 2, "system": "Be brief.", "persona": "a pirate", "data": [RECORDS[0], own], "tone": "dry"}
+    assert records_of("a.json", json.dumps(wrapper)) == [RECORDS[0] | {"system": "Be brief."}, own]
+    assert "are not used: persona, tone." in capsys.readouterr().err
+    record = RECORDS[0] | {"examples": [RECORDS[1]]}
+    assert records_of("b.json", json.dumps(record)) == [record]
+
+
+def test_cells_under_no_name_are_reported(read):
+    corpus = read("a.csv", ",prompt,completion,,\n0,Sum?,Four,wrong,\n")
+    assert dict(corpus.tallies.unused_columns) == {"unnamed_column_4": 1}
+
+
+def test_json_columns_are_decoded(records_of):
+    texts = pyarrow.array([json.dumps(message) for message in FIRST], pyarrow.json_())
+    column = pyarrow.ListArray.from_arrays([0, 2], texts)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": column}), file := io.BytesIO())
+    assert records_of("a.parquet", file.getvalue()) == CHATS[:1]

@@ -10,13 +10,13 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
-from jtrain.data.formats import llmq
-from jtrain.data.formats.delimited import find_layout, is_clearly_table, read_delimited
+from jtrain.data.formats import arrow, llmq
+from jtrain.data.formats.delimited import Layout, find_layout, is_clearly_table, read_delimited
 from jtrain.data.formats.json_records import looks_like_json, read_json
-from jtrain.data.formats.parquet import read_parquet
+from jtrain.data.message_rows import as_conversations, is_message_header
 from jtrain.data.record import IsHeader, PlainText, Record
 from jtrain.decoding import find_encoding
 from jtrain.errors import UserError, first_line
@@ -27,12 +27,11 @@ JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 
 _HEAD_CHARACTERS = 1 << 20
 _ENCODING_REMEDY = "Save it as UTF-8, or set data.encoding, for example to cp1251 or gbk."
+_BINARY_KINDS = (arrow.PARQUET_MAGIC, arrow.FILE_MAGIC, arrow.STREAM_MAGIC, llmq.MAGIC)
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
     b"%PDF-": "a PDF. Extract its text",
-    b"ARROW1": "an Arrow file. Save it as Parquet",
-    b"\xff\xff\xff\xff": "an Arrow stream. Save it as Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
@@ -76,11 +75,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda source: io.BufferedReader(_Zstd(source), 1 << 16),
     b"\xfd7zXZ\0": lzma.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 
 
-def kind_suffix(path: Path) -> str:
+def kind_suffix(path: PurePath) -> str:
     """`.csv` for `A.CSV.gz`."""
     suffix = path.suffix.lower()
     return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
@@ -106,11 +105,25 @@ class Reader:
                 magic = file.read(32)
             if kind := next((kind for start, kind in _OTHER_KINDS.items() if magic.startswith(start)), None):
                 raise UserError(f"{self.path} is {kind}.")
-            yield from self._binary(magic) if magic.startswith((b"PAR1", llmq.MAGIC)) else self._text()
+            yield from self._gathered(self._binary(magic)) if magic.startswith(_BINARY_KINDS) else self._text()
         except UnicodeError as error:
             raise UserError(f"{self.path} is not in one encoding throughout ({error}). {_ENCODING_REMEDY}") from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"Cannot read {self.path}: {first_line(error)}. Check it, or copy it again.") from None
+
+    @property
+    def _wants_conversations(self) -> bool:
+        """Not if the user names other columns, or has a transform, which gets the records as they are written."""
+        return self.is_header is not None and self.is_header(["messages"])
+
+    def _gathered(self, records: Iterator[Record]) -> Iterator[Record]:
+        return as_conversations(records, self.is_header) if self.is_header and self._wants_conversations else records
+
+    def _find_layout(self, head: str) -> Layout | None:
+        layout = find_layout(head, self.is_header)
+        if layout is None and self._wants_conversations:
+            return find_layout(head, is_message_header)
+        return layout
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -132,9 +145,12 @@ class Reader:
                 )
                 file.seek(0)
             report(0)
-            if magic.startswith(b"PAR1"):
+            if magic.startswith(arrow.PARQUET_MAGIC):
                 self.kind = "Parquet"
-                yield from read_parquet(file, str(self.path), report)
+                yield from arrow.read_parquet(file, str(self.path), report)
+            elif not magic.startswith(llmq.MAGIC):
+                self.kind = "Arrow"
+                yield from arrow.read_arrow(file, str(self.path), report)
             elif self.vocabulary:
                 self.kind = "llmq tokens"
                 yield from llmq.read_llmq(file, str(self.path), self.vocabulary, report)
@@ -147,17 +163,17 @@ class Reader:
         with self._open() as binary:
             head = io.TextIOWrapper(binary, encoding).read(_HEAD_CHARACTERS)
         is_json = looks_like_json(head)
-        layout = None if is_json else find_layout(head, self.is_header)
+        layout = None if is_json else self._find_layout(head)
         if layout and suffix not in TABLE_SUFFIXES and not (self.is_header and is_clearly_table(head, layout)):
             layout = None
         with self._open() as binary:
             file = io.TextIOWrapper(binary, encoding)
             if layout:
                 self.kind = "TSV" if layout.dialect["delimiter"] == "\t" and len(layout.names) > 1 else "CSV"
-                yield from read_delimited(file, name, layout)
+                yield from self._gathered(read_delimited(file, name, layout))
             elif is_json or suffix in JSON_SUFFIXES:
                 self.kind = "JSON"
-                yield from read_json(file, name, head)
+                yield from self._gathered(read_json(file, name, head, self._gathered))
             elif suffix in TABLE_SUFFIXES and head.strip():
                 first = head.strip().partition("\n")[0][:200]
                 raise UserError(

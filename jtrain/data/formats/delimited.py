@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from jtrain.data.record import MOST_CHARACTERS, IsHeader, Record, plain_name, too_long
+from jtrain.data.record import MOST_CHARACTERS, Fields, IsHeader, Record, plain_name, too_long
 from jtrain.errors import UserError
 
 _DELIMITERS = (",", "\t", ";", "|")
@@ -91,6 +91,15 @@ def read_delimited(file: IO[str], name: str, layout: Layout) -> Iterator[Record]
                 ),
             )
         else:
-            yield Record(
-                place, {column: cell for column, cell in zip(layout.names, cells, strict=False) if column.strip()}
-            )
+            yield Record(place, _fields(layout.names, cells))
+
+
+def _fields(names: list[str], cells: list[str]) -> Fields:
+    """A column with no name gets one, so that it is reported as unused. The first may be pandas' row numbers."""
+    fields = {}
+    for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+        if name.strip():
+            fields[name] = cell
+        elif cell.strip() and not (index == 0 and cell.strip().isdecimal()):
+            fields[f"unnamed_column_{index + 1}"] = cell
+    return fields

@@ -2,14 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from jtrain.data.record import MOST_CHARACTERS, MOST_DEPTH, Record, plain_name, too_long
+from jtrain import messages
+from jtrain.data.message_rows import CONVERSATION_KEYS, is_message
+from jtrain.data.record import MOST_CHARACTERS, MOST_DEPTH, Fields, Record, plain_name, too_long
 from jtrain.errors import UserError
+
+Gather = Callable[[Iterator[Record]], Iterator[Record]]
 
 _CHUNK = 1 << 18
 _WRAPPERS = ("examples", "data")
+# Beside one of these, such a list is only one more field of a record.
+_OWN_CONTENT = {"text", "messages", "conversations", "completion", "response", "output", "answer", "input_ids"}
+_FOR_EVERY_RECORD = (*CONVERSATION_KEYS, "system_prompt", "instruction")
+_ABOUT_THE_FILE = re.compile(
+    r"\$?schema|version|id|name|title|description|licen[cs]e|authors?|source|url|date|created(_at)?|count|total|split"
+)
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined with `cat` have a byte-order mark in the middle
 _TOO_DEEP = f"nested more than {MOST_DEPTH} deep, which is the limit."
 
@@ -26,16 +36,16 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=lambda nam
 
 
 def looks_like_json(head: str) -> bool:
-    return bool(re.match(r'[\s\ufeff]*(\[\s*)?\{\s*("(\\.|[^"\\\n])*"\s*:|\})', head))
+    return bool(re.match(r'[\s\ufeff]*(\[\s*){0,2}\{\s*("(\\.|[^"\\\n])*"\s*:|\})', head))
 
 
-def read_json(file: IO[str], name: str, head: str) -> Iterator[Record]:
-    """`head` is how the file begins."""
+def read_json(file: IO[str], name: str, head: str, gather: Gather) -> Iterator[Record]:
+    """`head` is how the file begins. `gather` gets the records of each array by themselves."""
     first, *others = [line for line in head.split("\n") if line.strip()][:3] or [""]
     has_object_lines = any(re.match(r"\ufeff?\{.*\},?\s*$", line) for line in others)
     has_object_lines |= bool(others and re.match(r"\ufeff?\{.*\}\s*$", first))
     is_lines = has_object_lines and not re.match(r"[\s\ufeff]*\[|.*\[\s*$", first)
-    return _lines(file, name) if is_lines else _Stream(file, name).records()
+    return _lines(file, name) if is_lines else _Stream(file, name, gather).records()
 
 
 def _lines(file: IO[str], name: str) -> Iterator[Record]:
@@ -57,6 +67,8 @@ def _explained(error: Exception) -> UserError:
 
 
 def _record(place: str, value: Any, brackets: int) -> Record:
+    if isinstance(value, list) and (not value or any(map(is_message, value))):
+        value = {"messages": value}
     if not isinstance(value, dict) and value is not None:
         return Record(place, UserError('a record must be a JSON object, such as {"text": "..."}.'))
     level: list[Any] = [value] if brackets > MOST_DEPTH else []
@@ -66,17 +78,34 @@ def _record(place: str, value: Any, brackets: int) -> Record:
     return Record(place, UserError(_TOO_DEEP) if level else value or {})
 
 
+def _has_own_content(pairs: list[tuple[str, Any]]) -> bool:
+    return any(plain_name(key) in _OWN_CONTENT for key, _ in pairs)
+
+
+def _with_defaults(record: Record, defaults: Fields) -> Record:
+    if not defaults or not isinstance(record.content, dict) or not record.content:
+        return record
+    own = set(map(plain_name, record.content))
+    return Record(record.place, record.content | {key: value for key, value in defaults.items() if key not in own})
+
+
 class _Stream:
     """Walks the outermost array or object by hand, and leaves each value in it to the decoder."""
 
-    def __init__(self, file: IO[str], name: str) -> None:
-        self._file, self._name = file, name
+    def __init__(self, file: IO[str], name: str, gather: Gather) -> None:
+        self._file, self._name, self._gather = file, name, gather
+        self._unused_keys: dict[str, None] = {}
         self._text, self._at, self._line, self._counted = "", 0, 1, 0
 
     def records(self) -> Iterator[Record]:
         while opening := self._peek():
-            yield from self._array() if opening == "[" else self._object()
+            yield from self._gather(self._array()) if opening == "[" else self._object()
             self._take(",")
+        if self._unused_keys:
+            messages.warn(
+                f"{self._name}: these keys beside the list of records are not used: {', '.join(self._unused_keys)}. "
+                "If they matter, copy them into each record."
+            )
 
     def _array(self) -> Iterator[Record]:
         self._expect("[")
@@ -88,25 +117,39 @@ class _Stream:
     def _object(self) -> Iterator[Record]:
         place, brackets, is_wrapper = self._place(), 1, False
         pairs: list[tuple[str, Any]] = []
+        shared: Fields = {}
         self._expect("{")
         while not self._take("}"):
             key = str(self._value()[0])
             self._expect(":")
-            # Beside a text field of the record's own, such a list is only one more field.
-            if plain_name(key) in _WRAPPERS and self._peek() == "[" and not {"text", "messages"} & dict(pairs).keys():
+            if plain_name(key) in _WRAPPERS and self._peek() == "[" and not _has_own_content(pairs):
+                if not is_wrapper:
+                    shared = {plain_name(name): item for name, item in pairs if plain_name(name) in _FOR_EVERY_RECORD}
                 is_wrapper = True
-                yield from self._array()
+                for record in self._gather(self._array()):
+                    yield _with_defaults(record, shared)
             else:
                 value, count = self._value()
                 pairs.append((key, value))
                 brackets += count
             if self._peek() != "}":
                 self._expect(",")
-        if not is_wrapper:
-            try:
-                yield _record(place, _unique(pairs), brackets)
-            except UserError as error:
-                yield Record(place, error)
+        if is_wrapper:
+            self._check_unused([(key, value) for key, value in pairs if value and plain_name(key) not in shared], place)
+            return
+        try:
+            yield _record(place, _unique(pairs), brackets)
+        except UserError as error:
+            yield Record(place, error)
+
+    def _check_unused(self, pairs: list[tuple[str, Any]], place: str) -> None:
+        for key, _ in pairs:
+            if plain_name(key) in _FOR_EVERY_RECORD or plain_name(key) in _OWN_CONTENT:
+                raise UserError(
+                    f"{place}: {key} comes after the list of records, too late to apply. Move it above the list."
+                )
+            if not _ABOUT_THE_FILE.fullmatch(plain_name(key)) and len(self._unused_keys) < 20:
+                self._unused_keys[key] = None
 
     def _value(self) -> tuple[Any, int]:
         """The next value, and a bound on its depth."""

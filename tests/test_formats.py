@@ -280,8 +280,8 @@ MESSAGE_FILES = {
     "unsorted.csv": (sheet([{"turn": n + 8} | SECOND[n] for n in (2, 0, 3, 1)]), CHATS[1:]),
     "system.csv": (sheet([FIRST[0] | {"system": "Be brief."}, FIRST[1]]), [CHATS[0] | {"system": "Be brief."}]),
     "sharegpt.csv": (
-        "From,Value\nhuman,Hi\ngpt,Ho\n",
-        [{"messages": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]}],
+        "From,Value\nhuman,Hi\ngpt,Code\n",
+        [{"messages": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Code"}]}],
     ),
 }
 

@@ -120,10 +120,10 @@ class Reader:
         return as_conversations(records, self.is_header) if self.is_header and self._wants_conversations else records
 
     def _find_layout(self, head: str) -> Layout | None:
-        layout = find_layout(head, self.is_header)
-        if layout is None and self._wants_conversations:
-            return find_layout(head, is_message_header)
-        return layout
+        is_header = self.is_header
+        if is_header and self._wants_conversations:
+            return find_layout(head, lambda cells: is_header(cells) or is_message_header(cells))
+        return find_layout(head, is_header)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:

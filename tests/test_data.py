@@ -105,12 +105,12 @@ def test_rows_do_not_gain_each_others_tool_fields(read, qwen):
     assert read(rows, qwen).ids.tolist() == [token for row in rows for token in read([row], qwen).ids.tolist()]
 
 
-def test_qwen3_keeps_the_last_reasoning_and_trains_both_answers(read):
+def test_qwen3_trains_the_reasoning_of_each_turn(read):
     qwen3 = load_tokenizer(
         support.shared("models/qwen2.5-0.5b"), str(support.shared("models/qwen3-0.6b/chat_template.jinja"))
     )
     corpus = read([chat("x", "<think>\none\n</think>\n\nA", "y", "<think>\ntwo\n</think>\n\nB")], qwen3)
-    assert targets(corpus, qwen3) == "A<|im_end|><think>\ntwo\n</think>\n\nB<|im_end|>"
+    assert targets(corpus, qwen3) == "<think>\none\n</think>\n\nA<|im_end|><think>\ntwo\n</think>\n\nB<|im_end|>"
 
 
 @pytest.mark.parametrize(

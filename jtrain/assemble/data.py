@@ -1,23 +1,34 @@
 """The rows that a config names."""
 
+import datetime
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jtrain import messages
 from jtrain.assemble.model import ModelFiles
 from jtrain.assemble.program import require_positions
-from jtrain.config.schema import SAMPLE_DATA, Settings
+from jtrain.config.schema import SAMPLE_DATA, DataSettings, Settings
+from jtrain.data.chat_intake import ChatOptions
 from jtrain.data.corpus import Corpus, load_corpus
+from jtrain.data.encoding import Kind
 from jtrain.data.examples import Columns
 from jtrain.data.feed import CurriculumFeed, EpochFeed, Feed, StepShape
 from jtrain.data.intake import Intake, Transform
 from jtrain.data.order import EachOnce, Mixture
 from jtrain.data.packing import pack_in_order, pack_tightly
+from jtrain.data.remarks import count_shared, remark_on
 from jtrain.data.rows import Rows, SourceRows
 from jtrain.data.sources import find_files
 from jtrain.data.split import Spans, split
 from jtrain.errors import UserError
+
+READING = 2
+"""Rises when a release gives some records other tokens, so that a resume can say so. A checkpoint without it has 1."""
+
+# Keys for conversations, and whether they apply to a prompt and completion with no template too.
+_CHAT_KEYS = {"train_on": True, "system": False, "template_vars": False, "overlong": False}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class DataSet:
     settings: Settings
     model: ModelFiles
     transform: Transform | None = None
+    date: datetime.date | None = None
+    """For a template that writes today's."""
 
     @functools.cached_property
     def train(self) -> Rows:
@@ -34,8 +47,31 @@ class DataSet:
         pack = None if not data.packing else pack_tightly if training.shuffle else pack_in_order
         rows = self._rows([(name, corpus, parts[0]) for name, corpus, parts in self._training_sources], pack)
         if rows.is_chat and not self.model.tokenizer.end_of_turn_ids():
-            messages.warn("The chat template ends a reply with no special token, so the model will not learn to stop.")
+            messages.warn(
+                "The chat template ends a reply with no special token, so the model will not learn to stop. Add its "
+                f"end, {self._turn_end()!r}, with data.add_tokens, or use another template."
+            )
+        has_prompts = any((source.corpus.kinds != Kind.DOCUMENT).any() for source in rows.sources)
+        for name, applies in _CHAT_KEYS.items():
+            if getattr(data, name) != getattr(DataSettings, name) and not (rows.is_chat or (applies and has_prompts)):
+                messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
         return rows
+
+    def _turn_end(self) -> str:
+        template = self.model.tokenizer.template
+        return template.ending.end.strip() if template else ""
+
+    def warn_of_overlap(self) -> None:
+        """`data.val_fraction` keeps twins on one side, so only `data.val` can have any."""
+        if self.val is None or self.settings.data.val_fraction:
+            return
+        held_out = self.val.sources[0]
+        for source in self.train.sources:
+            if shared := count_shared(source.corpus, held_out.corpus):
+                messages.warn(
+                    f"{shared:,} records of the validation data ({held_out.name}) are also in the training data "
+                    f"({source.name}), so the validation loss will look better than it is."
+                )
 
     @functools.cached_property
     def val(self) -> Rows | None:
@@ -45,11 +81,17 @@ class DataSet:
             return self._rows(
                 [(name, corpus, parts[1]) for name, corpus, parts in self._training_sources], pack_tightly
             )
-        is_sample = data.train == SAMPLE_DATA and not data.mixture and not self.settings.training.curriculum
-        if not (name := data.val or (SAMPLE_DATA if is_sample else None)):
+        if not self._val_files:
             return None
-        corpus = self._corpus(name, "val", "data.val", Columns(data.input_column, data.output_column))
+        name = data.val or SAMPLE_DATA
+        corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
         return self._rows([(name, corpus, Spans.of(corpus))], pack_tightly)
+
+    @functools.cached_property
+    def _val_files(self) -> list[Path]:
+        data = self.settings.data
+        is_sample = data.train == SAMPLE_DATA and not data.mixture and not self.settings.training.curriculum
+        return find_files(data.val or SAMPLE_DATA, "val", "data.val") if data.val or is_sample else []
 
     def feed(self, shape: StepShape) -> Feed:
         rows, training = self.train, self.settings.training
@@ -83,35 +125,37 @@ class DataSet:
             raise UserError(f"Set data.train to a file or folder, or to {SAMPLE_DATA} for the built-in sample.")
         sources: list[tuple[str, Corpus, tuple[Spans, ...]]] = []
         for name, columns in listed or [(str(data.train), usual)]:
-            corpus = self._corpus(name, "train", key if listed else "data.train", columns)
+            files = find_files(name, "train", key if listed else "data.train", held_out=self._val_files)
+            corpus = self._corpus(name, files, columns, data.max_records)
             parts = split(corpus, data.val_fraction, data.seq_len, name) if data.val_fraction else (Spans.of(corpus),)
             sources.append((name, corpus, parts))
         return sources
 
-    def _corpus(self, name: str, which: str, key: str, columns: Columns) -> Corpus:
+    def _corpus(self, name: str, files: list[Path], columns: Columns, max_records: int | None = None) -> Corpus:
         data, model = self.settings.data, self.model
         require_positions(self.settings, model.arch)
-        intake = Intake(columns, model.tokenizer, model.arch.vocab_size, data.skip_bad_records, self.transform)
-        corpus = load_corpus(find_files(name, which, key), intake, data.encoding)
-        tallies = corpus.tallies
-        for reason, count in tallies.dropped.items():
-            first = f" The first: {tallies.first_bad_record}" if reason == "bad" else ""
-            messages.warn(f"{name}: left out {count:,} records that are {reason}.{first}")
-        if tallies.empty_prompts:
-            messages.warn(f"{name}: {tallies.empty_prompts:,} conversations have an empty prompt. They are kept.")
-        if tallies.quoting_special_tokens:
-            messages.warn(
-                f"{name}: {tallies.quoting_special_tokens:,} conversations have the text of a special token in a "
-                "user's, system or tool message. It becomes that token, as in transformers."
-            )
+        split_above = data.seq_len if data.overlong == "split" else None
+        intake = Intake(
+            columns,
+            model.tokenizer,
+            model.arch.vocab_size,
+            data.skip_bad_records,
+            self.transform,
+            ChatOptions(data.train_on, data.system, split_above, self.date),
+            max_records,
+        )
+        corpus = load_corpus(files, intake, data.encoding)
+        remark_on(name, corpus.tallies)
         return corpus
 
     def _rows(self, sources: list[tuple[str, Corpus, Spans]], pack: Any) -> Rows:
         seq_len = self.settings.data.seq_len
         rows = Rows([SourceRows(*source, seq_len, pack) for source in sources], seq_len)
         for source in (source for source in rows.sources if source.too_long):
+            can_split = source.corpus.is_chat and self.settings.data.overlong == "drop"
+            advice = " data.overlong=split cuts a conversation between turns." if can_split else ""
             messages.warn(
                 f"{source.name}: dropped {source.too_long:,} of {len(source.record_lengths):,} records that are longer "
-                f"than data.seq_len ({seq_len}). The longest has {source.record_lengths.max():,} tokens."
+                f"than data.seq_len ({seq_len}). The longest has {source.record_lengths.max():,} tokens.{advice}"
             )
         return rows

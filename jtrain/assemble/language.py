@@ -1,6 +1,7 @@
 """Training a language model."""
 
 import dataclasses
+import datetime
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jtrain import messages
 from jtrain.assemble.advice import exhausted_the_pool, explaining_memory, require_fit
 from jtrain.assemble.answers import make_answerer, prompt_ids
-from jtrain.assemble.data import DataSet
+from jtrain.assemble.data import READING, DataSet
 from jtrain.assemble.fitting import Fitted, Workload, compile_smaller_step, compile_step
 from jtrain.assemble.folders import FolderWriter, LanguageExporter
 from jtrain.assemble.host_memory import require_host_memory
@@ -23,6 +24,7 @@ from jtrain.assemble.recipe import Fingerprints, Prepared, resolved_config
 from jtrain.assemble.summary import describe_run, describe_savings, logged_facts
 from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.schema import Settings
+from jtrain.data.chat_intake import is_dated
 from jtrain.data.feed import Feed, StepData, StepShape
 from jtrain.data.intake import Transform
 from jtrain.data.rows import Work
@@ -41,12 +43,14 @@ from jtrain.train.validation import make_validator
 
 
 class LanguageRecipe:
-    def __init__(self, settings: Settings, transform: Transform | None) -> None:
+    def __init__(self, settings: Settings, transform: Transform | None, date: datetime.date) -> None:
         self._model = model = read_model(settings)
+        self._date = date
         self.settings = settings = settle_lora(settings, model)
         require_trainable(settings, model)
-        self._data = DataSet(settings, model, transform)
+        self._data = DataSet(settings, model, transform, date)
         self.rows, self._val = self._data.train, self._data.val
+        self._data.warn_of_overlap()
         self._is_chat = self.rows.is_chat
         self._prompts = {text: prompt_ids(model, text, chat=self._is_chat) for text in settings.tracking.sample_prompts}
         if self._prompts and self._val is None:
@@ -77,6 +81,7 @@ class LanguageRecipe:
             "quantisation": [lora.quantize_base, lora.quantize_base and lora.double_quantize],
             "chat": self._is_chat,
             "order": self._data.order(),
+            "reading": READING,
             "transformed": self._data.transform is not None,
         }
 
@@ -102,6 +107,8 @@ class LanguageRecipe:
         workload.warn_of_whole_matrices()
         require_fit(fitted)
         require_host_memory(fitted)
+        if self._is_chat and is_dated(model.tokenizer):
+            processes.on_primary(lambda: directory.write_date(self._date))
         writer = FolderWriter(directory.assets, self.resolved, identity["base"], fitted.program.task.dtype.name)
         exporter = LanguageExporter(writer, model, workload.blueprint, dtype, self._is_chat)
         return Prepared(self._job(workload, fitted, feed), fitted.program.state, exporter, logged_facts(fitted))

@@ -1,6 +1,7 @@
 """A model with its weights, for the commands that do not train."""
 
 import dataclasses
+import datetime
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class StoredModel:
     files: ModelFiles
     blueprint: Blueprint
     checkpoint: Checkpoint | None = None
+    date: datetime.date | None = None
+    """Of the run."""
 
     @functools.cached_property
     def base(self) -> Pretrained | None:
@@ -79,7 +82,7 @@ class StoredModel:
     def validation_rows(self) -> Rows | None:
         if self.checkpoint and self.checkpoint.metadata["identity"]["transformed"]:
             messages.warn("This run's records went through a transform in Python, which is not applied here.")
-        return DataSet(self.settings, self.files).val
+        return DataSet(self.settings, self.files, date=self.date).val
 
     def evaluate(self, rows: Rows, batch_size: int) -> Evaluation:
         machine = Machine.local().sharded(self.settings.sharding)
@@ -151,7 +154,7 @@ def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> Stor
         data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
     files = read_model(Settings(ModelSettings(path=str(directory.assets)), data))
     lora = lora_spec(settings.lora, tuple(checkpoint.metadata["identity"]["token_ids"]))
-    return StoredModel(settings, files, blueprint_of(files.arch, lora), checkpoint)
+    return StoredModel(settings, files, blueprint_of(files.arch, lora), checkpoint, directory.date())
 
 
 def folder_model(name: str, overrides: Mapping[str, Any]) -> StoredModel:

@@ -11,15 +11,17 @@ from jtrain.config.schema import Settings
 from jtrain.data.feed import StepShape
 from jtrain.data.rows import Rows, SourceRows
 from jtrain.data.tokenizer import Tokenizer
+from jtrain.train.run_directory import RunDirectory
 
 _BINS = 10
 _SHOWN_TOKENS = 400
 
 
 def prepare(settings: Settings, examples: int) -> dict[str, Any]:
-    data = DataSet(settings, read_model(settings))
+    data = DataSet(settings, read_model(settings), date=RunDirectory(settings.training.output_dir).date())
     feed = data.feed(StepShape(settings.data.batch_size, settings.training.gradient_accumulation))
     train, val = _describe(data.train, data.model.tokenizer, examples), data.val
+    data.warn_of_overlap()
     return {
         "train": train,
         "val": _describe(val, data.model.tokenizer, 0) if val else None,

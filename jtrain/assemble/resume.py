@@ -43,12 +43,17 @@ def resumed_progress(checkpoint: Checkpoint, identity: dict[str, Any], settings:
         "architecture": "the model's config",
         "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
         "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
-        "data": "the training data (its file, tokenizer or chat template)",
+        "data": "the training data (its file, tokenizer, chat template or targets)",
         "order": "the order of the rows (packing, length, shuffling, seed, split, mixture or curriculum)",
     }
     changed = [name for name in descriptions if saved.get(name) != identity.get(name)]
     if changed:
         news = f"Changed since step {progress.step} was saved: {'; '.join(descriptions[name] for name in changed)}."
+        if "data" in changed and saved.get("reading", 1) < identity.get("reading", 1):
+            news += (
+                " The run was begun by an earlier jtrain, whose reading of some data has since been corrected, so "
+                "the same files may now give other tokens or targets. `jtrain prepare` shows them."
+            )
         if not settings.training.allow_changed_inputs:
             raise UserError(f"{news} To go on regardless, set training.allow_changed_inputs=true; {elsewhere}")
         messages.warn(f"{news} Going on, as training.allow_changed_inputs asks.")

@@ -1,6 +1,7 @@
 """From a config to a trainer. Every input is checked before anything is compiled or overwritten."""
 
 import contextlib
+import datetime
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
@@ -121,7 +122,8 @@ def read_inputs(
     """Starts JAX, and checks all that the run will read."""
     launch.start(settings.training.distributed)
     machine = Machine.local().sharded(settings.sharding)
-    recipe = processes.primary_first(lambda: _read_recipe(settings, task, transform))
+    day = processes.on_primary(RunDirectory(settings.training.output_dir).date().isoformat)  # hosts' clocks may differ
+    recipe = processes.primary_first(lambda: _read_recipe(settings, task, transform, datetime.date.fromisoformat(day)))
     settings, training, plan = recipe.settings, recipe.settings.training, machine.plan
     # Paths may differ between hosts; what they hold may not.
     keys = {name: value for name, value in flatten(recipe.resolved) if not KEYS[name].rules.is_path}
@@ -132,14 +134,14 @@ def read_inputs(
     return machine, recipe, recipe.feed(shape)
 
 
-def _read_recipe(settings: Settings, task: Task | None, transform: Transform | None) -> Recipe:
+def _read_recipe(settings: Settings, task: Task | None, transform: Transform | None, date: datetime.date) -> Recipe:
     if transform and (task is not None or settings.model.mode == "tabular"):
         raise UserError("transform is for a language model's records. Give a Task its own augment instead.")
     if task is not None:
         return CustomRecipe(settings, task, is_tabular=False)
     if settings.model.mode == "tabular":
         return CustomRecipe(settings, tabular_task(settings), is_tabular=True)
-    return LanguageRecipe(settings, transform)
+    return LanguageRecipe(settings, transform, date)
 
 
 def count_steps(training: TrainingSettings, feed: Feed, progress: Progress) -> int:

@@ -1,32 +1,56 @@
-"""Chat templates: rendering a conversation as transformers does, and finding the assistant's turns in it."""
+"""A chat template: rendering a conversation as transformers does, and what it writes around a reply."""
 
+import contextlib
 import datetime
 import functools
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+import jinja2.ext
 import jinja2.meta
+import jinja2.runtime
 import jinja2.sandbox
 
 from jtrain.config.schema import is_template_variable
-from jtrain.data.conversations import Conversation
+from jtrain.data.conversations import REASONING_KEYS, Conversation, Message
 from jtrain.errors import UserError, first_line
 
 Span = tuple[int, int]
 
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_FILLER = "\ue000"  # private use: in no marker
+_USUAL_ATTRIBUTES = {
+    str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip")),
+    jinja2.runtime.LoopContext: frozenset(("first", "last", "index", "index0")),
+}
+
+# The conversations from which a template's habits are learnt.
+_QUESTION = {"role": "user", "content": "QUESTION"}
+_ANSWER = {"role": "assistant", "content": "ANSWER"}
+_FUNCTION = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "look", "arguments": {}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": _CALL["id"], "name": "look"}
 
 
-class Markers(NamedTuple):
-    """The text just before an assistant's turn, and the text that ends it."""
+class Ending(NamedTuple):
+    """What a template writes after the text of a conversation's last reply."""
 
-    header: str
     end: str
+    """Through the token at which the model stops."""
+    trailer: str
+    """The rest, such as a newline. The model never writes it."""
+    is_implied: bool = False
+    """The template writes nothing: a turn ends, as in GLM, with the opening of the next, and `end` is that."""
+
+
+def common_length(text: str, other: str) -> int:
+    """Of the start that the two share."""
+    return len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -38,11 +62,24 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+class _GenerationTags(jinja2.ext.Extension):
+    """Lets `{% generation %}` pass. Few templates have it, so turns are found without it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` is most of a template's time, and Jinja would first let an attribute lookup fail."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        """The sandbox's checks are most of a template's time, and these lookups need none."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _USUAL_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -50,117 +87,137 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], special_tokens: Iterable[str]) -> None:
         """`named_tokens` are variables such as `eos_token`; `special_tokens` is the text of all special tokens."""
         self.source = source
-        self._special_tokens = list(special_tokens)
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self._eos = named_tokens["eos_token"]
+        self._special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))))
+        extensions = [jinja2.ext.loopcontrols, _GenerationTags]
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         environment.filters["tojson"] = _to_json
-        variables = {
-            **named_tokens,
-            "raise_exception": _raise_exception,
-            "strftime_now": datetime.datetime.now().strftime,
-        }
-        # Few templates have generation tags, so turns are found without them.
-        plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
         try:
-            self._template, self._variables = environment.from_string(plain), environment.globals | variables
+            self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set data.chat_template."
             ) from None
-
-        self.variables = set(
-            filter(is_template_variable, jinja2.meta.find_undeclared_variables(environment.parse(plain)))
-        )
-
-    @property
-    def turn_ends(self) -> list[str]:
-        return [self.markers.end]
+        self._globals = {
+            **environment.globals,
+            **named_tokens,
+            "documents": None,
+            "raise_exception": _raise_exception,
+            "strftime_now": datetime.datetime.now().strftime,
+        }
+        self.names: set[str] = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        """All variables that it reads."""
+        self.variables = set(filter(is_template_variable, self.names))
+        """Those that a user may set."""
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        if self._wants_arguments_as_text:
+            conversation = conversation._replace(messages=list(map(_with_arguments_as_text, conversation.messages)))
+        return self._render(conversation, add_generation_prompt)
+
+    def _render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        variables = {
+            **self._globals,
+            **conversation.variables,
+            "messages": conversation.messages,
+            "tools": conversation.tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
-            variables = {"messages": conversation.messages, "tools": conversation.tools, **self._variables}
-            # `render` would copy all variables twice more.
-            context = self._template.new_context(
-                variables | {"add_generation_prompt": add_generation_prompt}, shared=True
-            )
-            return "".join(self._template.root_render_func(context))
+            # `Template.render` would copy all variables twice more.
+            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
         except Exception as error:  # a template is a program, and may fail in any way
             raise UserError(
                 f"the chat template failed: {first_line(error)}. Mend the conversation, or set data.chat_template."
             ) from None
 
+    def _probe(self, *messages: Message, add_generation_prompt: bool = False) -> str:
+        """With a tool only if the template cannot do without."""
+        try:
+            return self._render(Conversation(list(messages)), add_generation_prompt)
+        except UserError:
+            return self._render(Conversation(list(messages), _TOOLS), add_generation_prompt)
+
     @functools.cached_property
-    def markers(self) -> Markers:
-        """Found by rendering a conversation whose content is known."""
-        words = ("QUESTION1", "ANSWER1", "QUESTION2", "ANSWER2")
-        messages = [{"role": ("user", "assistant")[i % 2], "content": word} for i, word in enumerate(words)]
-        pieces = re.split("|".join(words), self.render(Conversation(messages)))
-        if len(pieces) != 5:
-            raise UserError("the chat template does not show each message once. Set data.chat_template to another.")
-        before, after = pieces[1], pieces[4]
-        asked = Conversation(messages[:1])
-        prompt = self.render(asked, add_generation_prompt=True)[len(self.render(asked)) :]
-        # A generation prompt may go on past the header, as into an opening <think>.
-        header = next((prompt[:n] for n in range(len(prompt), 1, -1) if before.endswith(prompt[:n])), before)
-        token_ends = [after.index(token) + len(token) for token in self._special_tokens if token in after]
-        end = after[: min(token_ends)] if token_ends else after.rstrip() or after
-        if not header or not end:
-            raise UserError("the chat template does not mark where a reply starts and ends. Set data.chat_template.")
-        return Markers(header, end)
+    def _wants_arguments_as_text(self) -> bool:
+        """DeepSeek's joins a tool call's arguments to a string."""
+        for as_text in (False, True):
+            with contextlib.suppress(UserError):
+                self._probe(_QUESTION, _with_arguments_as_text(_CALLING) if as_text else _CALLING)
+                return as_text
+        return False
 
-    def render_with_replies(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the span of each assistant turn from after its header through its end marker.
+    @functools.cached_property
+    def ending(self) -> Ending:
+        _, shown, last = self._probe(_QUESTION, _ANSWER).rpartition("ANSWER")
+        between = self._probe(_QUESTION, _ANSWER, _QUESTION).rpartition("ANSWER")[2].partition("QUESTION")[0]
+        if not shown:
+            raise UserError("the chat template does not show a reply's text. Set data.chat_template to another.")
+        if not last and not between:
+            raise UserError("the chat template does not mark where a reply ends. Set data.chat_template to another.")
+        if not last:
+            return Ending(self._through_special_token(between), "", is_implied=True)
+        end = self._through_special_token(last)
+        if last.startswith(end + self._eos) and between.startswith(end + self._eos) and end != self._eos:
+            end += self._eos
+        return Ending(end, last[len(end) :])
 
-        The conversation is rendered whole, because a template may treat a turn differently once others follow.
-        """
-        text = self.render(conversation)
-        header, end = self.markers
-        # A message may quote the markers. Search a rendering in which the quotes are blotted out.
-        blotted = (
-            Conversation(*_blot(list(conversation), self.markers)) if self._may_quote(conversation) else conversation
-        )
-        searched = text if blotted == conversation else self.render(blotted)
-        spans, stop = [], 0
-        while (start := searched.find(header, stop)) >= 0 and (stop := searched.find(end, start + len(header))) >= 0:
-            stop += len(end)
-            spans.append((start + len(header), stop))
-        replies = [message for message in conversation.messages if message["role"] == "assistant"]
-        if len(spans) != len(replies) or len(searched) != len(text):
-            raise UserError(
-                f"the chat template shows {len(spans)} of the {len(replies)} assistant turns between {header!r} and "
-                f"{end!r}. Mend the conversation, or set data.chat_template."
-            )
-        if conversation.tools or any("tool_calls" in reply for reply in replies):
-            _require_tools_shown(conversation, text, [text[start:stop] for start, stop in spans], replies)
-        return text, spans
+    def _through_special_token(self, text: str) -> str:
+        special = self._special.search(text)
+        return text[: special.end()] if special else text.rstrip() or text
 
-    def _may_quote(self, conversation: Conversation) -> bool:
-        header, end = (marker.strip() for marker in self.markers)
-        return bool(conversation.tools) or any(
-            len(message) > 2 or header in message["content"] or end in message["content"]
-            for message in conversation.messages
-        )
+    @functools.cached_property
+    def implied_end_of_call(self) -> str:
+        """If `ending.is_implied`: the opening of a tool's result, with which the model ends a turn that calls one."""
+        with contextlib.suppress(UserError):
+            calling, answered = self._probe(_QUESTION, _CALLING), self._probe(_QUESTION, _CALLING, _RESULT)
+            opening, shown, _ = answered[common_length(calling, answered) :].partition("RESULT")
+            if shown and opening:
+                return self._through_special_token(opening)
+        return self.ending.end
+
+    @functools.cached_property
+    def turn_ends(self) -> list[str]:
+        """What ends a reply, and what ends a tool call if that is another special token."""
+        ends = [self.ending.end]
+        if self.ending.is_implied:
+            return [*ends, self.implied_end_of_call]
+        with contextlib.suppress(UserError):
+            calling = self.without_trailer(self._probe(_QUESTION, _CALLING))
+            ends += [token[0] for token in self._special.finditer(calling) if token.end() == len(calling)]
+        return ends
+
+    def has_special_token(self, text: str) -> bool:
+        return bool(self._special.search(text))
+
+    def without_trailer(self, text: str) -> str:
+        trailer = self.ending.trailer
+        return text.removesuffix(trailer) if text.endswith(trailer) else text.rstrip()
+
+    @functools.cached_property
+    def missing_header(self) -> str:
+        """What comes before a reply, in a template that has no generation prompt to write it."""
+        prompt, answered = self._probe(_QUESTION, add_generation_prompt=True), self._probe(_QUESTION, _ANSWER)
+        if prompt != self._probe(_QUESTION) or not answered.startswith(prompt):
+            return ""
+        header = answered[len(prompt) :].partition("ANSWER")[0]
+        return header if header.strip() else ""
+
+    @functools.cached_property
+    def reasoning_close(self) -> str | None:
+        """What it writes between a message's `reasoning_content` and its answer; None if it has no such field."""
+        with contextlib.suppress(UserError):
+            text = self._probe(_QUESTION, _ANSWER | dict.fromkeys(REASONING_KEYS, "REASONING"))
+            if "REASONING" in text:
+                return text.partition("REASONING")[2].partition("ANSWER")[0]
+        return None
 
 
-def _blot(value: Any, markers: Markers) -> Any:
-    if isinstance(value, str):
-        for marker in markers:
-            core = marker.strip() or marker  # a template may trim the whitespace around it
-            value = value.replace(core, _FILLER * len(core))
-        return value
-    if isinstance(value, list):
-        return [_blot(item, markers) for item in value]
-    if isinstance(value, dict):
-        return {name: item if name == "role" else _blot(item, markers) for name, item in value.items()}
-    return value
-
-
-def _require_tools_shown(conversation: Conversation, text: str, turns: list[str], replies: list[dict]) -> None:
-    expected = [(tool, text) for tool in conversation.tools or ()]
-    expected += [
-        (call, turn) for reply, turn in zip(replies, turns, strict=True) for call in reply.get("tool_calls", ())
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
     ]
-    for tool, shown in expected:
-        function = tool.get("function", tool)
-        name = str(function.get("name", "")) if isinstance(function, dict) else ""
-        if name not in shown:
-            raise UserError(f"the chat template leaves out the tool {name}. Set data.chat_template to one with tools.")
+    return message | {"tool_calls": calls}

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import itertools
 import shutil
 import tempfile
 import time
@@ -15,14 +16,15 @@ import rich.console
 import rich.progress
 
 from jtrain.data.encoding import Document, Kind, encode
+from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON
 from jtrain.data.formats.llmq import Vocabulary
-from jtrain.data.intake import NO_TARGET_REASON, Intake, Tallies
+from jtrain.data.intake import Intake, Tallies
 from jtrain.data.record import Record
 from jtrain.data.records import Reader, kind_suffix
 from jtrain.errors import UserError
 from jtrain.files import cache_folder, digest, file_digest, input_digest, read_json_object, write_json
 
-_CACHE_VERSION = 4  # raise it whenever the same input would give other tokens
+_CACHE_VERSION = 5  # raise it whenever the same input would give other tokens
 _ARRAYS = {"ids": np.uint32, "is_target": np.bool_, "lengths": np.int64, "kinds": np.uint8, "keys": np.uint32}
 _ABANDONED_SECONDS = 7 * 24 * 3600
 
@@ -51,8 +53,7 @@ class Corpus:
 def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = None) -> Corpus:
     """With a transform the files are always read, because nothing can tell whether a function has changed."""
     files = [(input_digest(path), kind_suffix(path)) for path in paths]
-    how = intake.columns.input, intake.columns.output, intake.vocab_size, intake.skip_bad_records, encoding
-    key = digest(_CACHE_VERSION, files, how, intake.tokenizer.fingerprint())
+    key = digest(_CACHE_VERSION, files, encoding, intake.fingerprint())
     folder = cache_folder("tokens") / key
     if intake.transform or not _is_whole(folder):
         try:
@@ -83,8 +84,9 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
         for path, size in zip(paths, sizes, strict=True):
             reader = Reader(path, is_header, encoding, vocabulary)
             reading[:] = [(reader, size)]
-            yield from reader
+            first = list(itertools.islice(stream := iter(reader), 1))  # which tells the kind of the file
             intake.tallies.formats[reader.kind] += 1
+            yield from itertools.chain(first, stream)
             reading.clear()
             done += size
 
@@ -120,6 +122,8 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
                 intake.tallies.dropped[NO_TARGET_REASON] += 1
     if not lengths:
         why = intake.tallies.first_bad_record or "it is empty, or has no text or assistant turn."
+        if intake.tallies.dropped[FLAGGED_REASON]:
+            why = f"its records are {FLAGGED_REASON}."
         raise UserError(f"{paths[0]}{' and the rest' * (len(paths) > 1)} has nothing to learn from: {why}")
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())

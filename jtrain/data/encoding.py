@@ -99,15 +99,18 @@ def _batches(items: Iterable[Rendered | Document]) -> Iterator[list[Rendered | D
 
 def _documents(batch: list[Rendered | Document], encoded: Future, tokenizer: Tokenizer) -> Iterator[Document]:
     """Each text was tokenised whole: its parts, tokenised apart, would give other ids at the seams."""
-    encodings = iter(encoded.result())
+    encodings, eos = iter(encoded.result()), tokenizer.decode([tokenizer.eos_id])
     for item in batch:
         if isinstance(item, Document):
             yield item
             continue
         own = next(encodings).ids
         is_framed = item.kind != Kind.CONVERSATION and (own or not item.is_first)
-        start = tokenizer.start_ids if is_framed and item.is_first else []
-        framed = start + own + [tokenizer.eos_id] * bool(is_framed and item.is_last)
+        # A text that was saved with its BOS or EOS gets no second one.
+        has_start = own[: len(tokenizer.start_ids)] == tokenizer.start_ids
+        start = tokenizer.start_ids if is_framed and item.is_first and not has_start else []
+        end = [tokenizer.eos_id] if is_framed and item.is_last and not item.text.rstrip().endswith(eos) else []
+        framed = start + own + end
         ids = np.frombuffer(array.array("I", framed), np.uint32)
         is_target = (
             bytearray(len(start))

@@ -1,16 +1,20 @@
 """Recognising what a record holds."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jtrain.data.conversations import Conversation, conversation, decoded, objects
-from jtrain.data.record import Fields, plain_name
+from jtrain.config.schema import is_template_variable
+from jtrain.data.conversations import Conversation, ConversationReader, decoded, objects, refuse_media
+from jtrain.data.record import Fields, is_blank, plain_name
 from jtrain.errors import UserError, suggest
 
 IGNORED_LABEL = -100
+NO_TARGET_REASON = "empty, or with no reply"
+FLAGGED_REASON = "flagged as not to be trained on"
 
 
 class Text(NamedTuple):
@@ -25,10 +29,13 @@ class Tokens(NamedTuple):
 class Completion(NamedTuple):
     prompt: str
     reply: str
-    system: str = ""
 
 
-Example = Text | Tokens | Completion | Conversation
+class LeftOut(NamedTuple):
+    reason: str
+
+
+Example = Text | Tokens | Completion | Conversation | LeftOut
 
 
 class Form(NamedTuple):
@@ -37,17 +44,27 @@ class Form(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+_PAIR = "prompt and completion"
+_TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_PASSAGES = ("input", "context")
+_VERDICTS = ("label", "kto_tag")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+
+
+def _pairs(*pairs: str) -> list[Form]:
+    return [Form(_PAIR, tuple(pair.split()), ("context", *_CHAT_FIELDS)) for pair in pairs]
+
+
 # The first that a record has, with a value in its first field, counts.
 _FORMS = (
-    Form("token ids", ("input_ids",), ("labels", "attention_mask")),
-    Form("messages", ("messages",), ("system", "tools")),
-    *(Form("ShareGPT", (turns,), ("system", "tools")) for turns in ("conversations", "conversation")),
-    *(Form("Alpaca", ("instruction", reply), ("input", "context", "system")) for reply in ("output", "response")),
-    *(
-        Form("prompt and completion", pair, ("system", "tools"))
-        for pair in (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("input", "output"))
-    ),
+    Form("token ids", ("input_ids",), ("labels", "attention_mask", "position_ids", "seq_lengths", *_TOKEN_MASKS)),
+    Form("messages", ("messages",), _CHAT_FIELDS),
+    *(Form("ShareGPT", (turns,), _CHAT_FIELDS) for turns in ("conversations", "conversation")),
+    *(Form("Alpaca", ("instruction", reply), (*_PASSAGES, *_CHAT_FIELDS)) for reply in ("output", "response")),
+    *_pairs("prompt completion", "prompt response", "question answer", "input output"),
     *(Form("text", (field,)) for field in ("text", "content", "code")),
+    *_pairs("query response", "question response", "query answer", "prompt output", "problem solution"),
 )
 
 
@@ -59,7 +76,10 @@ class Columns:
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
         named = tuple(plain_name(name) for name in (self.input, self.output) if name)
-        return (Form("prompt and completion" if self.output else "text", named),) if named else _FORMS
+        if not named:
+            return _FORMS
+        optional = tuple(name for name in _CHAT_FIELDS if name not in named)
+        return (Form(_PAIR, named, optional) if self.output else Form("text", named),)
 
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
@@ -68,9 +88,9 @@ class Columns:
 
 class Recognised(NamedTuple):
     form: str
-    example: Example | None
-    """None if it is empty."""
+    example: Example
     unused: list[str]
+    """The keys that have a value and no effect."""
 
 
 def recognise(written: Fields, columns: Columns) -> Recognised:
@@ -78,25 +98,34 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
     if len(fields) < len(written):
         fields = _without_twins(written)
     present = [form for form in columns.forms if form.required[0] in fields and form.required[-1] in fields]
-    form = next((form for form in present if not _is_blank(fields[form.required[0]])), present[0] if present else None)
+    form = next((form for form in present if not is_blank(fields[form.required[0]])), present[0] if present else None)
     if form is None:
-        if all(map(_is_blank, fields.values())):
-            return Recognised("", None, [])
+        if all(map(is_blank, fields.values())):
+            return Recognised("", LeftOut(NO_TARGET_REASON), [])
         raise _unrecognised(written, fields, columns)
-    unused = [name for name in fields if name not in form.required and name not in form.optional]
-    return Recognised(form.name, None if _is_blank(fields[form.required[-1]]) else _example(form, fields), unused)
+    if form.name == "text" and columns.input and _holds_messages(fields[form.required[0]]):
+        form = Form("messages", form.required, _CHAT_FIELDS)
+    others = {name: value for name, value in fields.items() if name not in form.required and not is_blank(value)}
+    extra = {name: others.pop(name) for name in form.optional if name in others} if others else {}
+    if others and form.name != "text" and not _is_good_example(form, fields, others):
+        return Recognised(form.name, LeftOut(FLAGGED_REASON), [])
+    if is_blank(fields[form.required[-1]]):
+        return Recognised(form.name, LeftOut(NO_TARGET_REASON), list(others))
+    reader = ConversationReader()
+    example = _example(form, fields, extra, reader)
+    return Recognised(form.name, example, [*others, *reader.unused])
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list) and not value)
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value)))
 
 
 def _without_twins(written: Fields) -> Fields:
     fields: Fields = {}
     for name, value in written.items():
-        if _is_blank(fields.get(plain_name(name))):
+        if is_blank(fields.get(plain_name(name))):
             fields[plain_name(name)] = value
-        elif not _is_blank(value):
+        elif not is_blank(value):
             raise UserError(f"two fields are called {plain_name(name)}, but for case or spaces. Rename one.")
     return fields
 
@@ -105,28 +134,126 @@ def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserErro
     for key, name in (("data.input_column", columns.input), ("data.output_column", columns.output)):
         if name and plain_name(name) not in fields:
             return UserError(f"the record has no field {name}, which {key} names. {suggest(name, written)}")
+    if "chosen" in fields:
+        return _preference_error(fields)
     return UserError(
         f"the record is in no known form; it has only {', '.join(written)}. If a field is missing, mend the record. "
         "Otherwise name the fields with data.input_column and data.output_column."
     )
 
 
-def _example(form: Form, fields: Fields) -> Example:
+def _is_good_example(form: Form, fields: Fields, others: Fields) -> bool:
+    """Looks at the fields that change what a record means. It takes those that it honours out of `others`."""
+    refuse_media(others, "the record")
+    reply = fields[form.required[-1]]
+    # The supervised part of a preference data set repeats the chosen reply in a usual form.
+    is_pair = "chosen" in others and (form.required[-1] != "chosen" and others["chosen"] != reply)
+    if is_pair and ("rejected" in others or not isinstance(others["chosen"], bool)):
+        raise _preference_error(fields)
+    verdicts = {name: str(others[name]).strip().lower() for name in (*_VERDICTS, "chosen") if name in others}
+    for name, verdict in verdicts.items():
+        if verdict in ("true", "false"):
+            del others[name]
+    return "false" not in verdicts.values() and str(others.get("weight")) not in ("0", "0.0")
+
+
+def _preference_error(fields: Fields) -> UserError:
+    prompts = [name for name in ("prompt", "conversations", "messages", "instruction", "question") if name in fields]
+    is_whole = not prompts or (isinstance(fields["chosen"], list) and len(fields["chosen"]) > 1)
+    keys = "data.input_column=chosen" if is_whole else f"data.input_column={prompts[0]} and data.output_column=chosen"
+    return UserError(f"the record is a preference pair. To train on its chosen reply alone, set {keys}.")
+
+
+def _example(form: Form, fields: Fields, extra: Fields, reader: ConversationReader) -> Example:
     first, *rest = form.required
-    extra = {name: fields[name] for name in form.optional if not _is_blank(fields.get(name))}
     if form.name == "token ids":
         return _tokens({first: fields[first]} | extra)
     if form.name == "text":
         return Text(_text(fields, first))
     if not rest:
-        return conversation(fields[first], **extra)
-    if isinstance(fields[first], list):  # TRL's prompt and completion, each a list of messages
-        return conversation([*objects(fields[first], first), *objects(fields[rest[0]], rest[0])], **extra)
-    prompt = "\n\n".join(_text(fields, name) for name in (first, *(n for n in ("input", "context") if n in extra)))
-    reply, system = _text(fields, rest[0]), _text(extra, "system")
-    if "tools" in extra:
-        return conversation([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}], **extra)
-    return Completion(prompt, reply, system)
+        return _conversation(reader, [], objects(fields[first], first), extra)
+    passages = [name for name in _PASSAGES if name in extra]
+    prompt, reply = _messages(fields, first), _messages(fields, rest[0])
+    if prompt is None:
+        question = "\n\n".join([_text(fields, first), *(_passage(extra, name) for name in passages)])
+        if reply is None and len(extra) == len(passages):
+            return Completion(question, _text(fields, rest[0]))
+        prompt = [{"role": "user", "content": question}]
+    else:
+        reader.unused += passages
+    return _conversation(reader, prompt, reply or [{"role": "assistant", "content": _text(fields, rest[0])}], extra)
+
+
+def _messages(fields: Fields, name: str) -> list[Fields] | None:
+    """None if the field is text."""
+    value = fields[name]
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        return [value]
+    return objects(value, name) if _holds_messages(value) else None
+
+
+def _conversation(reader: ConversationReader, prompt: list[Fields], rest: list[Fields], extra: Fields) -> Conversation:
+    history = _history(extra["history"]) if "history" in extra else []
+    for message in (*history, *prompt):
+        reader.add(message)
+    # The replies of a history are targets, as in LLaMA-Factory. Those of a prompt are not, as in TRL.
+    has_replies = any(message["role"] == "assistant" for message in reader.messages[len(history) :])
+    prompt_length = len(reader.messages) if has_replies else 0
+    for message in rest:
+        reader.add(message)
+    conversation = Conversation(reader.messages, masks=reader.masks, prompt_length=prompt_length)
+    if not extra:
+        return conversation
+    if history and reader.messages[len(history)]["role"] == "system":
+        order = [len(history), *range(len(history)), *range(len(history) + 1, len(reader.messages))]
+        conversation = conversation.excerpt(order)
+    system = _text({"system": _one_of(extra, "system", "system_prompt")}, "system")
+    if system and conversation.has_system and conversation.messages[0]["content"] != system:
+        reader.unused.append("system (beside a system message)")
+    return conversation._replace(tools=_tools(extra), variables=_variables(extra)).with_system(system)
+
+
+def _one_of(extra: Fields, name: str, other: str) -> Any:
+    if name in extra and other in extra and extra[name] != extra[other]:
+        raise UserError(f"the record has both {name} and {other}, and they differ. Keep one.")
+    return extra.get(name, extra.get(other))
+
+
+def _history(history: Any) -> list[Fields]:
+    """Earlier turns: messages, or LLaMA-Factory's pairs of a question and its answer."""
+    history = decoded(history, "history")
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        roles = ("user", "assistant")
+        return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+    if isinstance(history, list) and all(isinstance(message, dict) for message in history):
+        return history
+    raise UserError("history must be a list of [question, answer] pairs, or of messages. Mend or rename it.")
+
+
+def _tools(extra: Fields) -> list[dict[str, Any]] | None:
+    tools = objects(extra.get("tools", []), "tools")
+    for function in objects(extra.get("functions", []), "functions"):  # OpenAI's older form
+        tool = function if "function" in function else {"type": "function", "function": function}
+        if tool not in tools:
+            tools = [*tools, tool]
+    return tools or None
+
+
+def _variables(extra: Fields) -> Fields:
+    variables = decoded(extra.get("chat_template_kwargs", {}), "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise UserError("chat_template_kwargs must be a JSON object.")
+    for name in variables:
+        if not is_template_variable(name) and name != "documents":
+            raise UserError(f"chat_template_kwargs cannot set {name!r}. Give a variable such as enable_thinking.")
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _passage(fields: Fields, name: str) -> str:
+    value = fields[name]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    return _text(fields, name)
 
 
 def _text(fields: Fields, name: str) -> str:
@@ -137,21 +264,34 @@ def _text(fields: Fields, name: str) -> str:
 
 
 def _tokens(fields: Fields) -> Tokens:
-    arrays = {}
-    for name, value in fields.items():
-        value = decoded(value, name)
-        if not isinstance(value, np.ndarray) and not (
-            isinstance(value, list) and set(map(type, value)) <= {int, float}
-        ):
-            raise UserError(f"{name} must be a list of whole numbers.")
-        numbers = np.asarray(value, np.float64)  # pandas turns a column with a gap into floats
-        if numbers.ndim != 1 or not (np.abs(numbers) < 2**53).all() or (numbers % 1).any():
-            raise UserError(f"{name} must be a list of whole numbers.")
-        arrays[name] = numbers.astype(np.int64)
-        if len(arrays[name]) != len(arrays["input_ids"]):
+    arrays = {name: _whole_numbers(value, name) for name, value in fields.items()}
+    is_packed = len(arrays.pop("seq_lengths", ())) > 1
+    for name, array in arrays.items():
+        if len(array) != len(arrays["input_ids"]):
             raise UserError(f"{name} must be as long as input_ids.")
-    is_real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else slice(None)
-    ids, labels = arrays["input_ids"][is_real], arrays.get("labels", arrays["input_ids"])[is_real]
+    if "attention_mask" in arrays:
+        is_packed |= arrays["attention_mask"].max(initial=0) > 1
+        arrays = {name: array[arrays["attention_mask"] != 0] for name, array in arrays.items()}
+    if is_packed or (np.diff(arrays.get("position_ids", [])) != 1).any():
+        raise UserError("the record is several sequences packed into one. Write one record for each.")
+    ids = arrays["input_ids"]
+    labels = arrays.get("labels", ids)
     if ((labels != ids) & (labels != IGNORED_LABEL)).any():
         raise UserError(f"each label must equal its input id, or be {IGNORED_LABEL}. Do not shift the labels.")
-    return Tokens(ids, labels != IGNORED_LABEL)
+    is_target = labels != IGNORED_LABEL
+    for name in (name for name in _TOKEN_MASKS if name in arrays):
+        if not np.isin(arrays[name], (0, 1)).all():
+            raise UserError(f"{name} must be 1 for a target and 0 for the other tokens.")
+        is_target &= arrays[name] == 1
+    return Tokens(ids, is_target)
+
+
+def _whole_numbers(value: Any, name: str) -> np.ndarray:
+    value = decoded(value, name)
+    kinds = {int, float, bool} if "mask" in name else {int, float}
+    if not isinstance(value, np.ndarray) and not (isinstance(value, list) and set(map(type, value)) <= kinds):
+        raise UserError(f"{name} must be a list of whole numbers.")
+    numbers = np.asarray(value, np.float64)  # pandas turns a column with a gap into floats
+    if numbers.ndim != 1 or not (np.abs(numbers) < 2**53).all() or (numbers % 1).any():
+        raise UserError(f"{name} must be a list of whole numbers.")
+    return numbers.astype(np.int64)

@@ -1,5 +1,7 @@
 """From files to texts with their targets, keeping count of all that is left out."""
 
+import datetime
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -8,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from jtrain.data.conversations import Conversation
+from jtrain.data.chat_intake import ChatIntake, ChatOptions, is_dated
+from jtrain.data.conversations import Conversation, Mask
 from jtrain.data.encoding import Document, Kind, Rendered, pieces_of
-from jtrain.data.examples import Columns, Completion, Example, Text, Tokens, recognise
+from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON, Columns, Completion, LeftOut, Text, Tokens, recognise
 from jtrain.data.record import MOST_CHARACTERS, Fields, PlainText, Record, too_long
 from jtrain.data.tokenizer import Tokenizer
+from jtrain.data.turns import candidate_turns, trained_turns
 from jtrain.errors import UserError
 
 Transform = Callable[[Fields], Fields | list[Fields] | None]
-
-NO_TARGET_REASON = "empty, or with no reply"
 
 _MOST_NAMES = 100
 _LONG_TEXT = 1 << 17
@@ -28,10 +30,15 @@ class Tallies:
     formats: Counter[str] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
+    """Also keys of messages and of their parts."""
     dropped: Counter[str] = field(default_factory=Counter)
     first_bad_record: str | None = None
     quoting_special_tokens: int = 0
     empty_prompts: int = 0
+    empty_replies: int = 0
+    """In conversations that have others to train on."""
+    starting_inside_token: int = 0
+    several_examples: int = 0
 
 
 @dataclass
@@ -41,18 +48,34 @@ class Intake:
     vocab_size: int
     skip_bad_records: bool = False
     transform: Transform | None = None
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    max_records: int | None = None
     tallies: Tallies = field(default_factory=Tallies)
 
+    def __post_init__(self) -> None:
+        self._chats = ChatIntake(self.tokenizer, self.chat)
+
+    def fingerprint(self) -> list[Any]:
+        """All that decides the tokens, besides the files and the transform."""
+        date = str(self.chat.date or datetime.date.today()) if is_dated(self.tokenizer) else None
+        chat = self.chat._replace(date=None), date
+        records = self.columns.input, self.columns.output, self.skip_bad_records, self.max_records
+        return [records, chat, self.vocab_size, self.tokenizer.fingerprint()]
+
     def items(self, records: Iterable[Record]) -> Iterator[Rendered | Document]:
+        for items in itertools.islice(filter(None, self._items_by_record(records)), self.max_records):
+            yield from items
+
+    def _items_by_record(self, records: Iterable[Record]) -> Iterator[Iterable[Rendered | Document]]:
         for place, content in records:
             if isinstance(content, PlainText):
                 if not self.transform:
-                    yield from self._plain_text(place, content)
+                    yield self._plain_text(place, content)
                     continue
                 content = {"text": _whole_text(place, content)}
             for fields in self._transformed(place, content):
                 try:
-                    yield from self._render(fields)
+                    yield self._render(fields)
                 except (UserError, UnicodeEncodeError, RecursionError, OverflowError) as error:
                     self._refuse(place, error)
 
@@ -92,21 +115,35 @@ class Intake:
         return pieces_of(content.stretches, self.tokenizer, place)
 
     def _render(self, fields: Fields) -> Iterable[Rendered | Document]:
-        tallies, (form, example, unused) = self.tallies, recognise(fields, self.columns)
-        if unused and len(tallies.unused_columns) < _MOST_NAMES:
-            for name in unused:
-                tallies.unused_columns[name] += 1
-        if example is None:
-            tallies.dropped[NO_TARGET_REASON] += 1
-            return ()
-        if isinstance(example, Text) and len(text := example.text) > _LONG_TEXT:
-            text.encode()  # finds a lone surrogate before the first piece is given out
-            stretches = (text[at : at + _LONG_TEXT] for at in range(0, len(text), _LONG_TEXT))
-            items: Iterable = pieces_of(stretches, self.tokenizer, "the text")
+        form, example, unused = recognise(fields, self.columns)
+        items: Iterable[Rendered | Document]
+        if isinstance(example, Completion) and self.tokenizer.templates:
+            turns = [{"role": "user", "content": example.prompt}, {"role": "assistant", "content": example.reply}]
+            example = Conversation(turns)
+        if isinstance(example, LeftOut):
+            self.tallies.dropped[example.reason] += 1
+            items = ()
+        elif isinstance(example, Conversation):
+            items = self._conversation(example, unused)
+        elif isinstance(example, Completion):
+            text = example.prompt + example.reply
+            targets = None if self.chat.train_on == "all" else [(len(example.prompt), len(text))]
+            items = [Rendered(text, targets, Kind.COMPLETION, _key(example))]
         else:
-            items = [self._pretokenised(example) if isinstance(example, Tokens) else self._as_text(example)]
-        tallies.forms[form] += 1
+            items = self._text(example) if isinstance(example, Text) else [self._pretokenised(example)]
+        if items:
+            self.tallies.forms[form] += 1
+        if unused and len(self.tallies.unused_columns) < _MOST_NAMES:
+            self.tallies.unused_columns.update(dict.fromkeys(unused, 1))
         return items
+
+    def _text(self, example: Text) -> Iterable[Rendered]:
+        text = example.text
+        if len(text) <= _LONG_TEXT:
+            return [Rendered(text, None, Kind.DOCUMENT, _key([text]))]
+        text.encode()  # finds a lone surrogate before the first piece is given out
+        stretches = (text[at : at + _LONG_TEXT] for at in range(0, len(text), _LONG_TEXT))
+        return pieces_of(stretches, self.tokenizer, "the text")
 
     def _pretokenised(self, example: Tokens) -> Document:
         if len(outside := example.ids[(example.ids < 0) | (example.ids >= self.vocab_size)]):
@@ -116,25 +153,29 @@ class Intake:
         ids = example.ids.astype(np.uint32)
         return Document(ids, example.is_target.tobytes(), Kind.DOCUMENT, zlib.crc32(ids.data))
 
-    def _as_text(self, example: Example) -> Rendered:
-        template = self.tokenizer.template
-        if isinstance(example, Text):
-            return Rendered(example.text, None, Kind.DOCUMENT, _key([example.text]))
-        if isinstance(example, Completion):
-            if template is None and not example.system:
-                text, key = example.prompt + example.reply, _key(example[:2])
-                return Rendered(text, [(len(example.prompt), len(text))], Kind.COMPLETION, key)
-            turns = [{"role": "user", "content": example.prompt}, {"role": "assistant", "content": example.reply}]
-            example = Conversation([{"role": "system", "content": example.system}, *turns] if example.system else turns)
-        assert isinstance(example, Conversation)
-        if template is None:
-            raise UserError("messages need a chat template, and there is none. Set data.chat_template to a Jinja file.")
-        text, replies = template.render_with_replies(example) if example.messages else ("", [])
-        text.encode()
-        said = [message["content"] for message in example.messages if message["role"] != "assistant"]
-        self.tallies.quoting_special_tokens += any(map(self.tokenizer.special_pattern.search, said))
-        self.tallies.empty_prompts += "" in said
-        return Rendered(text, replies, Kind.CONVERSATION, _key([message["content"] for message in example.messages]))
+    def _conversation(self, conversation: Conversation, unused: list[str]) -> list[Rendered]:
+        """It adds to `unused` the keys that the template does not read."""
+        tallies, chats = self.tallies, self._chats
+        chats.template_for(conversation)
+        key = _key([message["content"] for message in conversation.messages])
+        conversation = conversation.with_system(self.chat.system)
+        candidates = candidate_turns(conversation, self.chat.train_on)
+        flagged = [index for index in candidates if Mask(index) in conversation.masks]
+        turns = trained_turns(conversation, candidates)
+        if not turns:
+            tallies.dropped[FLAGGED_REASON if flagged else NO_TARGET_REASON] += 1
+            return []
+        examples = chats.examples(conversation, turns)
+        for example in examples:
+            example.text.encode()  # finds a lone surrogate
+        unused += chats.unused_keys(conversation)
+        said = [message["content"] for message in conversation.messages if message["role"] != "assistant"]
+        tallies.quoting_special_tokens += any(map(self.tokenizer.special_pattern.search, said))
+        tallies.empty_prompts += "" in said
+        tallies.empty_replies += len(candidates) - len(flagged) - len(turns)
+        tallies.starting_inside_token += any(map(chats.starts_inside_token, examples))
+        tallies.several_examples += len(examples) > 1
+        return [Rendered(example.text, example.targets, Kind.CONVERSATION, key) for example in examples]
 
 
 def _key(texts: Iterable[Any]) -> int:

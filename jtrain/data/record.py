@@ -34,6 +34,10 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
 def too_long(place: str) -> UserError:
     return UserError(
         f"{place}: a record is over the limit of {MOST_CHARACTERS:,} characters. Split it, or close its quote."

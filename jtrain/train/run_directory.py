@@ -1,7 +1,9 @@
 """The layout of a run on disk, and who may write there."""
 
 import contextlib
+import datetime
 import fcntl
+import json
 import time
 import uuid
 from collections.abc import Iterator
@@ -30,6 +32,7 @@ class RunDirectory:
         """The model's config and tokenizer, as trained."""
         self.final, self.best = self.path / "final", self.path / "best"
         self._unsaved_end = self.path / ".unsaved-end"
+        self._date = self.path / "template_date.json"
 
     def holds_run(self) -> bool:
         return self.config.is_file() and "format_version" in read_json_object(self.config)
@@ -48,6 +51,21 @@ class RunDirectory:
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
+
+    def date(self) -> datetime.date:
+        """The day on which the run began, or else today. Some chat templates write it into every record."""
+        if self._date.is_file():
+            try:
+                return datetime.date.fromisoformat(str(read_json_object(self._date).get("date")))
+            except ValueError:
+                raise UserError(f'{self._date} must hold the first day of the run: {{"date": "YYYY-MM-DD"}}.') from None
+        # A run without the file has its first day in the log.
+        with contextlib.suppress(OSError, KeyError, TypeError, ValueError), self.log.open(encoding="utf-8") as log:
+            return datetime.date.fromtimestamp(json.loads(log.readline())["timestamp"] / 1000)
+        return datetime.date.today()
+
+    def write_date(self, date: datetime.date) -> None:
+        write_json(self._date, {"date": date.isoformat()})
 
     def note_unsaved_end(self, config: dict[str, Any]) -> None:
         """`final/` is written before the last checkpoint. If that never follows, the same config may train again."""

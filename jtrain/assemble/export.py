@@ -1,6 +1,8 @@
 """From a run to an adapter, a model, or the two merged, for transformers or for llama.cpp."""
 
+import contextlib
 import dataclasses
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ import numpy as np
 import psutil
 
 from jtrain import messages
-from jtrain.assemble.folders import FolderWriter
+from jtrain.assemble.folders import FolderWriter, note_vllm_limits, write_assets
 from jtrain.assemble.loaded import folder_model, trained_model
+from jtrain.assemble.model import read_model
+from jtrain.config.schema import ModelSettings, Settings
 from jtrain.errors import UserError
 from jtrain.hf.merge import merged_tensors
 from jtrain.hf.weights import file_shapes, file_tensors
@@ -39,26 +43,42 @@ class Export:
             self._facts, self._model = read_stamp(directory.best), folder_model(str(directory.best), where)
         config = saved["config"] | {"model": dataclasses.asdict(self._run.settings.model)}
         arithmetic = saved["precision"], self._run.checkpoint.rounds_to_nearest
-        self._writer = FolderWriter(directory.assets, config, saved["identity"]["base"], *arithmetic)
+        self._stored = FolderWriter(directory.assets, config, saved["identity"]["base"], *arithmetic)
+        self._directory, self._is_chat = directory, saved["identity"]["chat"]
+        # As trained: the overrides are for the check of a merge.
+        self._files = read_model(Settings(ModelSettings(path=str(directory.assets))))
+        if config["model"]["init"] == "random" and config["data"]["tokenizer"]:
+            self._files = self._files.with_tokenizers_ids()
         self._shapes = ShardingPlan(jax.devices()[:1]).placed(self._model.blueprint.trainable)
         self.lora, self.step = self._run.blueprint.lora, self._facts["step"]
         self.is_quantised = self._run.settings.lora.quantize_base
 
     def write_adapter(self, destination: Path) -> None:
         assert self.lora is not None
-        self._writer.write_adapter(destination, file_tensors(self._model.weights(self._shapes)), self.lora, self._facts)
+        with self._writer() as writer:
+            writer.write_adapter(destination, file_tensors(self._model.weights(self._shapes)), self.lora, self._facts)
+        note_vllm_limits(self._directory.path, writer.config, self.lora)
 
     def write_model(self, destination: Path, dtype: np.dtype | None, dequantised: bool) -> None:
         """`dequantised` merges a QLoRA adapter into the base that it was trained against."""
-        self._writer.write_model(destination, self._whole_model(dequantised), dtype or self._run.dtype, self._facts)
+        with self._writer() as writer:
+            writer.write_model(destination, self._whole_model(dequantised), dtype or self._run.dtype, self._facts)
+
+    @contextlib.contextmanager
+    def _writer(self) -> Iterator[FolderWriter]:
+        """With the assets written anew, because the run's own may be in an older format."""
+        with tempfile.TemporaryDirectory() as assets:
+            write_assets(Path(assets), self._files, self._run.dtype, self._is_chat)
+            yield dataclasses.replace(self._stored, assets=Path(assets))
 
     def write_gguf(self, destination: Path, file_type: str, dequantised: bool) -> None:
         from jtrain.serving import gguf_file, ollama, vocabulary  # the extra gguf
 
-        files, shapes = self._run.files, file_shapes(self._model.blueprint.base)
+        files, shapes = self._files, file_shapes(self._model.blueprint.base)
         gguf_file.require_supported(files.arch)
-        tokens = vocabulary.Vocabulary(files.tokenizer, files.arch.vocab_size, files.stop_ids)
-        modelfile = ollama.modelfile(GGUF_NAME, files.tokenizer, files.stop_ids, self._run.is_for_chat)
+        stop_ids = list(dict.fromkeys([*(files.tokenizer.end_of_turn_ids() if self._is_chat else ()), *files.stop_ids]))
+        tokens = vocabulary.Vocabulary(files.tokenizer, files.arch.vocab_size, stop_ids)
+        modelfile = ollama.modelfile(GGUF_NAME, files.tokenizer, stop_ids, self._run.is_for_chat)
         with stamped_folder(destination, **self._facts) as folder:
             named = self._whole_model(dequantised)
             gguf_file.write_gguf(folder / GGUF_NAME, destination.name, files.arch, tokens, shapes, named, file_type)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,20 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtrain
+from jtrain import messages
 from jtrain.assemble.model import ModelFiles
+from jtrain.data.tokenizer import load_tokenizer
 from jtrain.errors import TrainingError
 from jtrain.files import read_json_object, replacing_folder
-from jtrain.hf import tensors
+from jtrain.hf import tensors, vllm
 from jtrain.hf.adapter import peft_name, write_adapter
 from jtrain.hf.export import write_generation_config, write_model_config
-from jtrain.hf.model_card import write_model_card
+from jtrain.hf.model_card import adapter_usage, model_usage, write_model_card
 from jtrain.hf.rounding import rounded
 from jtrain.hf.weights import file_tensors
 from jtrain.models.blueprint import Blueprint, count
 from jtrain.nn.lora import LoraSpec
 from jtrain.nn.rounding import round_master
 from jtrain.parallel import processes
-from jtrain.train.run_directory import stamped_folder
+from jtrain.train.run_directory import RunDirectory, stamped_folder
 from jtrain.train.step import TrainState
 
 _LABELS = {
@@ -34,6 +37,29 @@ _LABELS = {
     "initial_val_loss": "Validation loss before",
     "val_loss": "Validation loss",
 }
+
+
+def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool) -> None:
+    """The tokenizer and the configs that go into every folder. The tokenizer is read back, and checked on a sample."""
+    tokenizer = model.tokenizer
+    tokenizer.save(folder, model.arch.family)
+    write_model_config(folder, model.config, dtype)
+    stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
+    write_generation_config(folder, model.generation_config, stop_ids, tokenizer.pad_id)
+    if difference := tokenizer.difference_from(load_tokenizer(folder)):
+        messages.warn(
+            f"Read as transformers reads it, the exported tokenizer differs from training's in {difference}. Train "
+            "with a tokenizer.json that has each token of its config among its added_tokens, and no BPE dropout."
+        )
+
+
+def note_vllm_limits(run: Path, config: Mapping[str, Any], spec: LoraSpec) -> None:
+    """For the adapter of the run in `run`, whose resolved config is `config`."""
+    if obstacle := vllm.obstacle(spec, config):
+        command = f"jtrain export {shlex.quote(str(run))} OUT_DIR --merge"
+        messages.note(f"vLLM cannot serve this adapter, because {obstacle}. Serve the result of `{command}` instead.")
+    elif flag := vllm.rank_flag(spec.rank):
+        messages.note(f"vLLM needs {flag} for this adapter. Its README.md has the whole command.")
 
 
 @dataclass(frozen=True)
@@ -56,7 +82,7 @@ class FolderWriter:
         stochastic = not lora["quantize_base"] if lora["rank"] else not in_bf16
         if in_bf16 and dtype == jnp.bfloat16 and not (lora["rank"] or self.rounds_to_nearest):
             named = ((name, round_master(x, dtype) if x.ndim == 2 else x) for name, x in named)
-        with self._folder(destination, facts, is_adapter=False) as folder:
+        with self._folder(destination, facts, adapter=None) as folder:
             write_model_config(folder, read_json_object(folder / "config.json"), dtype)
             tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))
 
@@ -65,16 +91,19 @@ class FolderWriter:
     ) -> None:
         model, lora = self.config["model"], self.config["lora"]
         base = {"base": self.base_fingerprint} | {key: lora[key] for key in ("quantize_base", "double_quantize")}
-        with self._folder(destination, {**facts, **base}, is_adapter=True) as folder:
+        with self._folder(destination, {**facts, **base}, adapter=spec) as folder:
             (folder / "config.json").unlink()  # transformers would take the folder for a whole model
             write_adapter(folder, dict(named), spec, model["path"], model["revision"])
 
     @contextlib.contextmanager
-    def _folder(self, destination: Path, facts: Mapping[str, Any], is_adapter: bool) -> Iterator[Path]:
+    def _folder(self, destination: Path, facts: Mapping[str, Any], adapter: LoraSpec | None) -> Iterator[Path]:
         shown = {label: facts.get(name) for name, label in _LABELS.items()} | {"jtrain": jtrain.__version__}
         with stamped_folder(destination, **facts) as folder:
             shutil.copytree(self.assets, folder, dirs_exist_ok=True)
-            write_model_card(folder, self.config, shown, is_adapter)
+            usage = model_usage()
+            if adapter:
+                usage = adapter_usage(adapter, self.config, read_json_object(folder / "config.json"), self.precision)
+            write_model_card(folder, self.config, shown, usage, is_adapter=adapter is not None)
             yield folder
 
 
@@ -91,12 +120,8 @@ class LanguageExporter:
         return count(self.blueprint.trainable) * (4 if self.blueprint.lora else self.dtype.itemsize)
 
     def prepare(self) -> None:
-        tokenizer = self.model.tokenizer
-        stop_ids = [*(tokenizer.end_of_turn_ids() if self.is_chat else ()), tokenizer.eos_id]
         with replacing_folder(self.writer.assets) as folder:
-            tokenizer.save(folder)
-            write_model_config(folder, self.model.config, self.dtype)
-            write_generation_config(folder, self.model.generation_config, stop_ids, tokenizer.pad_id)
+            write_assets(folder, self.model, self.dtype, self.is_chat)
 
     def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
         named = file_tensors(state.weights)
@@ -106,6 +131,9 @@ class LanguageExporter:
         try:
             if self.blueprint.lora:
                 self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
+                run = RunDirectory(self.writer.assets.parent)
+                if destination == run.final:
+                    note_vllm_limits(run.path, self.writer.config, self.blueprint.lora)
             else:
                 self.writer.write_model(destination, named, self.dtype, facts)
         except TrainingError:

@@ -9,13 +9,21 @@ from jtrain import messages
 from jtrain.config.schema import BYTE_TOKENIZER, DataSettings, Settings
 from jtrain.data.templates import with_defaults
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
+from jtrain.data.tokenizer_files import is_format_1
 from jtrain.errors import UserError, suggest
 from jtrain.files import read_json_object
 from jtrain.hf.adapter import Adapter
 from jtrain.hf.bitsandbytes import is_double_quantised
 from jtrain.hf.export import listed_stop_ids
 from jtrain.hf.hub import ModelSource, find_model
-from jtrain.models.architecture import Architecture, parse_architecture, with_overrides
+from jtrain.models.architecture import (
+    Architecture,
+    as_format_1_trained,
+    parse_architecture,
+    with_default_sizes,
+    with_overrides,
+)
+from jtrain.train.run_directory import RunDirectory, read_stamp
 
 _NEW_QWEN2 = {
     "model_type": "qwen2",
@@ -52,6 +60,17 @@ class ModelFiles(ModelOutline):
         """Those that the model lists, and then its tokenizer's."""
         return list(dict.fromkeys([*listed_stop_ids(self.generation_config), self.tokenizer.eos_id]))
 
+    def with_tokenizers_ids(self) -> "ModelFiles":
+        """For a new model with a tokenizer of its own: the token ids in a borrowed config are another's."""
+        tokenizer = self.tokenizer
+        own = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.eos_id}
+        config, generation = (
+            {name: value for name, value in fields.items() if not name.endswith("_token_id")} | own
+            for fields in (self.config, self.generation_config)
+        )
+        generation = {name: value for name, value in generation.items() if value is not None}
+        return dataclasses.replace(self, config=config, generation_config=generation)
+
 
 def read_outline(settings: Settings) -> ModelOutline:
     """Reads no tokenizer, unless a new model takes its vocabulary from it."""
@@ -62,15 +81,20 @@ def read_outline(settings: Settings) -> ModelOutline:
         raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
     adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
     source = find_model(model.path, model.revision) if model.path else None
+    if source and not (model.init == "random" and model.config):
+        source.require_model()
     config_file = Path(model.config).expanduser() if model.config else source.folder / "config.json" if source else None
     if config_file and not config_file.is_file():
         raise UserError(f"There is no {config_file}. Point model.path at a model folder, or set model.config.")
     if config_file:
         config = read_json_object(config_file)
+        if _is_stored_in_format_1(config_file.parent):
+            config = as_format_1_trained(config)
+        config = with_default_sizes(config)
     else:  # left unset, transformers would take 32 key heads
         config = _NEW_QWEN2 | {"num_key_value_heads": model.architecture.num_attention_heads}
         if model.architecture.vocab_size is None:
-            config["vocab_size"] = _read_tokenizer(settings, source, adapter).size
+            config["vocab_size"] = _read_tokenizer(settings, source, adapter, rows=None).size
     overrides = {name: value for name, value in dataclasses.asdict(model.architecture).items() if value is not None}
     config, origin = with_overrides(config, overrides), str(config_file or "model.architecture")
     arch = parse_architecture(config, origin)
@@ -81,7 +105,7 @@ def read_outline(settings: Settings) -> ModelOutline:
 def read_model(settings: Settings) -> ModelFiles:
     outline = read_outline(settings)
     source, adapter, rows = outline.source, outline.adapter, outline.arch.vocab_size
-    tokenizer = _read_tokenizer(settings, source, adapter)
+    tokenizer = _read_tokenizer(settings, source, adapter, rows)
     if settings.data.add_tokens:
         tokenizer = tokenizer.with_tokens(settings.data.add_tokens)
     tokenizer = _with_template_defaults(tokenizer, settings.data)
@@ -99,7 +123,8 @@ def read_model(settings: Settings) -> ModelFiles:
         generation |= read_json_object(source.folder / "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}
     arch = dataclasses.replace(outline.arch, vocab_size=rows)
-    return ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
+    files = ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
+    return files.with_tokenizers_ids() if settings.model.init == "random" and settings.data.tokenizer else files
 
 
 def _with_template_defaults(tokenizer: Tokenizer, data: DataSettings) -> Tokenizer:
@@ -116,14 +141,26 @@ def _with_template_defaults(tokenizer: Tokenizer, data: DataSettings) -> Tokeniz
     return tokenizer.with_templates(with_defaults(tokenizer.templates, data.system, variables))
 
 
-def _read_tokenizer(settings: Settings, source: ModelSource | None, adapter: Adapter | None) -> Tokenizer:
+def _read_tokenizer(
+    settings: Settings, source: ModelSource | None, adapter: Adapter | None, rows: int | None
+) -> Tokenizer:
     data = settings.data
     if data.tokenizer == BYTE_TOKENIZER:
         return byte_tokenizer(data.chat_template)
     if data.tokenizer:
-        return load_tokenizer(Path(data.tokenizer).expanduser(), data.chat_template)
-    if adapter and (adapter.folder / "tokenizer.json").is_file():
-        return load_tokenizer(adapter.folder, data.chat_template)
-    if source is None:
+        path = Path(data.tokenizer).expanduser()
+    elif adapter and (adapter.folder / "tokenizer.json").is_file():
+        path = adapter.folder
+    elif source:
+        path = source.folder
+    else:
         raise UserError(f"A new model needs a tokenizer. Set data.tokenizer to a tokenizer.json, or {BYTE_TOKENIZER}.")
-    return load_tokenizer(source.folder, data.chat_template)
+    format_1 = _is_stored_in_format_1(path if path.is_dir() else path.parent)
+    return load_tokenizer(path, data.chat_template, rows=rows, format_1=format_1)
+
+
+def _is_stored_in_format_1(folder: Path) -> bool:
+    """Whether it is a run's assets, or a trained model, whose configs may say more than training followed."""
+    run = RunDirectory(folder.parent)
+    is_ours = bool(read_stamp(folder)) or (folder.name == run.assets.name and run.holds_run())
+    return is_ours and is_format_1(folder)

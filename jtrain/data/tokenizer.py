@@ -24,20 +24,31 @@ from jtrain.data.templates import (
     stored_templates,
     write_templates,
 )
-from jtrain.errors import UserError, first_line
-from jtrain.files import digest, read_json_object, read_text, write_json
+from jtrain.data.tokenizer_files import (
+    CONFIG_FILE,
+    USUAL_END_TOKENS,
+    apply_config,
+    named_tokens,
+    parse_tokenizer,
+    portable_config,
+    read_format_1_config,
+    start_ids,
+)
+from jtrain.errors import UserError
+from jtrain.files import digest, read_text, write_json
 
-_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# Tokenizers split these in different ways.
+_SAMPLE_TEXTS = (
+    "In the beginning, it's 1234567 o'clock; I'LL go.",
+    "  def f(x):\n\n\treturn  x+1  \r\n",
+    "cafe\u0301 caf\u00e9 \ufb01n \u4f60\u597d \U0001f642",
+)
 
 
 class Tokenizer:
     def __init__(self, definition: str, config: dict[str, Any], source: str, templates: Templates) -> None:
         """From the contents of `tokenizer.json` and `tokenizer_config.json`."""
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{source} is not a tokenizer: {first_line(error)}. Download or copy it again.") from None
+        self.backend = parse_tokenizer(definition, source)
         self._definition, self._config = definition, dict(config)
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -46,15 +57,12 @@ class Tokenizer:
         """Each token that `with_tokens` made, and the ids that its text had before."""
 
         # The post-processor adds a BOS, which chat templates write themselves, and trims the offsets that we need.
-        probe = self.backend.encode("a")
-        leading = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else 0
-        self.start_ids: list[int] = probe.ids[:leading]
+        self.start_ids = start_ids(self.backend)
         self.backend.post_processor = None
         self._normalizer = self.backend.normalizer
 
-        named = {name: config.get(name) for name in _TOKEN_NAMES}
-        self._named = {name: v["content"] if isinstance(v, dict) else v for name, v in named.items() if v}
-        candidates = [self._named["eos_token"]] if "eos_token" in self._named else _USUAL_END_TOKENS
+        self._named = named_tokens(config)
+        candidates = [self._named["eos_token"]] if "eos_token" in self._named else USUAL_END_TOKENS
         known = [(token, number) for token in candidates if (number := self.backend.token_to_id(token)) is not None]
         if not known:
             raise UserError(
@@ -77,10 +85,6 @@ class Tokenizer:
     @property
     def template(self) -> ChatTemplate | None:
         return self.template_for(has_tools=False)
-
-    @property
-    def template_source(self) -> str | None:
-        return self.template.source if self.template else None
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
         """Chosen as in transformers."""
@@ -118,7 +122,7 @@ class Tokenizer:
     def end_of_text_ids(self) -> list[int]:
         """The likeliest first: a chat model's own EOS may only end a turn."""
         return [
-            *(token for token in map(self.backend.token_to_id, _USUAL_END_TOKENS) if token is not None),
+            *(token for token in map(self.backend.token_to_id, USUAL_END_TOKENS) if token is not None),
             self.eos_id,
         ]
 
@@ -183,27 +187,46 @@ class Tokenizer:
         last = [self.encode(end)[-1] for template in templates if template for end in template.turn_ends]
         return [token for token in dict.fromkeys(last) if token in self.backend.get_added_tokens_decoder()]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, model_type: str | None = None) -> None:
+        """`model_type` is that of the `config.json` that goes beside it."""
         (folder / "tokenizer.json").write_text(self._definition, encoding="utf-8")
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **self._config,
-            **write_templates(folder, self.templates),
-        }
-        write_json(folder / "tokenizer_config.json", config)
+        added = self.backend.get_added_tokens_decoder()
+        config = portable_config(self._definition, self._config, added, bool(self.start_ids), model_type)
+        write_json(folder / CONFIG_FILE, config | write_templates(folder, self.templates))
+
+    def difference_from(self, other: "Tokenizer") -> str | None:
+        """The first thing that `other` does in another way, on a sample with every added and named token."""
+        added = [token.content for one in (self, other) for token in one.backend.get_added_tokens_decoder().values()]
+        tokens = dict.fromkeys([*added, *self._named.values()])
+        for text in (*_SAMPLE_TEXTS, *(f"a {token} b{token}" for token in tokens)):
+            if self.encode(text) != other.encode(text):
+                return f"the ids of {text!r}"
+        if (self.start_ids, self.eos_id) != (other.start_ids, other.eos_id):
+            return "the tokens around a text"
+        if self.templates != other.templates:
+            return "the chat template"
+        for name in sorted(self._named.keys() | other._named.keys()):
+            is_read = any(name in source for source in self.templates.values())
+            if is_read and self._named.get(name) != other._named.get(name):
+                return f"the chat template's {name}"
+        return None
 
 
-def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
-    """From a `tokenizer.json` or its folder. `chat_template` is the config key of that name."""
+def load_tokenizer(
+    path: Path, chat_template: str | None = None, *, rows: int | None = None, format_1: bool = False
+) -> Tokenizer:
+    """From a `tokenizer.json` or its folder. `chat_template` is the config key of that name.
+
+    `rows` is the size of the model's vocabulary. `format_1` reads it as did the jtrain that wrote that format.
+    """
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"There is no tokenizer at {file}. Set data.tokenizer to the model's tokenizer.json.")
-    config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (beside := file.with_name(name)).is_file():
-            config |= read_json_object(beside)
-    templates = chosen_templates(chat_template, stored_templates(file.parent))
-    return Tokenizer(read_text(file), config, str(file), templates)
+    if format_1:
+        definition, config = read_text(file), read_format_1_config(file.parent)
+    else:
+        definition, config = apply_config(read_text(file), file, rows)
+    return Tokenizer(definition, config, str(file), chosen_templates(chat_template, stored_templates(file.parent)))
 
 
 def byte_tokenizer(chat_template: str | None = None) -> Tokenizer:

@@ -21,12 +21,22 @@ _SUFFIXES = {
     ".adapter.b": ".lora_B.weight",
     ".adapter.rows": ".token_adapter.trainable_tokens_delta",  # whole rows, despite the name
 }
-# Each changes what the adapter computes.
-_UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
-    *("layers_to_transform", "layer_replication", "target_parameters", "alora_invocation_tokens", "arrow_config"),
+_READ = ("r", "lora_alpha", "use_rslora", "trainable_token_indices", "base_model_name_or_path", "revision")
+_HARMLESS = (
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "merge_weights", "lora_dtype"),
+    *("lora_dropout", "lorap_lr_ratio", "lorap_emb_lr"),  # of its own training
+    *("target_modules", "exclude_modules", "layers_pattern"),  # the tensors show these
+    *("fan_in_fan_out", "ensure_weight_tying"),  # PEFT overrules the first, and ties trainable tokens anyway
+    # These act only together with a field that is checked.
+    *("megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config", "astra_config"),
+    "lora_ga_config",
 )
-_CHANGES_ITS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", None),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),  # these leave the base
+}
 
 
 def peft_name(file_name: str) -> str:
@@ -63,11 +73,7 @@ class Adapter:
         if not (folder / CONFIG_FILE).is_file():
             raise UserError(f"There is no {folder / CONFIG_FILE}. Give the folder of a PEFT adapter.")
         config = read_json_object(folder / CONFIG_FILE)
-        if unsupported := _unsupported_feature(config):
-            raise UserError(
-                f"{folder} is not plain LoRA: it has {unsupported}={config.get(unsupported)!r}. "
-                "Merge it with PEFT, and give the result as the model."
-            )
+        _require_plain_lora(config, folder)
         self.files = tensors.TensorFiles(folder, "adapter_model")
         self.base: str | None = config.get("base_model_name_or_path")
         self.revision: str | None = config.get("revision")
@@ -104,13 +110,23 @@ class Adapter:
         return self.files.read(peft_name(file_name))
 
 
-def _unsupported_feature(config: dict[str, Any]) -> str | None:
-    found = {name: config.get(name) for name in _UNSUPPORTED} | {
-        "peft_type": config.get("peft_type") != "LORA",
-        "bias": config.get("bias", "none") != "none",
-        "init_lora_weights": str(config.get("init_lora_weights")).startswith(_CHANGES_ITS_BASE),
-    }
-    return next((name for name, present in found.items() if present), None)
+def _require_plain_lora(config: dict[str, Any], folder: Path) -> None:
+    """A field that is not known must be off, as each of PEFT's variants is by default."""
+    for name, value in ({"peft_type": None} | config).items():
+        if name in _ALLOWED_VALUES:
+            is_plain = value in _ALLOWED_VALUES[name]
+        else:
+            is_off = value is None or value is False or value in ({}, [])
+            is_plain = is_off or name in _READ or name in _HARMLESS or name.startswith("unsloth")
+        if is_plain:
+            continue
+        remedy = "If PEFT can merge it, give the merged model as model.path."
+        if name == "init_lora_weights":  # merged into the base as it is stored, it would be another model
+            remedy = (
+                "It may have been trained on a changed base. Where it was trained, merge it and give the result as "
+                "model.path, or save it with PEFT's path_initial_model_for_weight_conversion."
+            )
+        raise UserError(f"{folder} is not plain LoRA: it has {name}={value!r}. {remedy}")
 
 
 def _token_ids(config: dict[str, Any]) -> tuple[int, ...]:

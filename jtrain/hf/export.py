@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from jtrain.files import write_json
-from jtrain.models.architecture import FAMILIES
+from jtrain.models.architecture import FAMILIES, parse_architecture, rope_fields
 
 
 def write_model_config(folder: Path, config: Mapping[str, Any], dtype: np.dtype) -> None:
-    written = {**config, "architectures": [FAMILIES[config["model_type"]].class_name]}
+    arch = parse_architecture(config, "config.json")
+    written = {**config, **rope_fields(arch), "num_key_value_heads": arch.kv_heads}
+    written["architectures"] = [FAMILIES[arch.family].class_name]
     written["dtype"] = written["torch_dtype"] = dtype.name  # as transformers 5 and 4 spell it
-    if isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
-        written["rope_theta"] = rope["rope_theta"]  # transformers 4 would take 10,000 without a word
     written.pop("quantization_config", None)  # what we write is dense
+    written.pop("transformers_weights", None)  # the name of the base's file
     write_json(folder / "config.json", written)
 
 

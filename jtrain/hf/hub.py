@@ -1,22 +1,20 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from jtrain import messages
 from jtrain.data.templates import TEMPLATE_FILES
+from jtrain.data.tokenizer_files import TOKENIZER_FILES
 from jtrain.download import NoProgress, download
 from jtrain.errors import UserError
+from jtrain.files import read_json_object
+from jtrain.hf.adapter import CONFIG_FILE as ADAPTER_CONFIG
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    *TEMPLATE_FILES,
-]
+_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -30,9 +28,33 @@ class ModelSource:
     """Of a Hub model; None for a folder."""
 
     def fetch_weights(self) -> Path:
-        if self.commit is None or (self.folder / "model.safetensors").exists():
-            return self.folder
-        return download(self.name, self.commit, _WEIGHT_FILES, f"The weights of {self.name}")
+        folder = self.folder
+        if self.commit is not None and not (folder / "model.safetensors").exists():
+            folder = download(self.name, self.commit, _WEIGHT_FILES, f"The weights of {self.name}")
+        if (folder / ADAPTER_CONFIG).is_file():
+            if not _has_weights(folder):
+                raise self._adapter_error()
+            messages.warn(f"{self.name} holds an adapter beside its model. Only lora.adapter applies an adapter.")
+        return folder
+
+    def require_model(self) -> None:
+        """Refuses an adapter, as far as that shows before the weights are fetched."""
+        if not (self.folder / ADAPTER_CONFIG).is_file() or _has_weights(self.folder):
+            return
+        if self.commit is None or not (self.folder / "config.json").is_file():
+            raise self._adapter_error()
+
+    def _adapter_error(self) -> UserError:
+        base = read_json_object(self.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        first = f"Run `hf download {shlex.quote(self.name)} --local-dir adapter`. " if self.commit else ""
+        return UserError(
+            f"model.path: {self.name} is an adapter, not a model. {first}Set lora.adapter to its folder, and "
+            f"model.path to its base{f', {base}' if base else ''}."
+        )
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors*"))
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:

@@ -6,22 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from jtrain.errors import UserError
+from jtrain.models.config_fields import ONLY_VALUE, unsupported_fields
 from jtrain.nn.rope import Llama3Scaling
 
 
 @dataclass(frozen=True)
 class Family:
     class_name: str
+    default_sizes: Mapping[str, int]
+    """What transformers takes for those that a `config.json` leaves out."""
     always_qkv_bias: bool = False
     qk_norm: bool = False
     default_head_dim: int | None = None
 
 
+_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_QWEN_SIZES = _SIZES | {"vocab_size": 151936, "intermediate_size": 22016}
 FAMILIES = {
-    "qwen2": Family("Qwen2ForCausalLM", always_qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, default_head_dim=128),
-    "llama": Family("LlamaForCausalLM"),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN_SIZES, always_qkv_bias=True),
+    "qwen3": Family("Qwen3ForCausalLM", _QWEN_SIZES, qk_norm=True, default_head_dim=128),
+    "llama": Family("LlamaForCausalLM", _SIZES | {"vocab_size": 32000, "intermediate_size": 11008}),
 }
+_SCALING_FIELDS = [field.name for field in dataclasses.fields(Llama3Scaling)]
+_ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", *_SCALING_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,18 @@ class Architecture:
         return (6 if weights_train else 4) * matmuls + 12 * attended_pairs * self.layers * self.heads * self.head_dim
 
 
+def with_default_sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+    family = FAMILIES.get(str(config.get("model_type")))
+    return {**family.default_sizes, **config} if family else dict(config)
+
+
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A `config.json` after `model.architecture`."""
     changes = {name.replace("num_kv_heads", "num_key_value_heads"): value for name, value in overrides.items()}
     result = dict(config)
-    if "rope_theta" in changes and isinstance(config.get("rope_parameters"), dict):
-        result["rope_parameters"] = config["rope_parameters"] | {"rope_theta": changes["rope_theta"]}
+    for name in ("rope_parameters", "rope_scaling"):
+        if "rope_theta" in changes and isinstance(config.get(name), dict) and "rope_theta" in config[name]:
+            result[name] = config[name] | {"rope_theta": changes["rope_theta"]}
     if "num_hidden_layers" in changes and not _uses_sliding_window(config):
         result.pop("layer_types", None)
     if (has_bias := changes.pop("use_bias", None)) is not None:
@@ -70,7 +83,31 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             changes["attention_bias"] = has_bias
         elif not has_bias:
             changes |= {"model_type": "llama", "attention_bias": False}
+            if not _uses_sliding_window(config):
+                result.pop("sliding_window", None)  # a Llama has no switch for it
     return result | changes
+
+
+def as_format_1_trained(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that jtrain stored in format 1, without what training ignored, and with the defaults that it took."""
+    ignored = set(unsupported_fields(config)) - {"hidden_act", "attention_dropout", "partial_rotary_factor"}
+    result = {name: value for name, value in config.items() if name not in ignored}
+    result.setdefault("num_key_value_heads", None)
+    if config.get("model_type") == "llama":
+        result.pop("sliding_window", None)
+    if all(isinstance(config.get(name) or {}, dict) for name in ("rope_parameters", "rope_scaling")):
+        rope = (result.pop("rope_parameters", None) or {}) | (config.get("rope_scaling") or {})
+        result["rope_scaling"] = {name: value for name, value in rope.items() if name in _ROPE_FIELDS}
+    return result
+
+
+def rope_fields(arch: Architecture) -> dict[str, Any]:
+    """transformers 4 reads the first two, and takes 10,000 and no scaling without a word. Version 5 reads either."""
+    theta = {"rope_theta": arch.rope_theta}
+    if arch.rope_scaling is None:
+        return theta | {"rope_scaling": None, "rope_parameters": {"rope_type": "default", **theta}}
+    scaling = {"rope_type": "llama3", **dataclasses.asdict(arch.rope_scaling)}
+    return theta | {"rope_scaling": scaling, "rope_parameters": scaling | theta}
 
 
 def parse_architecture(config: Mapping[str, Any], source: str) -> Architecture:
@@ -86,14 +123,12 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     if name not in FAMILIES:
         raise UserError(f"model_type {name} is not supported. Use a model of type {', '.join(FAMILIES)}.")
     family = FAMILIES[name]
-    for field, supported in (("hidden_act", "silu"), ("attention_dropout", 0), ("partial_rotary_factor", 1)):
-        if config.get(field) not in (None, supported):
-            raise UserError(f"{field}={config[field]!r} is not supported, only {supported!r}. Use another model.")
-    if _uses_sliding_window(config):
-        raise UserError("sliding-window attention is not supported. Use a config with use_sliding_window false.")
+    _require_supported_fields(config)
 
     width, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
-    kv_heads = _positive(config, "num_key_value_heads", heads)
+    # For a Qwen without this field transformers takes 32, and cannot run one whose heads are no multiple of that.
+    takes_32 = name != "llama" and "num_key_value_heads" not in config and heads % 32 == 0
+    kv_heads = _positive(config, "num_key_value_heads", 32 if takes_32 else heads)
     if heads % kv_heads:
         raise UserError(f"num_attention_heads ({heads}) must be a multiple of num_kv_heads ({kv_heads}).")
     if not (config.get("head_dim") or family.default_head_dim) and width % heads:
@@ -102,7 +137,11 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     if head_dim % 2:
         raise UserError(f"a head is {head_dim} wide, and rotary embeddings need an even head_dim.")
     attention_bias = bool(config.get("attention_bias")) and not family.always_qkv_bias
-    rope_theta, rope_scaling = _parse_rope(config)
+    max_positions = _positive(config, "max_position_embeddings", 2048 if name == "llama" else 32768)
+    rope_theta, rope_scaling = _parse_rope(config, max_positions)
+    # A Llama has no such switch, but transformers' KV cache follows its sliding_window.
+    if _uses_sliding_window(config) or (name == "llama" and _is_below(config.get("sliding_window"), max_positions)):
+        raise UserError("sliding-window attention is not supported. Use a model with full attention.")
     return Architecture(
         family=name,
         vocab_size=_positive(config, "vocab_size"),
@@ -112,7 +151,7 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        max_positions=_positive(config, "max_position_embeddings", 2048 if name == "llama" else 32768),
+        max_positions=max_positions,
         norm_eps=_positive(config, "rms_norm_eps", 1e-6, whole=False),
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
@@ -123,6 +162,22 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
         tied=bool(config.get("tie_word_embeddings")),
         init_std=_positive(config, "initializer_range", 0.02, whole=False),
     )
+
+
+def _require_supported_fields(config: Mapping[str, Any]) -> None:
+    fields = unsupported_fields(config)
+    for name in fields:
+        if name in ONLY_VALUE:
+            raise UserError(f"{name}={config[name]!r} is not supported, only {ONLY_VALUE[name]!r}. Use another model.")
+    if fields:
+        raise UserError(
+            f"jtrain does not know {', '.join(fields)}, which may change what the model computes. Use another model. "
+            "Only if you know that it changes nothing, point model.config at a copy of this file without it."
+        )
+
+
+def _is_below(value: Any, limit: Any) -> bool:
+    return isinstance(value, int) and isinstance(limit, int) and value < limit
 
 
 def _positive(config: Mapping[str, Any], name: str, default: float | None = None, whole: bool = True) -> Any:
@@ -137,22 +192,24 @@ def _positive(config: Mapping[str, Any], name: str, default: float | None = None
 def _uses_sliding_window(config: Mapping[str, Any]) -> bool:
     if config.get("layer_types"):
         return any(kind != "full_attention" for kind in config["layer_types"])
-    return bool(config.get("use_sliding_window"))
+    if not config.get("use_sliding_window") or config.get("sliding_window", 4096) is None:
+        return False
+    return _is_below(config.get("max_window_layers") or 0, config.get("num_hidden_layers"))  # the later layers slide
 
 
-def _parse_rope(config: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
+def _parse_rope(config: Mapping[str, Any], max_positions: int) -> tuple[float, Llama3Scaling | None]:
     """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 writes both into `rope_parameters`."""
-    rope = {"rope_theta": config.get("rope_theta")}
     for name in ("rope_parameters", "rope_scaling"):
         if not isinstance(config.get(name) or {}, dict):
             raise UserError(f"{name} must be a JSON object.")
-        rope |= config.get(name) or {}
-    theta = float(_positive(rope, "rope_theta", whole=False))
-    kinds = {rope.get("rope_type"), rope.get("type")} - {None, "default"}
-    if kinds - {"llama3"} or rope.get("partial_rotary_factor", 1) != 1:
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kinds = {str(given[name]) for name in ("rope_type", "type") if given.get(name)} - {"default"}
+    if kinds - {"llama3"} or given.keys() - set(_ROPE_FIELDS) or given.get("partial_rotary_factor", 1) != 1:
         raise UserError(
-            f"the RoPE scaling {rope} is not supported, only llama3. Point model.config at a config without it."
+            f"the RoPE settings {given} are not supported. Use a model with plain RoPE or with Llama 3's scaling."
         )
+    rope = {"rope_theta": config.get("rope_theta", 10_000), "original_max_position_embeddings": max_positions} | given
+    theta = float(_positive(rope, "rope_theta", whole=False))
     if not kinds:
         return theta, None
-    return theta, Llama3Scaling(*(_positive(rope, f.name, whole=False) for f in dataclasses.fields(Llama3Scaling)))
+    return theta, Llama3Scaling(*(_positive(rope, name, whole=False) for name in _SCALING_FIELDS))

@@ -53,8 +53,8 @@ class Vocabulary:
             (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), self._stop_ids, strict=False
         ):
             add(token_id)
-        if tokenizer.template_source:
-            writer.add_chat_template(tokenizer.template_source)
+        if tokenizer.templates:  # llama.cpp, too, takes tool_use for a request with tools
+            writer.add_chat_template([{"name": name, "template": text} for name, text in tokenizer.templates.items()])
 
 
 def _splitting_steps(step: dict[str, Any] | None) -> tuple[str, ...]:

@@ -29,8 +29,9 @@ lint: $(VENVS)/lint/installed
 	$(VENVS)/lint/bin/ruff format --check .
 	$(VENVS)/lint/bin/mypy
 
-test-peers: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server
-	PATH="$$PATH:$(abspath $(VENVS))/llama.cpp/bin" $(VENVS)/peers/bin/python -m pytest tests/peers
+test-peers: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server $(VENVS)/transformers4/installed
+	PATH="$$PATH:$(abspath $(VENVS))/llama.cpp/bin" TRANSFORMERS4=$(abspath $(VENVS))/transformers4 \
+		$(VENVS)/peers/bin/python -m pytest tests/peers
 
 test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisasm
 	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
@@ -46,6 +47,14 @@ test-install:
 
 $(VENVS)/llama.cpp/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(abspath $(VENVS))/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+# No environment: one subprocess puts it before the peers' packages, and so shares their torch.
+$(VENVS)/transformers4/installed: $(VENVS)/peers/installed
+	rm -rf $(@D)
+	$(VENVS)/peers/bin/python -m pip install --quiet --no-deps --target $(@D) \
+		'transformers==4.57.*' 'huggingface-hub==0.36.*' 'tokenizers==0.22.*' 'peft==0.18.*' \
+		requests urllib3 certifi idna charset-normalizer
+	touch $@
 
 # Kept out of site-packages: on finding its folder nvidia/cu13 there, JAX stops looking for CUDA 12's ptxas.
 $(VENVS)/gpu-compile/bin/nvdisasm: | $(VENVS)/gpu-compile/installed

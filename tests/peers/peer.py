@@ -93,8 +93,10 @@ def tokenised(conversations):
 
 
 def our_logits(folder, ids):
-    stored = folder_model(str(folder), {})
+    return stored_logits(folder_model(str(folder), {}), ids)
 
+
+def stored_logits(stored, ids):
     @jax.jit
     def run(weights, tokens, positions):
         attention, model = load_attention("xla", Target("cpu", None)), stored.blueprint.model(weights)

@@ -4,8 +4,10 @@ import pytest
 import support
 
 import jtrain
-from jtrain.cli.overrides import split_overrides
-from jtrain.config.keys import to_settings
+from jtrain.cli.overrides import read_config, split_overrides
+from jtrain.config import near_keys
+from jtrain.config.keys import KEYS, find_key, to_settings
+from jtrain.errors import UserError
 
 
 @pytest.mark.parametrize("path", sorted(support.ROOT.glob("configs/*.py")), ids=lambda path: path.name)
@@ -96,3 +98,49 @@ def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path,
         jtrain.load_config("mine/tiny.py")
     (tmp_path / "tiny.py").write_text("from jtrain import default_config as get_config")
     assert jtrain.load_config("tiny.py").model.init == "pretrained"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("training.min_lr", "has no floor"),
+        ("training.learning_rate", r"Did you mean optimizer\.lr\?"),
+        ("per_device_train_batch_size", r"Did you mean data\.batch_size\?"),
+        ("lora.r", r"Did you mean lora\.rank\?"),
+        ("training.max_stpes", r"Did you mean training\.max_steps\?"),
+        ("trainng.seed", r"Did you mean training\.seed\?"),
+        ("training.loss", "The keys of training are: output_dir"),
+        ("colour", "The sections are: model"),
+    ],
+)
+def test_a_key_is_suggested_only_if_it_is_near_or_a_peers_name(name, advice):
+    with pytest.raises(UserError, match=advice):
+        find_key(name)
+
+
+def test_every_peers_name_leads_to_a_key():
+    assert near_keys._PEERS_NAMES.keys() <= KEYS.keys()
+
+
+def test_a_python_config_gets_the_same_advice(tmp_path):
+    lines = ["import jtrain", "def get_config():", "  config = jtrain.default_config()", "  config.training.min_lr = 0"]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    with pytest.raises(UserError, match=r"line 4: Unknown config key min_lr\. The learning rate has no floor"):
+        jtrain.load_config(tmp_path / "mine.py")
+
+
+def test_template_variables_keep_their_names_and_types_from_every_source(tmp_path):
+    expected = {"enable_thinking": False, "Day": "2020-03-01", "budget": 5, "word": "false"}
+    (tmp_path / "a.yaml").write_text(
+        "data:\n  template_vars:\n    enable_thinking: false\n    Day: 2020-03-01\n    budget: 5\n    word: 'false'\n"
+    )
+    (tmp_path / "b.yaml").write_text("data:\n  template_vars: {enable_thinking: true, budget: 5}\n")
+    flags = ["template_vars={Day: 2020-03-01, word: 'false'}", "template_vars.enable_thinking=false"]
+    _, overrides = split_overrides([f"--config.data.{flag}" for flag in flags])
+    in_python = jtrain.default_config()
+    in_python.data.template_vars = expected
+    for config in (jtrain.load_config(tmp_path / "a.yaml"), read_config(tmp_path / "b.yaml", overrides), in_python):
+        assert to_settings(config).data.template_vars == expected
+    for wrong in ("enable_thinking=false", "{enable_thinking:false}", "{messages: 1}", "{a b: 1}"):
+        with pytest.raises(UserError, match=r"data\.template_vars"):
+            to_settings({"data": {"template_vars": wrong}})

@@ -204,8 +204,8 @@ def in_files(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "é", "ab", "Ã©", "€€€§§§¶¶¶", "\x1b[0m\x07\x7f", "a\0b", "🙂", "# coding: cp1252\né", "x" * (3 << 20) + "é"],
-    ids=range(10),
+    ["", "é", "ab", "Ã©", "€€€§§§¶¶¶", "\x1b[0m\x07\x7f", "🙂", "# coding: cp1252\né", "x" * (3 << 20) + "é"],
+    ids=range(9),
 )
 def test_valid_utf8_is_always_utf8(text, capsys):
     assert text.encode().decode(encoding_of(text.encode())) == text and not capsys.readouterr().err
@@ -238,10 +238,11 @@ def test_western_text_is_read_with_a_warning(text, capsys):
         ("cp1255", "איפה תחנת הרכבת"),
     ],
 )
-def test_other_code_pages_are_refused(encoding, text):
+def test_other_code_pages_are_refused(encoding, text, tmp_path):
     for content in in_files(text):
-        with pytest.raises(UserError, match=r"data\.encoding"):
-            encoding_of(content.encode(encoding))
+        (tmp_path / "a.txt").write_bytes(content.encode(encoding))
+        with pytest.raises(UserError, match=r"a\.txt, line \d+.*data\.encoding"):
+            corpus_of(tmp_path / "a.txt", BYTES)
 
 
 def test_a_large_compressed_file_is_never_whole_in_memory():

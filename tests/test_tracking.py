@@ -211,6 +211,12 @@ def test_a_wandb_run_that_is_not_the_global_one_is_left_alone(tmp_path, wandb):
     assert wandb.started[1] is not run and "loss" not in dict(run.summary)
 
 
+def test_a_hook_can_log_to_the_run_that_jtrain_started(make_config, wandb):
+    seen = []
+    jtrain.fit(make_config(tracking__wandb_project="tests"), hooks=[lambda event: seen.append(wandb.run)])
+    assert seen[-2] is wandb.started[0] and wandb.run is None
+
+
 def test_the_users_wandb_variables_win(tmp_path, wandb, monkeypatch, capsys):
     (tmp_path / "wandb_id").write_text("earlier")
     (tmp_path / "elsewhere").mkdir()

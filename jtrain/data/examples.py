@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jtrain.config.schema import is_template_variable
-from jtrain.data.conversations import Conversation, ConversationReader, decoded, objects, refuse_media
+from jtrain.data.conversations import ROLES, Conversation, ConversationReader, decoded, objects, refuse_media
 from jtrain.data.record import Fields, is_blank, plain_name
 from jtrain.errors import UserError, suggest
 
@@ -48,8 +48,8 @@ _PAIR = "prompt and completion"
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 _PASSAGES = ("input", "context")
-_VERDICTS = ("label", "kto_tag")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_VERDICTS = ("label", "kto_tag", "chosen")
+_MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I | re.S)
 
 
 def _pairs(*pairs: str) -> list[Form]:
@@ -76,10 +76,7 @@ class Columns:
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
         named = tuple(plain_name(name) for name in (self.input, self.output) if name)
-        if not named:
-            return _FORMS
-        optional = tuple(name for name in _CHAT_FIELDS if name not in named)
-        return (Form(_PAIR, named, optional) if self.output else Form("text", named),)
+        return (Form(_PAIR if self.output else "text", named),) if named else _FORMS
 
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
@@ -103,10 +100,15 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
         if all(map(is_blank, fields.values())):
             return Recognised("", LeftOut(NO_TARGET_REASON), [])
         raise _unrecognised(written, fields, columns)
-    if form.name == "text" and columns.input and _holds_messages(fields[form.required[0]]):
-        form = Form("messages", form.required, _CHAT_FIELDS)
+    if columns.input and _holds_messages(fields[form.required[0]]):
+        optional = tuple(name for name in _CHAT_FIELDS if name not in form.required)
+        form = Form(_PAIR if columns.output else "messages", form.required, optional)
     others = {name: value for name, value in fields.items() if name not in form.required and not is_blank(value)}
-    extra = {name: others.pop(name) for name in form.optional if name in others} if others else {}
+    extra = {
+        name: others.pop(name) for name in form.optional if name in others and not _is_namesake(name, others[name])
+    }
+    if others and form.optional:  # not plain text, nor two texts that the user has picked
+        refuse_media(others, "the record")
     if others and form.name != "text" and not _is_good_example(form, fields, others):
         return Recognised(form.name, LeftOut(FLAGGED_REASON), [])
     if is_blank(fields[form.required[-1]]):
@@ -118,6 +120,11 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
 
 def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value)))
+
+
+def _is_namesake(name: str, value: Any) -> bool:
+    """Such as a patient's `history`, in prose."""
+    return name in ("history", "functions") and isinstance(value, str) and not value.lstrip().startswith("[")
 
 
 def _without_twins(written: Fields) -> Fields:
@@ -144,13 +151,11 @@ def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserErro
 
 def _is_good_example(form: Form, fields: Fields, others: Fields) -> bool:
     """Looks at the fields that change what a record means. It takes those that it honours out of `others`."""
-    refuse_media(others, "the record")
     reply = fields[form.required[-1]]
     # The supervised part of a preference data set repeats the chosen reply in a usual form.
-    is_pair = "chosen" in others and (form.required[-1] != "chosen" and others["chosen"] != reply)
-    if is_pair and ("rejected" in others or not isinstance(others["chosen"], bool)):
+    if form.optional and "chosen" in others and not isinstance(others["chosen"], bool) and others["chosen"] != reply:
         raise _preference_error(fields)
-    verdicts = {name: str(others[name]).strip().lower() for name in (*_VERDICTS, "chosen") if name in others}
+    verdicts = {name: str(others[name]).strip().lower() for name in _VERDICTS if name in others}
     for name, verdict in verdicts.items():
         if verdict in ("true", "false"):
             del others[name]
@@ -173,7 +178,9 @@ def _example(form: Form, fields: Fields, extra: Fields, reader: ConversationRead
     if not rest:
         return _conversation(reader, [], objects(fields[first], first), extra)
     passages = [name for name in _PASSAGES if name in extra]
-    prompt, reply = _messages(fields, first), _messages(fields, rest[0])
+    prompt = _messages(fields, first)
+    # A reply to a plain question may well be JSON text that looks like messages.
+    reply = None if prompt is None and isinstance(fields[rest[0]], str) else _messages(fields, rest[0])
     if prompt is None:
         question = "\n\n".join([_text(fields, first), *(_passage(extra, name) for name in passages)])
         if reply is None and len(extra) == len(passages):
@@ -253,6 +260,11 @@ def _passage(fields: Fields, name: str) -> str:
     value = fields[name]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n\n".join(value)
+    if isinstance(value, list | dict):
+        raise UserError(
+            f"{name} must be text, or a list of texts. To train without it, name the prompt and the reply with "
+            "data.input_column and data.output_column."
+        )
     return _text(fields, name)
 
 

@@ -17,7 +17,7 @@ from jtrain.data.formats import arrow, llmq
 from jtrain.data.formats.delimited import Layout, find_layout, is_clearly_table, read_delimited
 from jtrain.data.formats.json_records import looks_like_json, read_json
 from jtrain.data.message_rows import as_conversations, is_message_header
-from jtrain.data.record import IsHeader, PlainText, Record
+from jtrain.data.record import MOST_CHARACTERS, IsHeader, PlainText, Record
 from jtrain.decoding import find_encoding
 from jtrain.errors import UserError, first_line
 from jtrain.files import cache_folder
@@ -106,10 +106,18 @@ class Reader:
             if kind := next((kind for start, kind in _OTHER_KINDS.items() if magic.startswith(start)), None):
                 raise UserError(f"{self.path} is {kind}.")
             yield from self._gathered(self._binary(magic)) if magic.startswith(_BINARY_KINDS) else self._text()
-        except UnicodeError as error:
-            raise UserError(f"{self.path} is not in one encoding throughout ({error}). {_ENCODING_REMEDY}") from None
+        except UnicodeError:
+            raise self._encoding_error() from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"Cannot read {self.path}: {first_line(error)}. Check it, or copy it again.") from None
+
+    def _encoding_error(self) -> UserError:
+        with self._open() as binary:
+            file = io.TextIOWrapper(binary, self.encoding, errors="replace")
+            lines = enumerate(iter(lambda: file.readline(MOST_CHARACTERS), ""), 1)
+            number = next((number for number, line in lines if "\ufffd" in line), 1)
+        name = str(self.encoding).upper().removesuffix("-SIG").replace("_", "-")
+        return UserError(f"{self.path}, line {number}: this is not {name}, as the file is read. {_ENCODING_REMEDY}")
 
     @property
     def _wants_conversations(self) -> bool:
@@ -159,7 +167,7 @@ class Reader:
 
     def _text(self) -> Iterator[Record]:
         name, suffix = str(self.path), kind_suffix(self.path)
-        encoding = self.encoding or find_encoding(self._open, name, _ENCODING_REMEDY)
+        encoding = self.encoding = self.encoding or find_encoding(self._open, name, _ENCODING_REMEDY)
         with self._open() as binary:
             head = io.TextIOWrapper(binary, encoding).read(_HEAD_CHARACTERS)
         is_json = looks_like_json(head)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from jtrain import messages
 from jtrain.events import ENDINGS, Event
@@ -40,17 +40,19 @@ class TensorBoard:
 class WeightsAndBiases:
     """Logs to the run that the user has open, and leaves it open. Without one, it starts and finishes its own."""
 
+    _own_runs: ClassVar[list[Any]] = []
+    """The open ones of all trainers in this process."""
+
     def __init__(self, folder: Path, interval: int) -> None:
         self._folder, self._interval = folder, interval
         self._run: Any = None
-        self._owns_run = False
         self._has_failed = False
         self._metrics: set[str] = set()
 
     def record(self, event: Event) -> None:
         if event["type"] == "config":
             self._start(event["config"])
-        if event["type"] in ENDINGS and self._owns_run:
+        if event["type"] in ENDINGS and self._run in self._own_runs:
             self._has_failed, self._run.summary["status"] = event["type"] == "failed", event["type"]
         if is_logged(event, self._interval) and (metrics := metrics_of(event)):
             for name in metrics.keys() - self._metrics:  # one by one, so that the user's metrics keep their axes
@@ -61,8 +63,9 @@ class WeightsAndBiases:
     def _start(self, config: dict[str, Any]) -> None:
         import wandb
 
-        if wandb.run is None:
-            self._run, self._owns_run = self._new_run(config), True
+        if wandb.run is None or wandb.run in self._own_runs:
+            self._run = self._new_run(config)
+            self._own_runs.append(self._run)
         else:
             self._run = wandb.run
             self._run.config.update({"jtrain": config}, allow_val_change=True)
@@ -87,7 +90,8 @@ class WeightsAndBiases:
             resume=resume,
             dir=os.environ.get("WANDB_DIR") or self._folder,
             config=config,
-            reinit="create_new",  # else it returns any other run of this process, or in a notebook finishes it
+            # Alone, it becomes `wandb.run`, for hooks that call `wandb.log`. Beside another, it must leave that be.
+            reinit="create_new" if wandb.setup().most_recent_active_run else None,
             settings=wandb.Settings(console=os.environ.get("WANDB_CONSOLE") or "off"),
         )
         if not run.disabled:
@@ -98,7 +102,8 @@ class WeightsAndBiases:
         """The library has its own thread."""
 
     def close(self) -> None:
-        if self._owns_run:
+        if self._run in self._own_runs:
+            self._own_runs.remove(self._run)
             self._run.finish(int(self._has_failed))
 
 

@@ -109,7 +109,7 @@ def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path,
         ("lora.r", r"Did you mean lora\.rank\?"),
         ("training.max_stpes", r"Did you mean training\.max_steps\?"),
         ("trainng.seed", r"Did you mean training\.seed\?"),
-        ("training.loss", "The keys of training are: output_dir"),
+        ("training.noise", "The keys of training are: output_dir"),
         ("colour", "The sections are: model"),
     ],
 )

@@ -112,7 +112,12 @@ def test_ids_equal_apply_chat_template(family, tmp_path):
     ours, theirs = load_tokenizer(folder, template), transformers.AutoTokenizer.from_pretrained(folder)
     for record in conversations:
         corpus = support.corpus_of(write_jsonl(tmp_path / "chat.jsonl", [record]), ours)
-        expected = theirs.apply_chat_template(
-            record["messages"], record.get("tools"), chat_template=template, return_dict=False
-        )
-        assert corpus.ids.tolist() == expected[:-1]  # the last newline is no target, and so is left out
+        examples = [record["messages"]]
+        if family == "qwen3" and "<think>" in str(record):
+            examples.insert(0, record["messages"][:2])  # its template cuts the reasoning of earlier turns
+        expected = [
+            theirs.apply_chat_template(messages, record.get("tools"), chat_template=template, return_dict=False)
+            for messages in examples
+        ]
+        # The last newline is no target, and so is left out.
+        assert corpus.ids.tolist() == [token for ids in expected for token in ids[:-1]]

@@ -20,28 +20,29 @@ from jtrain.data.conversations import Conversation
 from jtrain.data.feed import StepShape
 
 
-def data_set(model: str, path: Path) -> DataSet:
-    settings = to_settings({"model": {"path": model}, "data": {"train": path}})
+def data_set(model: str, template: str | None, path: Path) -> DataSet:
+    data = {"train": path, "chat_template": template, "seq_len": 4096}
+    settings = to_settings({"model": {"path": model}, "data": data})
     return DataSet(settings, read_model(settings))
 
 
-def write_file(seed_file: Path, path: Path, megabytes: int, form: str) -> None:
-    rows = [json.loads(line) for line in seed_file.read_text(encoding="utf-8").splitlines()]
+def write_file(seed_file: Path, path: Path, megabytes: int, form: str, rounds: int) -> None:
+    rows = itertools.cycle(json.loads(line) for line in seed_file.read_text(encoding="utf-8").splitlines())
     with path.open("w", encoding="utf-8") as file:
-        size = 0
-        for number, row in enumerate(itertools.cycle(rows)):
-            question, answer = f"{number}. {row['question']}", row["answer"]
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            size += file.write(
-                json.dumps({"text": f"{question}\n{answer}"} if form == "text" else {"messages": turns}) + "\n"
-            )
-            if size >= megabytes * 10**6:
-                return
+        size, number = 0, 0
+        while size < megabytes * 10**6:
+            turns = []
+            for row in itertools.islice(rows, rounds):
+                turns.append({"role": "user", "content": f"{number}. {row['question']}"})
+                turns.append({"role": "assistant", "content": row["answer"]})
+            text = "\n".join(turn["content"] for turn in turns)
+            size += file.write(json.dumps({"text": text} if form == "text" else {"messages": turns}) + "\n")
+            number += 1
 
 
-def bare_seconds(model: str, path: Path) -> float:
+def bare_seconds(model: str, template: str | None, path: Path) -> float:
     """Of `encode_batch` alone: reading, parsing and rendering are not counted."""
-    tokenizer, seconds = data_set(model, path).model.tokenizer, 0.0
+    tokenizer, seconds = data_set(model, template, path).model.tokenizer, 0.0
     with path.open(encoding="utf-8") as file:
         while records := [json.loads(line) for line in itertools.islice(file, 2000)]:
             texts = [r.get("text") or tokenizer.template.render(Conversation(r["messages"])) for r in records]
@@ -51,10 +52,10 @@ def bare_seconds(model: str, path: Path) -> float:
     return seconds
 
 
-def first_batch(model: str, path: Path, step: int) -> tuple[float, float]:
+def first_batch(model: str, template: str | None, path: Path, step: int) -> tuple[float, float]:
     """Seconds from reading the tokenizer to that step's batch, and the process's peak gigabytes."""
     started = time.perf_counter()
-    feed = data_set(model, path).feed(StepShape(8))
+    feed = data_set(model, template, path).feed(StepShape(8))
     epochs, steps = divmod(step, feed.steps_until(1))
     feed.at(epochs * feed.epoch_length + steps * feed.rows_per_step)
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -71,11 +72,14 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="train.jsonl of openai/grade-school-math, which is repeated")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[50, 500])
     parser.add_argument("--form", choices=("text", "messages"), default="text")
+    parser.add_argument("--rounds", type=int, default=1, help="questions and answers in a record")
+    parser.add_argument("--template", help="as data.chat_template")
     arguments = parser.parse_args()
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["JTRAIN_CACHE_DIR"], job = folder, (arguments.model, Path(folder, "data.jsonl"))
-            write_file(arguments.gsm8k, job[1], megabytes, arguments.form)
+            os.environ["JTRAIN_CACHE_DIR"], path = folder, Path(folder, "data.jsonl")
+            job = arguments.model, arguments.template, path
+            write_file(arguments.gsm8k, path, megabytes, arguments.form, arguments.rounds)
             bare, (ours, peak) = in_new_process(bare_seconds, *job), in_new_process(first_batch, *job, 0)
             early, late = (in_new_process(first_batch, *job, step)[0] for step in (10, 1_000_000))
         print(

@@ -265,6 +265,12 @@ def test_replies_without_reasoning(prepare):
         prepare(REASONED, chat_template=KEEPS_LAST_REASONING, template_vars=off)
 
 
+def test_a_prompt_that_depends_on_a_message_is_found_for_each_conversation(prepare):
+    template = chatml(PLAIN, "{% if '/quick' in messages[-1].content %}<think></think>{% endif %}")
+    expected = ["U:a|A:⟦b|⟧", "U:a /quick|A:<think></think>⟦b|⟧"]
+    assert prepare(chat("a", "b"), chat("a /quick", "b"), chat_template=template) == expected
+
+
 def test_the_system_text_is_where_it_is_at_generation(prepare):
     expected = ["[Q]Be brief: a[A]⟦b|⟧", "[Q]a[A]b|[Q]Be brief: c[A]⟦d|⟧"]
     assert prepare(chat("a", "b", "c", "d"), chat_template=MOVES_SYSTEM, system="Be brief") == expected

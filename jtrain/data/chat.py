@@ -6,22 +6,26 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.meta
+import jinja2.nodes
 import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 
 from jtrain.config.schema import is_template_variable
-from jtrain.data.conversations import REASONING_KEYS, Conversation, Message
+from jtrain.data.conversations import REASONING_KEYS, ROLES, Conversation, Message
 from jtrain.errors import UserError, first_line
 
 Span = tuple[int, int]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_CALL_SITE_OPTIONS = {"_loop_vars", "_block_vars"}  # Jinja adds these to a call, and drops them again
 _USUAL_ATTRIBUTES = {
     str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip")),
     jinja2.runtime.LoopContext: frozenset(("first", "last", "index", "index0")),
@@ -80,7 +84,16 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _USUAL_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is jinja2.utils.Namespace and not attribute.startswith("_"):  # it has only what the template put there
+            with contextlib.suppress(AttributeError):
+                return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        is_of_text = type(function) is types.BuiltinMethodType and type(function.__self__) is str
+        if is_of_text and function.__name__ in _USUAL_ATTRIBUTES[str] and options.keys() <= _CALL_SITE_OPTIONS:
+            return function(*arguments)
+        return super().call(context, function, *arguments, **options)
 
 
 class ChatTemplate:
@@ -105,7 +118,8 @@ class ChatTemplate:
             "raise_exception": _raise_exception,
             "strftime_now": datetime.datetime.now().strftime,
         }
-        self.names: set[str] = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        self._tree = environment.parse(source)
+        self.names: set[str] = jinja2.meta.find_undeclared_variables(self._tree)
         """All variables that it reads."""
         self.variables = set(filter(is_template_variable, self.names))
         """Those that a user may set."""
@@ -187,6 +201,18 @@ class ChatTemplate:
             ends += [token[0] for token in self._special.finditer(calling) if token.end() == len(calling)]
         return ends
 
+    @functools.cached_property
+    def sought_texts(self) -> list[str]:
+        """Those that may make it, or us, treat a message specially: all that it compares, passes on or keeps."""
+        nodes = jinja2.nodes
+        kept = [assignment.node for assignment in self._tree.find_all(nodes.Assign)]
+        users = self._tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test))
+        operands = [
+            child for user in users if getattr(user, "name", None) != "join" for child in user.iter_child_nodes()
+        ]
+        texts = {"</think>", self.ending.end, *(text for node in kept + operands for text in _literal_texts(node))}
+        return sorted({text.strip() for text in texts} - {"", *ROLES})
+
     def has_special_token(self, text: str) -> bool:
         return bool(self._special.search(text))
 
@@ -211,6 +237,15 @@ class ChatTemplate:
             if "REASONING" in text:
                 return text.partition("REASONING")[2].partition("ANSWER")[0]
         return None
+
+
+def _literal_texts(node: jinja2.nodes.Node) -> Iterator[str]:
+    nodes = jinja2.nodes
+    if isinstance(node, nodes.Const) and isinstance(node.value, str):
+        yield node.value
+    elif isinstance(node, nodes.Operand | nodes.Keyword | nodes.Tuple | nodes.List | nodes.CondExpr):
+        for child in node.iter_child_nodes():
+            yield from _literal_texts(child)
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jtrain.data.chat import ChatTemplate
 from jtrain.data.conversations import REASONING_KEYS, Conversation
+from jtrain.data.plain_chats import plain_example
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.data.turns import ChatExample, chat_examples
 from jtrain.errors import UserError
@@ -49,10 +50,13 @@ class ChatIntake:
     def examples(self, conversation: Conversation, turns: list[int]) -> list[ChatExample]:
         """For the assistant's messages at `turns`."""
         template, date = self.template_for(conversation), self.options.date
+        may_be_plain = not conversation.variables and self.options.train_on != "all"
         if date and "strftime_now" in template.names:
             conversation = conversation._replace(variables={**conversation.variables, "strftime_now": date.strftime})
         if self.options.split_above:
             return list(self._split(template, conversation, turns))
+        if may_be_plain and (example := plain_example(template, conversation, turns)):
+            return [example]
         return chat_examples(template, conversation, turns, self.options.train_on == "all")
 
     def _split(self, template: ChatTemplate, conversation: Conversation, turns: list[int]) -> Iterator[ChatExample]:

@@ -13,11 +13,14 @@ import trl
 from support import chat
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from jtrain.data.conversations import Conversation
 from jtrain.data.encoding import encode
 from jtrain.data.examples import Columns
 from jtrain.data.intake import Intake
+from jtrain.data.plain_chats import plain_example
 from jtrain.data.record import Record
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
+from jtrain.data.turns import chat_examples
 from jtrain.errors import UserError
 
 CONVERSATIONS = 40
@@ -174,3 +177,18 @@ def test_each_turn_trains_as_it_will_be_generated(path, counts):
         counts["trained turns"] += len(pairs)
         counts[("no turn to train on", "one example", "several examples")[min(examples, 2)]] += 1
     assert accepted >= CONVERSATIONS / 8
+
+
+def test_the_quick_way_for_plain_conversations_gives_the_same():
+    generator, taken = random.Random(0), 0
+    texts = ["Yes.", "Two\n\nlines", " spaced ", "\nlate", "user", "Be brief /nothink", "<think>", "{{ x }}", "潮"]
+    for path in TEMPLATES:
+        template = tokenizer_for(path.read_text()).template
+        for _ in range(12):
+            roles = ["system"] * generator.randint(0, 1) + ["user", "assistant"] * generator.randint(1, 3)
+            messages = [{"role": role, "content": generator.choices(texts, [20, *[1] * 8])[0]} for role in roles]
+            turns = [index for index, role in enumerate(roles) if role == "assistant"][generator.choice([0, -1]) :]
+            if example := plain_example(template, Conversation(messages), turns):
+                assert [example] == chat_examples(template, Conversation(messages), turns), (path.name, messages)
+                taken += 1
+    assert taken > 4 * len(TEMPLATES)

@@ -85,11 +85,12 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         if attribute in _USUAL_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
         if kind is jinja2.utils.Namespace and not attribute.startswith("_"):  # it has only what the template put there
-            with contextlib.suppress(AttributeError):
-                return getattr(obj, attribute)
+            value = getattr(obj, attribute, None)
+            if value is not None:
+                return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         is_of_text = type(function) is types.BuiltinMethodType and type(function.__self__) is str
         if is_of_text and function.__name__ in _USUAL_ATTRIBUTES[str] and options.keys() <= _CALL_SITE_OPTIONS:
             return function(*arguments)
@@ -207,9 +208,8 @@ class ChatTemplate:
         nodes = jinja2.nodes
         kept = [assignment.node for assignment in self._tree.find_all(nodes.Assign)]
         users = self._tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test))
-        operands = [
-            child for user in users if getattr(user, "name", None) != "join" for child in user.iter_child_nodes()
-        ]
+        seekers = [user for user in users if getattr(user, "name", None) != "join"]  # which only writes its text
+        operands = [child for seeker in seekers for child in seeker.iter_child_nodes()]
         texts = {"</think>", self.ending.end, *(text for node in kept + operands for text in _literal_texts(node))}
         return sorted({text.strip() for text in texts} - {"", *ROLES})
 

@@ -1,8 +1,8 @@
 """A quick way to the targets of plain conversations.
 
-Rendering a generation prompt for every turn takes time that grows with the square of their number. But a template writes
-the same text around the messages of any two conversations with the same roles, unless it finds something in them. So that
-text is learnt once, from stand-ins, and each conversation is rendered only to confirm it.
+Rendering a generation prompt for every turn takes time that grows with the square of their number. But a template
+writes the same text around the messages of any two conversations with the same roles, unless it finds something in
+them. So that text is learnt once, from stand-ins, and each conversation is rendered only to confirm it.
 """
 
 import functools

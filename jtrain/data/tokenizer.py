@@ -46,9 +46,16 @@ _SAMPLE_TEXTS = (
 
 
 class Tokenizer:
-    def __init__(self, definition: str, config: dict[str, Any], source: str, templates: Templates) -> None:
-        """From the contents of `tokenizer.json` and `tokenizer_config.json`."""
-        self.backend = parse_tokenizer(definition, source)
+    def __init__(
+        self,
+        definition: str,
+        config: dict[str, Any],
+        source: str,
+        templates: Templates,
+        parsed: tokenizers.Tokenizer | None = None,
+    ) -> None:
+        """From the contents of `tokenizer.json` and `tokenizer_config.json`. `parsed` saves parsing the first again."""
+        self.backend = parsed or parse_tokenizer(definition, source)
         self._definition, self._config = definition, dict(config)
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -222,11 +229,10 @@ def load_tokenizer(
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"There is no tokenizer at {file}. Set data.tokenizer to the model's tokenizer.json.")
-    if format_1:
-        definition, config = read_text(file), read_format_1_config(file.parent)
-    else:
-        definition, config = apply_config(read_text(file), file, rows)
-    return Tokenizer(definition, config, str(file), chosen_templates(chat_template, stored_templates(file.parent)))
+    definition, templates = read_text(file), chosen_templates(chat_template, stored_templates(file.parent))
+    backend = parse_tokenizer(definition, str(file))
+    changed, config = (False, read_format_1_config(file.parent)) if format_1 else apply_config(backend, file, rows)
+    return Tokenizer(backend.to_str() if changed else definition, config, str(file), templates, backend)
 
 
 def byte_tokenizer(chat_template: str | None = None) -> Tokenizer:

@@ -97,12 +97,12 @@ def _class_name(config: Mapping[str, Any]) -> str:
     return str(config.get("tokenizer_class")).removesuffix("Fast")
 
 
-def apply_config(definition: str, file: Path, rows: int | None) -> tuple[str, dict[str, Any]]:
-    """`tokenizer.json` with the tokens and options of the files beside it, and the config with its class's defaults.
+def apply_config(backend: tokenizers.Tokenizer, file: Path, rows: int | None) -> tuple[bool, dict[str, Any]]:
+    """Gives `backend` the tokens and options of the files beside its `file`, but no token without a row in the model.
 
-    A token that the model has no row for is left out.
+    Returns whether that changed it, and the config with its class's defaults.
     """
-    backend, config = parse_tokenizer(definition, str(file)), read_config(file.parent)
+    config = read_config(file.parent)
     defaults = _CLASS_DEFAULTS.get(_class_name(config), {})
     config = {name: text for name, text in defaults.items() if backend.token_to_id(text) is not None} | config
     if not _text(config.get("eos_token")):
@@ -123,7 +123,7 @@ def apply_config(definition: str, file: Path, rows: int | None) -> tuple[str, di
             "Each stays plain text, unless data.add_tokens lists it."
         )
     _warn_of_options_not_followed(backend, config, file)
-    return backend.to_str() if changed else definition, config
+    return changed, config
 
 
 def _set_prefix_space(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> bool:

@@ -98,10 +98,12 @@ class ChatIntake:
 
     def unused_keys(self, conversation: Conversation) -> Iterator[str]:
         """Those of its messages and variables that the template does not read."""
+        if not conversation.variables and conversation.has_only_text:
+            return
         template = self.template_for(conversation)
         yield from (f"{name} (of chat_template_kwargs)" for name in conversation.variables.keys() - template.names)
         for index, message in enumerate(conversation.messages):
-            for key in message.keys() - _KNOWN_KEYS if len(message) > 2 else ():
+            for key in message.keys() - _KNOWN_KEYS:
                 is_harmless = message[key] in ("", [], {}) or key == "id" or (key, message["role"]) == ("name", "tool")
                 if not is_harmless and not self._reads(template, conversation, index, key):
                     yield f"{key} (of a message)"

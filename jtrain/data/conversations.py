@@ -55,6 +55,16 @@ class Conversation(NamedTuple):
     def has_system(self) -> bool:
         return bool(self.messages) and self.messages[0]["role"] == "system"
 
+    @property
+    def has_only_text(self) -> bool:
+        """Whether each message is just a role and its content."""
+        return sum(map(len, self.messages)) == 2 * len(self.messages)
+
+    @property
+    def flagged(self) -> set[int]:
+        """The messages that are context as a whole."""
+        return {mask.message for mask in self.masks if mask.field is None}
+
     def excerpt(self, indices: Sequence[int]) -> "Conversation":
         """With only these messages."""
         new_index = {old: new for new, old in enumerate(indices)}

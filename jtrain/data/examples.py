@@ -94,7 +94,7 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
     fields = {plain_name(name): value for name, value in written.items()}
     if len(fields) < len(written):
         fields = _without_twins(written)
-    present = [form for form in columns.forms if form.required[0] in fields and form.required[-1] in fields]
+    present = _forms_among(tuple(fields), columns)
     form = next((form for form in present if not is_blank(fields[form.required[0]])), present[0] if present else None)
     if form is None:
         if all(map(is_blank, fields.values())):
@@ -116,6 +116,11 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
     reader = ConversationReader()
     example = _example(form, fields, extra, reader)
     return Recognised(form.name, example, [*others, *reader.unused])
+
+
+@functools.lru_cache(maxsize=256)
+def _forms_among(names: tuple[str, ...], columns: Columns) -> list[Form]:
+    return [form for form in columns.forms if all(name in names for name in form.required)]
 
 
 def _holds_messages(value: Any) -> bool:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from jtrain.data.chat_intake import ChatIntake, ChatOptions, is_dated
-from jtrain.data.conversations import Conversation, Mask
+from jtrain.data.conversations import Conversation
 from jtrain.data.encoding import Document, Kind, Rendered, pieces_of
 from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON, Columns, Completion, LeftOut, Text, Tokens, recognise
+from jtrain.data.lost_text import has_text
 from jtrain.data.record import MOST_CHARACTERS, Fields, PlainText, Record, too_long
 from jtrain.data.tokenizer import Tokenizer
-from jtrain.data.turns import candidate_turns, trained_turns
+from jtrain.data.turns import candidate_turns
 from jtrain.errors import UserError
 
 Transform = Callable[[Fields], Fields | list[Fields] | None]
@@ -156,12 +157,11 @@ class Intake:
     def _conversation(self, conversation: Conversation, unused: list[str]) -> list[Rendered]:
         """It adds to `unused` the keys that the template does not read."""
         tallies, chats = self.tallies, self._chats
-        chats.template_for(conversation)
         key = _key([message["content"] for message in conversation.messages])
         conversation = conversation.with_system(self.chat.system)
         candidates = candidate_turns(conversation, self.chat.train_on)
-        flagged = [index for index in candidates if Mask(index) in conversation.masks]
-        turns = trained_turns(conversation, candidates)
+        flagged = conversation.flagged.intersection(candidates) if conversation.masks else set()
+        turns = [index for index in candidates if index not in flagged and has_text(conversation.messages[index])]
         if not turns:
             tallies.dropped[FLAGGED_REASON if flagged else NO_TARGET_REASON] += 1
             return []

@@ -27,11 +27,11 @@ class _Frame(NamedTuple):
 def plain_example(template: ChatTemplate, conversation: Conversation, turns: list[int]) -> ChatExample | None:
     """What `chat_examples` would give, if the conversation is plain and needs one example."""
     messages = conversation.messages
-    if conversation.tools or conversation.masks or sum(map(len, messages)) > 2 * len(messages):
+    if conversation.tools or conversation.masks or not conversation.has_only_text:
         return None
     contents = [message["content"] for message in messages]
     joined = "".join(contents)
-    if not all(map(str.strip, contents)) or any(text in joined for text in template.sought_texts):
+    if not all(map(str.strip, contents)) or any(map(joined.__contains__, template.sought_texts)):
         return None
     roles = tuple(message["role"] for message in messages)
     frame = _frame(template, roles, tuple(turns), tuple(conversation.variables.items()))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from jtrain.data.chat import ChatTemplate, Span, common_length
 from jtrain.data.conversations import REASONING, REASONING_KEYS, Conversation, Mask, Message
-from jtrain.data.lost_text import has_text, lost_from_context, lost_tool
+from jtrain.data.lost_text import lost_from_context, lost_tool
 from jtrain.data.replies import EMPTY_REASONING, MARK, Prompted
 from jtrain.errors import UserError
 
@@ -37,11 +37,6 @@ def candidate_turns(conversation: Conversation, train_on: str) -> list[int]:
     messages, first = conversation.messages, 0 if train_on == "all" else conversation.prompt_length
     turns = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
     return turns[-1:] if train_on == "last" else turns
-
-
-def trained_turns(conversation: Conversation, candidates: list[int]) -> list[int]:
-    flagged = {mask.message for mask in conversation.masks if mask.field is None}
-    return [index for index in candidates if index not in flagged and has_text(conversation.messages[index])]
 
 
 def chat_examples(

@@ -296,6 +296,12 @@ def test_a_template_with_no_generation_prompt_trains_no_header(prepare):
     ]
 
 
+def test_a_generation_prompt_that_differs_from_the_header_is_the_context(prepare):
+    template = "{% for m in messages %}{{ m.role }}> {{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}answer: {% endif %}"
+    assert prepare(chat("a", "b"), chat_template=template) == ["user> a|answer: ⟦b|⟧"]
+
+
 def test_a_reply_that_starts_inside_a_token_is_said(prepare):
     prepare(chat("Q", "\nA"), model=support.shared("models/qwen2.5-0.5b"))
     assert "make one token" in prepare.said
@@ -316,6 +322,13 @@ def test_a_long_conversation_is_split_between_turns(prepare):
     assert prepare(record, chat("g", "7"), seq_len=64) == ["U:g|A:⟦7|⟧"] and "data.overlong=split" in prepare.said
     assert prepare(record, overlong="split", seq_len=64, train_on="last") == ["S:S|U:e|A:5|U:f|A:⟦6|⟧"]
     assert prepare(record, overlong="split") == prepare(record)
+
+
+def test_a_conversation_of_very_many_replies_needs_split(prepare):
+    record = chat(*"ab" * 1001)
+    with pytest.raises(UserError, match=r"over 1,000 replies, which need data\.overlong=split"):
+        prepare(record)
+    assert prepare(record, overlong="split", seq_len=64)[0] == "U:a|A:⟦b|⟧U:a|A:⟦b|⟧" and "dropped" not in prepare.said
 
 
 def test_max_records_counts_usable_training_records(prepare):

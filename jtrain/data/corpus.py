@@ -16,7 +16,7 @@ import rich.console
 import rich.progress
 
 from jtrain.data.encoding import Document, Kind, encode
-from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON
+from jtrain.data.examples import NO_TARGET_REASON
 from jtrain.data.formats.llmq import Vocabulary
 from jtrain.data.intake import Intake, Tallies
 from jtrain.data.record import Record
@@ -121,9 +121,8 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
             elif document.is_last:
                 intake.tallies.dropped[NO_TARGET_REASON] += 1
     if not lengths:
-        why = intake.tallies.first_bad_record or "it is empty, or has no text or assistant turn."
-        if intake.tallies.dropped[FLAGGED_REASON]:
-            why = f"its records are {FLAGGED_REASON}."
+        reasons = " or ".join(intake.tallies.dropped) or NO_TARGET_REASON
+        why = intake.tallies.first_bad_record or f"its records are {reasons}."
         raise UserError(f"{paths[0]}{' and the rest' * (len(paths) > 1)} has nothing to learn from: {why}")
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())

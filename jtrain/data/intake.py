@@ -23,6 +23,7 @@ from jtrain.errors import UserError
 Transform = Callable[[Fields], Fields | list[Fields] | None]
 
 _MOST_NAMES = 100
+_MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their square
 _LONG_TEXT = 1 << 17
 
 
@@ -164,6 +165,9 @@ class Intake:
         turns = [index for index in candidates if index not in flagged and has_text(conversation.messages[index])]
         if not turns:
             tallies.dropped[FLAGGED_REASON if flagged else NO_TARGET_REASON] += 1
+            return []
+        if len(turns) > _MOST_TURNS and not self.chat.split_above:
+            tallies.dropped[f"conversations of over {_MOST_TURNS:,} replies, which need data.overlong=split"] += 1
             return []
         examples = chats.examples(conversation, turns)
         for example in examples:

@@ -106,7 +106,10 @@ class Prompted:
 
         plain = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
         asked, answered = self._after_history(plain | {"content": _ANSWER_MARK if content else ""})
-        text = answered[_header_length(asked, answered) :]
+        header = _header_length(asked, answered)
+        text = answered[header:]
+        if asked[header:].strip() and not is_open and "tool_calls" not in turn and _ANSWER_MARK in text:
+            text = text[text.index(_ANSWER_MARK) :]  # the prompt spells the header in another way
         if empty := EMPTY_REASONING.match(text):
             text = text[empty.end() :]
         if _ANSWER_MARK not in text and is_open and not turn["content"].strip():  # it shows only the tool calls

@@ -1,6 +1,7 @@
 """Fetching from the Hugging Face Hub."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
 
 from jtrain.errors import UserError, first_line
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class NoProgress(tqdm):

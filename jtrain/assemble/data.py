@@ -27,9 +27,6 @@ from jtrain.errors import UserError
 READING = 2
 """Rises when a release gives some records other tokens, so that a resume can say so. A checkpoint without it has 1."""
 
-# Keys for conversations, and whether they apply to a prompt and completion with no template too.
-_CHAT_KEYS = {"train_on": True, "system": False, "template_vars": False, "overlong": False}
-
 
 @dataclass(frozen=True)
 class DataSet:
@@ -51,11 +48,18 @@ class DataSet:
                 "The chat template ends a reply with no special token, so the model will not learn to stop. Add its "
                 f"end, {self._turn_end()!r}, with data.add_tokens, or use another template."
             )
-        has_prompts = any((source.corpus.kinds != Kind.DOCUMENT).any() for source in rows.sources)
-        for name, applies in _CHAT_KEYS.items():
-            if getattr(data, name) != getattr(DataSettings, name) and not (rows.is_chat or (applies and has_prompts)):
-                messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
+        if not rows.is_chat:
+            self._warn_of_chat_keys(rows)
         return rows
+
+    def _warn_of_chat_keys(self, rows: Rows) -> None:
+        for name in ("train_on", "system", "template_vars", "overlong"):
+            if getattr(self.settings.data, name) == getattr(DataSettings, name):
+                continue
+            # It applies to a prompt and completion with no template too.
+            if name == "train_on" and any((source.corpus.kinds != Kind.DOCUMENT).any() for source in rows.sources):
+                continue
+            messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
 
     def _turn_end(self) -> str:
         template = self.model.tokenizer.template

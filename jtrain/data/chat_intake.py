@@ -128,5 +128,7 @@ class ChatIntake:
         return any(self._joins(text[max(at - _SEAM_CHARACTERS, 0) : at + 1]) for at, _ in example.replies)
 
     def _joins_uncached(self, text: str) -> bool:
+        if not text[-2:-1].isspace():
+            return False
         before = self.tokenizer.encode(text[:-1])
-        return text[-2:-1].isspace() and self.tokenizer.encode(text)[: len(before)] != before
+        return self.tokenizer.encode(text)[: len(before)] != before

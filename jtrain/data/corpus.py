@@ -84,7 +84,8 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
         for path, size in zip(paths, sizes, strict=True):
             reader = Reader(path, is_header, encoding, vocabulary)
             reading[:] = [(reader, size)]
-            first = list(itertools.islice(stream := iter(reader), 1))  # which tells the kind of the file
+            stream = iter(reader)
+            first = list(itertools.islice(stream, 1))  # which tells the kind of the file
             intake.tallies.formats[reader.kind] += 1
             yield from itertools.chain(first, stream)
             reading.clear()

@@ -161,7 +161,7 @@ class Intake:
         key = _key([message["content"] for message in conversation.messages])
         conversation = conversation.with_system(self.chat.system)
         candidates = candidate_turns(conversation, self.chat.train_on)
-        flagged = conversation.flagged.intersection(candidates) if conversation.masks else set()
+        flagged = conversation.flagged.intersection(candidates)
         turns = [index for index in candidates if index not in flagged and has_text(conversation.messages[index])]
         if not turns:
             tallies.dropped[FLAGGED_REASON if flagged else NO_TARGET_REASON] += 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jtrain.data.conversations import REASONING, Message
+from jtrain.errors import UserError
 
 # Templates take these apart or out, and write their own.
 _THINKING_MARKS = re.compile(r"</?think>|/(?:no_?)?think\b")
@@ -40,6 +41,10 @@ def lost_tool(tools: list[dict[str, Any]], prompt: str) -> str | None:
         if not all(_shows(prompt, _fragments(str(function.get(key) or ""))) for key in ("name", "description")):
             return f"the tool {function.get('name')}"
     return None
+
+
+def lost_text_error(lost: str) -> UserError:
+    return UserError(f"the chat template leaves out {lost}. Set data.chat_template to one that shows it.")
 
 
 def has_text(turn: Message) -> bool:

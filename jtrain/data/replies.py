@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jtrain.data.chat import ChatTemplate, common_length
 from jtrain.data.conversations import REASONING, REASONING_KEYS, Conversation, Message
-from jtrain.data.lost_text import lost_from_turn
+from jtrain.data.lost_text import lost_from_turn, lost_text_error
 from jtrain.errors import UserError
 
 MARK = f"\ue000{uuid.uuid4().hex}\ue001"
@@ -54,7 +54,7 @@ class Prompted:
             text = self._composed(turn, inline)
         assert text is not None
         if lost := lost_from_turn(turn, text):
-            raise UserError(f"the chat template leaves out {lost}. Set data.chat_template to one that shows it.")
+            raise lost_text_error(lost)
         if self.template.ending.is_implied:
             return text + (self.template.implied_end_of_call if "tool_calls" in turn else self.template.ending.end)
         return self.template.without_trailer(text)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jtrain.download import NoProgress, download
+from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError
 from jtrain.files import read_json_object, read_text
 
@@ -24,7 +24,7 @@ CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 _BUILT_IN = {"none": {}, "chatml": {DEFAULT: CHATML}}
 _NAMED_FOLDER = "additional_chat_templates"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.jinja)(?<!\.j2)(?<!\.json)(?<!\.txt)")
+_FILE_SUFFIXES = (".jinja", ".j2", ".json", ".txt")
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -68,7 +68,7 @@ def chosen_templates(choice: str | None, own: Templates) -> Templates:
         templates = _from_field(path) if re.match(r'\s*\{\s*["}]', text) else {DEFAULT: text}
     elif path.is_dir():
         templates = stored_templates(path)
-    elif _HUB_ID.fullmatch(choice):
+    elif HUB_ID.fullmatch(choice) and not choice.endswith(_FILE_SUFFIXES):
         subject = f"data.chat_template: {choice} is not a file here, and"
         files = ["tokenizer_config.json", *TEMPLATE_FILES]
         templates = stored_templates(download(choice, None, files, subject, tqdm_class=NoProgress))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from jtrain.data.chat import ChatTemplate, Span, common_length
 from jtrain.data.conversations import REASONING, REASONING_KEYS, Conversation, Mask, Message
-from jtrain.data.lost_text import lost_from_context, lost_tool
+from jtrain.data.lost_text import lost_from_context, lost_text_error, lost_tool
 from jtrain.data.replies import EMPTY_REASONING, MARK, Prompted
 from jtrain.errors import UserError
 
@@ -92,7 +92,7 @@ def _require_context(conversation: Conversation, turns: list[int], prompts: list
             lost = lost or lost_from_context(message, prompt if message["role"] == "system" else new_text)
         done, earlier = index + 1, prompt
     if lost:
-        raise UserError(f"the chat template leaves out {lost}. Set data.chat_template to one that shows it.")
+        raise lost_text_error(lost)
 
 
 def _continues(text: str, prompt: str, reply: str) -> bool:

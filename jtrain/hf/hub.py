@@ -1,6 +1,5 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
-import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,11 @@ from pathlib import Path
 from jtrain import messages
 from jtrain.data.templates import TEMPLATE_FILES
 from jtrain.data.tokenizer_files import TOKENIZER_FILES
-from jtrain.download import NoProgress, download
+from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError
 from jtrain.files import read_json_object
 from jtrain.hf.adapter import CONFIG_FILE as ADAPTER_CONFIG
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
@@ -67,7 +65,7 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         return ModelSource(str(folder.absolute()), folder, None)
     if folder.exists():
         raise UserError(f"model.path: {folder} is a file. Give the folder that holds it and its config.json.")
-    if not _HUB_ID.fullmatch(name):
+    if not HUB_ID.fullmatch(name):
         raise UserError(f"model.path: there is no folder {name}, and it is not a Hub id such as Qwen/Qwen2.5-0.5B.")
     folder = download(
         name, revision, _SMALL_FILES, f"model.path: {name} is not a folder here, and", tqdm_class=NoProgress

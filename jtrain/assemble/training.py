@@ -106,7 +106,7 @@ def _build(
             kept, exports = _most_checkpoints(training, total_steps), 3 if job.validate else 1
             processes.on_primary(lambda: outputs.require_space(kept, exports))
         with job.explaining_memory():
-            state = checkpoint.restore(prepared.shapes) if checkpoint else job.first_state()
+            state = job.state_at(checkpoint, prepared.shapes)
         routine = make_routine(settings, directory, hooks, trackers, owns_loop)
         return Trainer(job, state, progress, outputs, routine, resources.pop_all())
 

@@ -10,6 +10,7 @@ import jax
 
 from jtrain.data.feed import Feed, StepData
 from jtrain.data.rows import Work
+from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.reports import Evaluation
 from jtrain.train.step import Metrics, TrainState
 
@@ -32,6 +33,9 @@ class Job:
     """Turns running out of memory into advice."""
     step_down: Callable[[Exception], bool] = lambda error: False
     """Given the error of a step, makes `step` one that needs less memory, if that could help."""
+
+    def state_at(self, checkpoint: Checkpoint | None, shapes: TrainState) -> TrainState:
+        return checkpoint.restore(shapes) if checkpoint else self.first_state()
 
     def start_step(self, state: TrainState, data: StepData) -> Callable[[], Stepped]:
         """Gives the device a step, which takes over `state`. The result waits for it, and repeats it if asked."""

@@ -300,7 +300,7 @@ class Trainer:
     def _reload(self, checkpoint: Checkpoint | None) -> None:
         for array in jax.tree.leaves(self._state):  # there may be no room for two
             array.delete()
-        self._state = checkpoint.restore(self._outputs.shapes) if checkpoint else self._job.first_state()
+        self._state = self._job.state_at(checkpoint, self._outputs.shapes)
 
     def _save_and_wait(self) -> None:
         self._start_saving(after_pruning=False)

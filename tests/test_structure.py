@@ -6,7 +6,7 @@ from support import ROOT
 
 # Lowest first. A module may import from its own layer and those below it.
 LAYERS = [
-    {"errors", "events", "messages", "files", "decoding", "download"},
+    {"errors", "events", "messages", "files", "decoding", "download", "paths"},
     {"kernels", "config", "executable"},
     {"nn", "data", "parallel", "optim", "trackers"},
     {"models", "hooks"},

@@ -2,16 +2,21 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
 import shutil
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jtrain.decoding import find_encoding
 from jtrain.errors import UserError
+
+PARTIAL_SUFFIX = ".jtrain-partial"
 
 _REMEMBER_DIGEST_ABOVE_BYTES = 64 << 20
 
@@ -54,30 +59,79 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent)
 
 
-def write_json(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(to_json(value, indent=2) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
+@contextlib.contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    """A hidden name that no other process has. Whatever is left under it at the end is deleted."""
+    partial = path.with_name(f"{_partial_prefix(path)}{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+    finally:
+        _remove(partial)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Puts a file in the place of `path`, or a folder where there is none, once its contents are on the disk."""
+    for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
     partial.replace(path)
 
 
 @contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block succeeds."""
-    partial, previous = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+def replacing(path: Path) -> Iterator[Path]:
+    """The file or folder that the block makes under this name becomes `path` in one step, if the block succeeds."""
+    with partial_beside(path) as partial:
         yield partial
-        if path.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-            path.rename(previous)
-        partial.rename(path)
-        shutil.rmtree(previous, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        publish(partial, path)
+
+
+def remove_partials(folder: Path, of: Path | None = None, idle_seconds: float = 0) -> None:
+    """What killed processes left in `folder`, on their way to any path or to the one given."""
+    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):  # another process may be clearing up too
+            is_idle = not idle_seconds or time.time() - partial.stat().st_mtime > idle_seconds
+            if is_idle and (of is None or partial.name.startswith(_partial_prefix(of))):
+                _remove(partial)
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".{digest(path.name)[:8]}-"  # the name itself may leave no room for more
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or else the first free one of `path2`, `path3` and so on."""
+    numbered = (path.with_name(f"{path.name}{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def write_cached(path: Path, value: dict[str, Any]) -> None:
+    """JSON with its own hash, for `read_cached`."""
+    value = json.loads(to_json(value))
+    write_json(path, {"value": value, "digest": digest(value)})
+
+
+def read_cached(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    try:
+        stored = read_json_object(path)
+    except UserError:
+        return None
+    return stored.get("value") if stored.get("digest") == digest(stored.get("value")) else None
 
 
 def cache_folder(name: str) -> Path:
@@ -101,15 +155,35 @@ def file_digest(path: Path) -> str:
 
 
 def input_digest(path: Path) -> str:
-    """`file_digest` of a user's file; that of a large one is remembered until the file changes."""
+    """`file_digest`, but that of a large file is remembered until the file changes."""
     try:
-        status = path.stat()
-        if status.st_size < _REMEMBER_DIGEST_ABOVE_BYTES:
-            return file_digest(path)
-        identity = digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        memo = cache_folder("digests") / f"{identity}.json"
-        if not memo.exists():
-            write_json(memo, {"sha256": file_digest(path)})
-        return str(read_json_object(memo)["sha256"])
+        memo = _digest_memo(path)
+        if memo and (known := read_cached(memo)):
+            return str(known["sha256"])
+        sha256 = file_digest(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    _remember(memo, sha256)
+    return sha256
+
+
+def remember_digest(path: Path, sha256: str) -> None:
+    """Spares `input_digest` a file that was hashed as it was written."""
+    _remember(_digest_memo(path), sha256)
+
+
+def _digest_memo(path: Path) -> Path | None:
+    status = path.stat()
+    if status.st_size < _REMEMBER_DIGEST_ABOVE_BYTES:
+        return None
+    identity = digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    try:
+        return cache_folder("digests") / f"{identity}.json"
+    except UserError:  # without a cache, the file is only read again
+        return None
+
+
+def _remember(memo: Path | None, sha256: str) -> None:
+    if memo:
+        with contextlib.suppress(OSError):
+            write_cached(memo, {"sha256": sha256})

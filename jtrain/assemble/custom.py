@@ -1,7 +1,7 @@
 """Training a `Task`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ from jtrain.train.array_files import by_path
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.job import Job
 from jtrain.train.reports import Evaluation
-from jtrain.train.run_directory import RunDirectory, stamped_folder
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.stamped_folders import stamped_folder
 from jtrain.train.step import TrainState
 from jtrain.train.validation import validation_feed
 
@@ -171,7 +172,7 @@ def _warn_of_idle_keys(settings: Settings, task: Task, is_tabular: bool) -> None
 class _Exporter:
     size_in_bytes: int
 
-    def prepare(self) -> None:
+    def prepare(self, assets_in_use: Collection[str | None] | None) -> None:
         """The model's definition is the user's code, so there are no assets."""
 
     def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:

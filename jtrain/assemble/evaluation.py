@@ -9,22 +9,29 @@ from jtrain.assemble.tabular import tabular_task
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
 from jtrain.parallel import launch
+from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.reports import Evaluation
 from jtrain.train.run_directory import RunDirectory
 
 
 def evaluate(source: Settings | RunDirectory, overrides: Mapping[str, Any]) -> Evaluation:
     launch.start(preallocate=False)
-    settings = source if isinstance(source, Settings) else loaded.run_settings(source, overrides)
-    if settings.model.mode == "tabular":
-        checkpoint = None if isinstance(source, Settings) else loaded.newest_checkpoint(source)
-        result = CustomRecipe(settings, tabular_task(settings), is_tabular=True).evaluate(checkpoint)
+    if isinstance(source, Settings):
+        is_tabular = source.model.mode == "tabular"
+        result = _of_tabular(source, None) if is_tabular else _of_language(loaded.untrained_model(source))
+    elif (checkpoint := loaded.newest_checkpoint(source)).metadata["config"]["model"]["mode"] == "tabular":
+        result = _of_tabular(loaded.run_settings(source, checkpoint, overrides), checkpoint)
     else:
-        model = (
-            loaded.untrained_model(source) if isinstance(source, Settings) else loaded.trained_model(source, overrides)
-        )
-        rows = model.validation_rows()
-        result = model.evaluate(rows, settings.data.batch_size) if rows else None
+        result = _of_language(loaded.trained_model(source, overrides, checkpoint))
     if result is None:
         raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")
     return result
+
+
+def _of_tabular(settings: Settings, checkpoint: Checkpoint | None) -> Evaluation | None:
+    return CustomRecipe(settings, tabular_task(settings), is_tabular=True).evaluate(checkpoint)
+
+
+def _of_language(model: loaded.StoredModel) -> Evaluation | None:
+    rows = model.validation_rows()
+    return model.evaluate(rows, model.settings.data.batch_size) if rows else None

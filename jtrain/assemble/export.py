@@ -1,8 +1,7 @@
 """From a run to an adapter, a model, or the two merged, for transformers or for llama.cpp."""
 
-import contextlib
 import dataclasses
-import tempfile
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,21 @@ import psutil
 
 from jtrain import messages
 from jtrain.assemble.folders import FolderWriter, note_vllm_limits, write_assets
-from jtrain.assemble.loaded import folder_model, trained_model
+from jtrain.assemble.loaded import folder_model, newest_checkpoint, trained_model
 from jtrain.assemble.model import read_model
 from jtrain.config.schema import ModelSettings, Settings
 from jtrain.errors import UserError
+from jtrain.hf.adapter import Adapter
 from jtrain.hf.merge import merged_tensors
 from jtrain.hf.weights import file_shapes, file_tensors
 from jtrain.models.blueprint import count, size_in_bytes
 from jtrain.parallel.plan import ShardingPlan
+from jtrain.train import stamps
+from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.progress import Progress
 from jtrain.train.reports import Evaluation
-from jtrain.train.run_directory import RunDirectory, read_stamp, stamped_folder
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.stamped_folders import recover, stamped_folder
 
 GGUF_NAME = "model.gguf"
 _CHECK_FLOPS = 1e13  # a minute or two on two cores
@@ -32,44 +35,52 @@ _ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "ker
 
 class Export:
     def __init__(self, directory: RunDirectory, overrides: Mapping[str, Any], best: bool) -> None:
-        self._run = self._model = trained_model(directory, _ON_CPU | dict(overrides))
-        assert self._run.checkpoint is not None
-        saved = self._run.checkpoint.metadata
-        self._facts = Progress(**saved["progress"]).facts()
+        checkpoint = newest_checkpoint(directory)
+        self._facts = Progress(**checkpoint.metadata["progress"]).facts()
+        self._best = _sound_best(directory) if best else None
+        if self._best:
+            checkpoint = _as_of_best(directory, checkpoint, self._best)
+            self._facts = {name: self._best.get(name) for name in self._facts}
+        self._run = self._model = trained_model(directory, _ON_CPU | dict(overrides), checkpoint)
+        saved, base = checkpoint.metadata, self._run.settings.model
         if best:
-            if not directory.best.is_dir():
-                raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
-            where = {name: value for name, value in overrides.items() if name.startswith("model.")}
-            self._facts, self._model = read_stamp(directory.best), folder_model(str(directory.best), where)
-        config = saved["config"] | {"model": dataclasses.asdict(self._run.settings.model)}
-        arithmetic = saved["precision"], self._run.checkpoint.rounds_to_nearest
-        self._stored = FolderWriter(directory.assets, config, saved["identity"]["base"], *arithmetic)
+            where = {"model.path": base.path, "model.revision": base.revision} if self._run.blueprint.lora else {}
+            where |= {name: value for name, value in overrides.items() if name.startswith("model.")}
+            self._model = folder_model(str(directory.best), where)
         self._directory, self._is_chat = directory, saved["identity"]["chat"]
         # As trained: the overrides are for the check of a merge.
-        self._files = read_model(Settings(ModelSettings(path=str(directory.assets))))
+        assert self._run.files.source is not None
+        self._files = read_model(Settings(ModelSettings(path=str(self._run.files.source.folder))))
+        config = saved["config"] | {"model": dataclasses.asdict(base)}
         if config["model"]["init"] == "random" and config["data"]["tokenizer"]:
             self._files = self._files.with_tokenizers_ids()
+        # Written anew, because the run's own may be in an older format.
+        assets = functools.partial(write_assets, model=self._files, dtype=self._run.dtype, is_chat=self._is_chat)
+        arithmetic = saved["precision"], checkpoint.rounds_to_nearest
+        self._writer = FolderWriter(assets, config, saved["identity"]["base"], *arithmetic)
         self._shapes = ShardingPlan(jax.devices()[:1]).placed(self._model.blueprint.trainable)
         self.lora, self.step = self._run.blueprint.lora, self._facts["step"]
         self.is_quantised = self._run.settings.lora.quantize_base
 
     def write_adapter(self, destination: Path) -> None:
         assert self.lora is not None
-        with self._writer() as writer:
-            writer.write_adapter(destination, file_tensors(self._model.weights(self._shapes)), self.lora, self._facts)
-        note_vllm_limits(self._directory.path, writer.config, self.lora)
+        named = self._of_one_step(file_tensors(self._model.weights(self._shapes)))
+        self._writer.write_adapter(destination, named, self.lora, self._facts)
+        note_vllm_limits(self._directory.path, self._writer.config, self.lora)
 
     def write_model(self, destination: Path, dtype: np.dtype | None, dequantised: bool) -> None:
         """`dequantised` merges a QLoRA adapter into the base that it was trained against."""
-        with self._writer() as writer:
-            writer.write_model(destination, self._whole_model(dequantised), dtype or self._run.dtype, self._facts)
+        named = self._of_one_step(self._whole_model(dequantised))
+        self._writer.write_model(destination, named, dtype or self._run.dtype, self._facts)
 
-    @contextlib.contextmanager
-    def _writer(self) -> Iterator[FolderWriter]:
-        """With the assets written anew, because the run's own may be in an older format."""
-        with tempfile.TemporaryDirectory() as assets:
-            write_assets(Path(assets), self._files, self._run.dtype, self._is_chat)
-            yield dataclasses.replace(self._stored, assets=Path(assets))
+    def _of_one_step(self, named: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        """A run that is still going may replace `best/` between two tensors."""
+        for pair in named:
+            if self._best:
+                recover(self._directory.best)
+                if stamps.readable_stamp(self._directory.best) != self._best:
+                    raise UserError(f"{self._directory.best} was replaced while it was read. Run the same command.")
+            yield pair
 
     def write_gguf(self, destination: Path, file_type: str, dequantised: bool) -> None:
         from jtrain.serving import gguf_file, ollama, vocabulary  # the extra gguf
@@ -80,7 +91,7 @@ class Export:
         tokens = vocabulary.Vocabulary(files.tokenizer, files.arch.vocab_size, stop_ids)
         modelfile = ollama.modelfile(GGUF_NAME, files.tokenizer, stop_ids, self._run.is_for_chat)
         with stamped_folder(destination, **self._facts) as folder:
-            named = self._whole_model(dequantised)
+            named = self._of_one_step(self._whole_model(dequantised))
             gguf_file.write_gguf(folder / GGUF_NAME, destination.name, files.arch, tokens, shapes, named, file_type)
             (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
 
@@ -112,3 +123,31 @@ class Export:
             messages.note(f"Checking the merge on {limit} of the {len(rows)} validation rows; see --val-rows.")
             rows = rows.first(limit)
         return self._model.evaluate(rows, batch_size=1), folder_model(str(merged), {}).evaluate(rows, batch_size=1)
+
+
+def _sound_best(directory: RunDirectory) -> dict[str, Any]:
+    """The stamp of `best/`."""
+    recover(directory.best)
+    if not stamps.holds_model(directory.best):
+        raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
+    if stamps.is_broken(faults := stamps.find_faults(directory.best)):
+        raise UserError(
+            f"In {directory.best}, {stamps.in_words(faults)}. Restore it, or leave out --best. The run's training "
+            "command writes it again if its step still has a checkpoint."
+        )
+    return stamps.read_stamp(directory.best)
+
+
+def _as_of_best(directory: RunDirectory, newest: Checkpoint, stamp: dict[str, Any]) -> Checkpoint:
+    """`newest` with the meaning of `best/`, which an earlier or a later start may have written. Not for its arrays."""
+    saved: dict[str, Any] = newest.metadata | {"assets": stamp.get("assets")}
+    if start := directory.start_before("eval", step=stamp["step"], val_loss=stamp.get("val_loss")):
+        saved |= {name: start[name] for name in ("config", "precision")}
+    if "base" in stamp:  # an adapter says what matters itself, even if the log is lost
+        adapter, config = Adapter(directory.best), saved["config"]
+        lora = {name: stamp[name] for name in ("quantize_base", "double_quantize")}
+        lora |= {"alpha": adapter.spec.alpha, "use_rslora": adapter.spec.rank_stabilised}
+        model = {"path": adapter.base, "revision": adapter.revision}
+        saved["config"] = config | {"lora": config["lora"] | lora, "model": config["model"] | model}
+        saved["identity"] = saved["identity"] | {"base": stamp["base"]}
+    return newest._replace(metadata=saved)

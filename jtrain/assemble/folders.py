@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import shlex
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from jtrain import messages
 from jtrain.assemble.model import ModelFiles
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.errors import TrainingError
-from jtrain.files import read_json_object, replacing_folder
+from jtrain.files import read_json_object
 from jtrain.hf import tensors, vllm
 from jtrain.hf.adapter import peft_name, write_adapter
 from jtrain.hf.export import write_generation_config, write_model_config
@@ -28,7 +28,8 @@ from jtrain.models.blueprint import Blueprint, count
 from jtrain.nn.lora import LoraSpec
 from jtrain.nn.rounding import round_master
 from jtrain.parallel import processes
-from jtrain.train.run_directory import RunDirectory, stamped_folder
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.stamped_folders import stamped_folder
 from jtrain.train.step import TrainState
 
 _LABELS = {
@@ -39,14 +40,14 @@ _LABELS = {
 }
 
 
-def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool) -> None:
-    """The tokenizer and the configs that go into every folder. The tokenizer is read back, and checked on a sample."""
+def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool, check: bool = True) -> None:
+    """The tokenizer and the configs that go into every folder. To `check` the tokenizer is to read it back."""
     tokenizer = model.tokenizer
     tokenizer.save(folder, model.arch.family)
     write_model_config(folder, model.config, dtype)
     stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
     write_generation_config(folder, model.generation_config, stop_ids, tokenizer.pad_id)
-    if difference := tokenizer.difference_from(load_tokenizer(folder)):
+    if check and (difference := tokenizer.difference_from(load_tokenizer(folder))):
         messages.warn(
             f"Read as transformers reads it, the exported tokenizer differs from training's in {difference}. Train "
             "with a tokenizer.json that has each token of its config among its added_tokens, and no BPE dropout."
@@ -64,7 +65,7 @@ def note_vllm_limits(run: Path, config: Mapping[str, Any], spec: LoraSpec) -> No
 
 @dataclass(frozen=True)
 class FolderWriter:
-    assets: Path
+    write_assets: Callable[[Path], None]
     config: Mapping[str, Any]
     """The run's, resolved."""
     base_fingerprint: str | None
@@ -99,7 +100,7 @@ class FolderWriter:
     def _folder(self, destination: Path, facts: Mapping[str, Any], adapter: LoraSpec | None) -> Iterator[Path]:
         shown = {label: facts.get(name) for name, label in _LABELS.items()} | {"jtrain": jtrain.__version__}
         with stamped_folder(destination, **facts) as folder:
-            shutil.copytree(self.assets, folder, dirs_exist_ok=True)
+            self.write_assets(folder)
             usage = model_usage()
             if adapter:
                 usage = adapter_usage(adapter, self.config, read_json_object(folder / "config.json"), self.precision)
@@ -109,6 +110,7 @@ class FolderWriter:
 
 @dataclass(frozen=True)
 class LanguageExporter:
+    directory: RunDirectory
     writer: FolderWriter
     model: ModelFiles
     blueprint: Blueprint
@@ -119,9 +121,9 @@ class LanguageExporter:
     def size_in_bytes(self) -> int:
         return count(self.blueprint.trainable) * (4 if self.blueprint.lora else self.dtype.itemsize)
 
-    def prepare(self) -> None:
-        with replacing_folder(self.writer.assets) as folder:
-            write_assets(folder, self.model, self.dtype, self.is_chat)
+    def prepare(self, assets_in_use: Collection[str | None] | None) -> str:
+        write = functools.partial(write_assets, model=self.model, dtype=self.dtype, is_chat=self.is_chat)
+        return self.directory.assets.update(write, self.writer.base_fingerprint, assets_in_use)
 
     def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
         named = file_tensors(state.weights)
@@ -131,9 +133,8 @@ class LanguageExporter:
         try:
             if self.blueprint.lora:
                 self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
-                run = RunDirectory(self.writer.assets.parent)
-                if destination == run.final:
-                    note_vllm_limits(run.path, self.writer.config, self.blueprint.lora)
+                if destination == self.directory.final:
+                    note_vllm_limits(self.directory.path, self.writer.config, self.blueprint.lora)
             else:
                 self.writer.write_model(destination, named, self.dtype, facts)
         except TrainingError:

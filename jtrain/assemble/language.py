@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from jtrain.assemble.advice import exhausted_the_pool, explaining_memory, requir
 from jtrain.assemble.answers import make_answerer, prompt_ids
 from jtrain.assemble.data import READING, DataSet
 from jtrain.assemble.fitting import Fitted, Workload, compile_smaller_step, compile_step
-from jtrain.assemble.folders import FolderWriter, LanguageExporter
+from jtrain.assemble.folders import FolderWriter, LanguageExporter, write_assets
 from jtrain.assemble.host_memory import require_host_memory
 from jtrain.assemble.kernel_choice import KernelChooser
 from jtrain.assemble.lora import given_token_ids, lora_spec, require_trainable, settle_lora, untrained_token_ids
@@ -109,8 +110,9 @@ class LanguageRecipe:
         require_host_memory(fitted)
         if self._is_chat and is_dated(model.tokenizer):
             processes.on_primary(lambda: directory.write_date(self._date))
-        writer = FolderWriter(directory.assets, self.resolved, identity["base"], fitted.program.task.dtype.name)
-        exporter = LanguageExporter(writer, model, workload.blueprint, dtype, self._is_chat)
+        assets = functools.partial(write_assets, model=model, dtype=dtype, is_chat=self._is_chat, check=False)
+        writer = FolderWriter(assets, self.resolved, identity["base"], fitted.program.task.dtype.name)
+        exporter = LanguageExporter(directory, writer, model, workload.blueprint, dtype, self._is_chat)
         return Prepared(self._job(workload, fitted, feed), fitted.program.state, exporter, logged_facts(fitted))
 
     def _job(self, workload: Workload, fitted: Fitted, feed: Feed) -> Job:

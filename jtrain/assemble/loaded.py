@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import glob
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,9 @@ from jtrain.nn.names import Weights, is_adapter
 from jtrain.nn.rounding import needs_rounding, round_master
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.reports import Evaluation
-from jtrain.train.run_directory import RunDirectory, read_stamp
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.stamped_folders import recover
+from jtrain.train.stamps import read_stamp
 from jtrain.train.validation import make_validator, validation_feed
 
 
@@ -129,30 +132,57 @@ def untrained_model(settings: Settings) -> StoredModel:
     )
 
 
-def run_settings(directory: RunDirectory, overrides: Mapping[str, Any]) -> Settings:
-    moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
-    moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
-    return _settings(dict(flatten(directory.read_config())) | moved | dict(overrides))
-
-
 def newest_checkpoint(directory: RunDirectory) -> Checkpoint:
+    directory.read_config()  # refuses what is no run, or a newer jtrain's
     checkpoint = Checkpoints(directory.checkpoints).newest()
     if checkpoint is None:
         raise UserError(f"{directory.path} has no checkpoint yet. Train until one is saved.")
     return checkpoint
 
 
-def trained_model(directory: RunDirectory, overrides: Mapping[str, Any]) -> StoredModel:
-    """The newest checkpoint of a run. Only an adapter needs anything from outside the directory: its base."""
-    settings = run_settings(directory, overrides)
-    directory.require_language_model()
-    checkpoint = newest_checkpoint(directory)
+def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Settings:
+    """Those that the checkpoint was saved with. `config.json` is of the latest start, which may have saved nothing."""
+    saved = dict(flatten(checkpoint.metadata["config"]))
+    ended = directory.start_before("complete", step=checkpoint.metadata["progress"]["step"])
+    if ended and not saved["data.val_fraction"]:  # a finished run may have been validated on other data since
+        saved["data.val"] = ended["config"]["data"]["val"]
+    saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
+    moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
+    moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
+    return _settings(saved | moved | dict(overrides))
+
+
+def _moved_paths(directory: RunDirectory, saved: Mapping[str, Any], base: str | None) -> dict[str, Any]:
+    """Where the latest start found the base, if it is the same one, and the files that are gone from their places."""
+    latest = dict(flatten(directory.read_config()))
+    moved: dict[str, Any] = {}
+    for name in ("model.path", "data.train", "data.val"):
+        old, new = saved[name], latest[name]
+        if not (old and new) or old == new:
+            continue
+        if name == "model.path" and (latest_base := directory.assets.base()):
+            moved |= {name: new} if latest_base == base else {}
+        elif old.startswith("/") and not Path(old).exists() and not glob.glob(old, recursive=True):  # noqa: PTH207
+            messages.note(f"There is no {old} any more, so {name} is taken from config.json: {new}.")
+            moved[name] = new
+    return moved | ({"model.revision": latest["model.revision"]} if "model.path" in moved else {})
+
+
+def trained_model(
+    directory: RunDirectory, overrides: Mapping[str, Any], checkpoint: Checkpoint | None = None
+) -> StoredModel:
+    """A checkpoint of a run, by default the newest. Only an adapter needs anything from outside the run: its base."""
+    checkpoint = checkpoint or newest_checkpoint(directory)
+    if "architecture" not in checkpoint.metadata["identity"]:
+        raise UserError(f"{directory.path} holds no language model. A tabular or custom model is in its final/ folder.")
+    assets = directory.assets.find(checkpoint.metadata.get("assets"))
+    settings = run_settings(directory, checkpoint, overrides)
     # The assets have all that the tokenizer and the config were given.
     data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=())
     if overrides.get("data.chat_template") is None:
         system, variables = overrides.get("data.system"), overrides.get("data.template_vars")
         data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
-    files = read_model(Settings(ModelSettings(path=str(directory.assets)), data))
+    files = read_model(Settings(ModelSettings(path=str(assets)), data))
     lora = lora_spec(settings.lora, tuple(checkpoint.metadata["identity"]["token_ids"]))
     return StoredModel(settings, files, blueprint_of(files.arch, lora), checkpoint, directory.date())
 
@@ -161,6 +191,7 @@ def folder_model(name: str, overrides: Mapping[str, Any]) -> StoredModel:
     """A model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
     values: dict[str, Any] = {"model.path": name}
     folder = Path(name).expanduser()
+    recover(folder.absolute())
     if (folder / CONFIG_FILE).is_file():
         adapter, stamp = Adapter(folder), read_stamp(folder)
         values |= {"model.path": adapter.base, "lora.adapter": name}

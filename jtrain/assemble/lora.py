@@ -17,7 +17,7 @@ from jtrain.models.architecture import Architecture
 from jtrain.models.blueprint import blueprint_of
 from jtrain.nn.lora import LoraSpec, expand_targets
 from jtrain.nn.untrained_rows import untrained_rows
-from jtrain.train.run_directory import read_stamp
+from jtrain.train.stamps import read_stamp
 
 
 def settle_lora(settings: Settings, model: ModelOutline) -> Settings:

@@ -23,7 +23,9 @@ from jtrain.models.architecture import (
     with_default_sizes,
     with_overrides,
 )
-from jtrain.train.run_directory import RunDirectory, read_stamp
+from jtrain.train.run_directory import RunDirectory
+from jtrain.train.stamped_folders import recover
+from jtrain.train.stamps import STAMP, warn_of_changes
 
 _NEW_QWEN2 = {
     "model_type": "qwen2",
@@ -79,6 +81,9 @@ def read_outline(settings: Settings) -> ModelOutline:
         raise UserError(f"This command is for language models, and model.mode is {model.mode}.")
     if model.init == "pretrained" and not model.path:
         raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
+    for folder in (Path(name).expanduser().absolute() for name in (model.path, settings.lora.adapter) if name):
+        recover(folder)  # jtrain may have written it
+        warn_of_changes(folder)
     adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
     source = find_model(model.path, model.revision) if model.path else None
     if source and not (model.init == "random" and model.config):
@@ -162,5 +167,5 @@ def _read_tokenizer(
 def _is_stored_in_format_1(folder: Path) -> bool:
     """Whether it is a run's assets, or a trained model, whose configs may say more than training followed."""
     run = RunDirectory(folder.parent)
-    is_ours = bool(read_stamp(folder)) or (folder.name == run.assets.name and run.holds_run())
+    is_ours = (folder / STAMP).is_file() or (folder.name == run.assets.folder.name and run.holds_run())
     return is_ours and is_format_1(folder)

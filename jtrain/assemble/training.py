@@ -3,10 +3,11 @@
 import contextlib
 import datetime
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jtrain.assemble import resume
+from jtrain.assemble import finished, resume
 from jtrain.assemble.custom import CustomRecipe
 from jtrain.assemble.host_memory import saves_in_background
 from jtrain.assemble.language import LanguageRecipe
@@ -24,7 +25,8 @@ from jtrain.data.intake import Transform
 from jtrain.errors import UserError
 from jtrain.events import Hook, Tracker
 from jtrain.parallel import launch, processes
-from jtrain.train.checkpoints import Checkpoints
+from jtrain.train import stamps
+from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.loop import Trainer
 from jtrain.train.outputs import Outputs
 from jtrain.train.progress import Progress
@@ -78,18 +80,8 @@ def _build(
         resources.enter_context(directory.claim())
         checkpoints = Checkpoints(directory.checkpoints, training.max_checkpoints, training.keep_interval)
         checkpoint = checkpoints.newest()
-        if checkpoint is None and directory.final.exists() and not directory.has_unsaved_end(recipe.resolved):
-            raise UserError(
-                f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
-                "it. Choose another training.output_dir, or move final/ away."
-            )
         identity = resume.run_identity(recipe, feed, checkpoint)
-        progress = resume.resumed_progress(checkpoint, identity, settings) if checkpoint else Progress()
-        if progress.val_data != recipe.fingerprints.validation_data:
-            progress.val_data, progress.validations = recipe.fingerprints.validation_data, []
-        total_steps = count_steps(training, feed, progress)
-        if checkpoint:
-            resume.announce_changes(checkpoint, recipe.resolved, total_steps)
+        progress, total_steps, has_ended = _starting_point(recipe, feed, directory, checkpoint, identity)
         rows = recipe.rows if isinstance(recipe, LanguageRecipe) else None
         has_own_optimizer = task is not None and task.optimizer is not None
         planned_steps = checkpoint.metadata["total_steps"] if checkpoint else None
@@ -102,13 +94,54 @@ def _build(
             directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts, in_background
         )
         processes.on_primary(checkpoints.remove_partial)
-        if progress.step < total_steps:
+        if not has_ended:
             kept, exports = _most_checkpoints(training, total_steps), 3 if job.validate else 1
             processes.on_primary(lambda: outputs.require_space(kept, exports))
         with job.explaining_memory():
+            if checkpoint:
+                finished.mend_best(outputs, progress)  # before the state, which may leave no room for more weights
             state = job.state_at(checkpoint, prepared.shapes)
+        if checkpoint and has_ended:
+            finished.reopen(outputs, checkpoint, state, progress, finished.is_over(training, progress, total_steps))
         routine = make_routine(settings, directory, hooks, trackers, owns_loop)
         return Trainer(job, state, progress, outputs, routine, resources.pop_all())
+
+
+class _StartingPoint(NamedTuple):
+    progress: Progress
+    total_steps: int
+    has_ended: bool
+    """No step will be taken."""
+
+
+def _starting_point(
+    recipe: Recipe, feed: Feed, directory: RunDirectory, checkpoint: Checkpoint | None, identity: dict[str, Any]
+) -> _StartingPoint:
+    """Refuses a config under which the run cannot go on, or would only seem to."""
+    settings, training, val_data = recipe.settings, recipe.settings.training, recipe.fingerprints.validation_data
+    length = count_steps(training, feed, Progress())
+    if checkpoint is None:
+        if processes.on_primary(
+            lambda: stamps.holds_model(directory.final) and not directory.has_unsaved_end(recipe.resolved, identity)
+        ):
+            raise UserError(
+                f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
+                "it. Choose another training.output_dir, or move final/ away."
+            )
+        return _StartingPoint(Progress(val_data=val_data), length, has_ended=False)
+
+    changed = resume.changed_inputs(checkpoint, identity)
+    progress = resume.resumed_progress(checkpoint, identity, changed, settings)
+    final = finished.final_stamp(directory, progress)
+    finished.settle_validations(progress, val_data, final)
+    total_steps = count_steps(training, feed, progress)
+    if has_ended := finished.is_over(training, progress, total_steps) or final.get("stopped_short_of") == total_steps:
+        is_shorter, why = bool(final) and length < progress.step, resume.explain_reading(checkpoint, identity, changed)
+        finished.require_unchanged(directory, checkpoint, recipe.resolved, [*changed.values()], is_shorter, why)
+    if changed:
+        resume.require_consent(checkpoint, identity, changed, settings, progress)
+    resume.announce_changes(checkpoint, recipe.resolved, total_steps)
+    return _StartingPoint(progress, total_steps, has_ended)
 
 
 def start(config: ConfigDict) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from jtrain import messages
 from jtrain.cli.overrides import BASE_KEYS, VALIDATION_KEYS, require_only
 from jtrain.errors import UserError, how_to_install
+from jtrain.paths import require_local
 
 _HF_TYPES = ("float32", "bfloat16", "float16")
 _GGUF_TYPES = {None: "f16", "float16": "f16", "f16": "f16", "q8_0": "q8_0"}
@@ -52,10 +53,14 @@ def _check(arguments: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     _check(arguments, overrides)
+    require_local(arguments.out_dir, "OUT_DIR")
     destination = Path(arguments.out_dir).expanduser().resolve()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise UserError(f"{destination} exists and is not empty. Choose another folder, or remove it.")
     os.environ["JAX_PLATFORMS"] = "cpu"  # the card may be busy training
+
+    from jtrain.train.stamped_folders import is_vacant
+
+    if not is_vacant(destination):
+        raise UserError(f"{destination} exists and is not empty. Choose another folder, or remove it.")
 
     from jtrain.assemble.export import GGUF_NAME, Export
     from jtrain.hf.tensors import FLOAT_TYPES

@@ -6,7 +6,9 @@ from typing import Any
 
 from jtrain.cli.overrides import require_only
 from jtrain.errors import UserError
+from jtrain.files import write_text
 from jtrain.messages import printable
+from jtrain.paths import require_local
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     require_only(overrides, (), "report")
+    require_local(str(arguments.output or ""), "--output")
 
     from jtrain.views.history import History
     from jtrain.views.report import MARK, render
@@ -25,7 +28,10 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     try:
         if output.is_file() and output.stat().st_size and MARK.encode() not in output.read_bytes():
             raise UserError(f"{output} exists, and is not an earlier report. Choose another --output.")
-        output.write_text(page, encoding="utf-8", errors="backslashreplace")
+        if output.exists() and not output.is_file():  # such as /dev/stdout
+            output.write_text(page, encoding="utf-8", errors="backslashreplace")
+        else:
+            write_text(output.resolve(), page)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
     print(printable(f"The report is in {output}"))

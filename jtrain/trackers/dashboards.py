@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from jtrain import messages
 from jtrain.events import ENDINGS, Event
+from jtrain.files import write_text
 from jtrain.trackers.log import is_logged
 from jtrain.trackers.metrics import metrics_of, rewinds_to
 
@@ -95,7 +96,7 @@ class WeightsAndBiases:
             settings=wandb.Settings(console=os.environ.get("WANDB_CONSOLE") or "off"),
         )
         if not run.disabled:
-            id_file.write_text(run.id)
+            write_text(id_file, run.id)
         return run
 
     def flush(self) -> None:
@@ -113,4 +114,4 @@ def _run_to_continue(id_file: Path) -> tuple[str | None, str | None]:
     if resume == "never" or os.environ.get("WANDB_RESUME_FROM") or os.environ.get("WANDB_FORK_FROM"):
         return run_id, resume
     stored = id_file.read_text().strip() if id_file.exists() else None
-    return run_id or stored, resume or "allow"
+    return run_id or stored or None, resume or "allow"

@@ -6,7 +6,7 @@ from typing import Any
 
 from jtrain.errors import UserError
 from jtrain.events import ENDINGS, Event
-from jtrain.files import read_text, write_json
+from jtrain.files import read_text, write_json, write_text
 from jtrain.trackers.gpus import find_gpus, read_gpu
 from jtrain.trackers.log import read_events
 
@@ -58,9 +58,7 @@ class StateFile:
             self._folder / "training_state.json",
             self._state | {"timestamp_ms": now, "gpus": [*map(read_gpu, self._gpus)]},
         )
-        partial = self._folder / ".heartbeat"
-        partial.write_text(f"{now}\t{self._state['step']}\n")
-        partial.replace(self._folder / "heartbeat")
+        write_text(self._folder / "heartbeat", f"{now}\t{self._state['step']}\n")
 
     def close(self) -> None:
         """Nothing stays open."""

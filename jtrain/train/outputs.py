@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,12 +13,14 @@ import numpy as np
 from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.events import Event, make_event
-from jtrain.files import digest
+from jtrain.files import digest, unused_name
 from jtrain.messages import gib
 from jtrain.parallel import processes
+from jtrain.train import stamps
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.progress import Progress
-from jtrain.train.run_directory import FORMAT_VERSION, RunDirectory, read_stamp
+from jtrain.train.run_directory import FORMAT_VERSION, RunDirectory
+from jtrain.train.stamped_folders import copy_own_files, remove_own_files
 from jtrain.train.step import TrainState
 
 
@@ -26,8 +28,8 @@ class Exporter(Protocol):
     @property
     def size_in_bytes(self) -> int: ...
 
-    def prepare(self) -> None:
-        """Called in one process, when training begins."""
+    def prepare(self, assets_in_use: Collection[str | None] | None) -> str | None:
+        """Called in one process, when training begins. Returns the version of the assets that it has written."""
         ...
 
     def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
@@ -39,7 +41,7 @@ class Exporter(Protocol):
         ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outputs:
     directory: RunDirectory
     checkpoints: Checkpoints
@@ -50,6 +52,11 @@ class Outputs:
     facts: dict[str, Any]
     saves_in_background: bool
     """The host has room for a copy of the whole state, so that steps go on while it is written."""
+    ended_as: dict[str, Any] | None = None
+    """The header of the start that finished the run, as long as this one only reports on it."""
+    awaits_final: bool = False
+    """`final/` is of the last step, and yet is to be written again."""
+    _assets: str | None = None
 
     @property
     def path(self) -> Path:
@@ -57,21 +64,33 @@ class Outputs:
 
     @property
     def header(self) -> dict[str, Any]:
-        config = {"format_version": FORMAT_VERSION, "config": self.config, "config_hash": digest(self.config)}
-        return config | {"data_fingerprint": self.identity["data"]} | self.facts
+        ended_as = self.ended_as or {}
+        config = ended_as.get("config", self.config)
+        own = {"format_version": FORMAT_VERSION, "config": config, "config_hash": digest(config)}
+        return own | {"data_fingerprint": self.identity["data"]} | self.facts | ended_as
+
+    def prepare(self) -> str | None:
+        """Writes the config and the assets, and returns the version of those."""
+
+        def write() -> str | None:
+            self.directory.write_config(self.config)
+            return self.exporter.prepare(self.directory.assets_in_use())
+
+        self._assets = processes.on_primary(write)
+        return self._assets
 
     def begin(self, step: int) -> Event:
-        def prepare() -> None:
-            self.directory.write_config(self.config)
+        def tidy() -> None:
             self.checkpoints.tidy()
-            self.exporter.prepare()
-            if step == 0 and self.directory.best.exists():  # of a run that ended before its first checkpoint
-                shutil.rmtree(aside := self.path / "best.abandoned", ignore_errors=True)
+            if step == 0 and stamps.holds_model(self.directory.best):  # of a run that ended before its first checkpoint
                 messages.note(
-                    f"The run starts anew. An earlier start's best/ is kept as {self.directory.best.rename(aside)}."
+                    f"The run starts anew. An earlier start's best/ is kept as {self._keep_best('abandoned')}."
                 )
+                remove_own_files(self.directory.best, are_copied=True)
 
-        processes.on_primary(prepare)
+        self.prepare()
+        processes.on_primary(tidy)
+        self.ended_as = None
         return make_event("config", step=step, **self.header)
 
     def require_space(self, kept_checkpoints: int, exports: int) -> None:
@@ -90,27 +109,63 @@ class Outputs:
             )
 
     def start_saving(self, state: TrainState, progress: Progress, *, prune: bool) -> None:
-        fixed = {"config": self.config, "identity": self.identity, "rounding": "stochastic"}
+        fixed = {"config": self.config, "identity": self.identity, "rounding": "stochastic", "assets": self._assets}
         fixed |= {name: self.facts[name] for name in ("total_steps", "precision")}
         changing = {"progress": dataclasses.asdict(progress), "val_loss": progress.val_loss_at(progress.step)}
         self.checkpoints.start_saving(progress.step, state, fixed | changing, prune, self.saves_in_background)
 
     def is_complete(self, step: int, is_over: bool) -> bool:
         """A hook's stop holds until the run is given another length."""
-        stamp = processes.on_primary(lambda: read_stamp(self.directory.final))
-        return stamp.get("step") == step and (is_over or stamp.get("stopped_short_of") == self.facts["total_steps"])
+        stamp = processes.on_primary(lambda: stamps.readable_stamp(self.directory.final))
+        has_ended = is_over or stamp.get("stopped_short_of") == self.facts["total_steps"]
+        return stamp.get("step") == step and has_ended and not self.awaits_final
 
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
-        stop = {"stopped_short_of": self.facts["total_steps"]} if by_hook else {}
+        facts = progress.facts() | {"val_data": progress.val_data, "train_loss": progress.loss}
+        facts |= {"stopped_short_of": self.facts["total_steps"]} if by_hook else {}
         if processes.is_primary():
-            self.directory.note_unsaved_end(self.config)
-        processes.failing_together(lambda: self.exporter.write(self.directory.final, state, progress.facts() | stop))
+            self.directory.note_unsaved_end(self.config, self.identity)
+        processes.failing_together(lambda: self.exporter.write(self.directory.final, state, facts))
+        self.awaits_final = False
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
+        if processes.on_primary(lambda: self._makes_way_for(progress)):
+            self.write_best(state, progress)
+
+    def write_best(self, state: TrainState, progress: Progress) -> None:
+        facts = progress.facts() | {"val_data": progress.val_data, "assets": self._assets}
+        processes.failing_together(lambda: self.exporter.write(self.directory.best, state, facts))
+
+    def _makes_way_for(self, progress: Progress) -> bool:
+        """Whether this step is to be `best/`. A model there that it has not beaten is first kept under another name."""
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.
-        best, facts = processes.on_primary(lambda: read_stamp(self.directory.best)), progress.facts()
-        if best.get("val_data") != progress.val_data or facts["val_loss"] < best["val_loss"]:
-            self.exporter.write(self.directory.best, state, facts | {"val_data": progress.val_data})
+        best = self.directory.best
+        if not stamps.holds_model(best):
+            return True
+        stamp, faults = stamps.readable_stamp(best), stamps.find_faults(best)
+        if stamps.is_broken(faults):
+            messages.warn(
+                f"In {best}, {stamps.in_words(faults)}. What is left is kept as {self._keep_best('damaged')}, and "
+                f"best/ starts again from step {progress.step}."
+            )
+        elif stamp.get("val_data") != progress.val_data or stamp.get("val_loss") is None:
+            kept = self._keep_best("earlier")
+            messages.note(
+                f"best/ was chosen on other validation data, so its loss does not compare. It is kept as {kept}."
+            )
+        else:
+            return bool(progress.facts()["val_loss"] < stamp["val_loss"])
+        return True
+
+    def _keep_best(self, why: str) -> Path:
+        """A copy, so that `best/` is never missing and the user's files stay in it."""
+        best = self.directory.best
+        for kept in self.path.glob(f"best.{why}*/"):  # a crash may have followed the copy
+            is_alike = stamps.readable_stamp(kept) == stamps.readable_stamp(best)
+            if is_alike and stamps.describe_own_files(best).items() <= stamps.describe_own_files(kept).items():
+                return kept
+        copy_own_files(best, kept := unused_name(self.path / f"best.{why}"))
+        return kept
 
     def weights_reader(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
         def read() -> dict[str, np.ndarray]:

@@ -7,11 +7,14 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from jtrain.errors import UserError, first_line
+from jtrain.files import input_digest
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class NoProgress(tqdm):
@@ -21,6 +24,20 @@ class NoProgress(tqdm):
 
 def download(name: str, revision: str | None, patterns: list[str], subject: str, **options: Any) -> Path:
     """The folder of the repository's files that match. `subject` begins the message if it fails."""
+    folder = _fetch(name, revision, patterns, subject, options)
+    present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    for file in filter_repo_objects(present, allow_patterns=patterns):
+        # The Hub's cache stores a large file under its SHA-256, and never checks it again.
+        path = folder / file
+        stored_as = path.readlink().name if path.is_symlink() else ""
+        if _SHA256.fullmatch(stored_as) and input_digest(path) != stored_as:
+            raise UserError(
+                f"The downloaded {file} of {name} is damaged. Delete {path.resolve()}, and run the same command."
+            )
+    return folder
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], subject: str, options: dict[str, Any]) -> Path:
     try:
         return Path(str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **options)))
     except hub_errors.GatedRepoError:

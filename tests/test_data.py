@@ -1,12 +1,15 @@
 """From files to rows."""
 
+import hashlib
 import json
+import os
 
 import numpy as np
 import pytest
 import support
 from support import chat, corpus_of, rows_of, tool_use, write_jsonl
 
+from jtrain import download, files
 from jtrain.data.packing import pack_in_order
 from jtrain.data.rows import NO_TARGET
 from jtrain.data.tokenizer import byte_tokenizer, load_tokenizer
@@ -146,11 +149,62 @@ def test_a_template_runs_in_the_sandbox(read):
         read([chat("x", "A")], byte_tokenizer("{{ messages.__class__.__mro__ }}"))
 
 
-def test_a_damaged_cache_is_rebuilt(read, tmp_path, monkeypatch):
+@pytest.mark.parametrize("damage", ["flipped", "cut", "lost"])
+@pytest.mark.parametrize("name", ["ids", "is_target", "lengths", "kinds", "keys", "summary.json"])
+def test_a_damaged_cache_is_rebuilt(name, damage, read, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
-    expected = read(RECORDS).ids.tolist()
-    next(tmp_path.glob("tokens/*/ids")).write_bytes(b"\0\0\0\0")
-    assert read(RECORDS).ids.tolist() == expected
+    file = read(RECORDS).folder / name
+    whole = file.read_bytes()
+    file.unlink()
+    at = whole.index(b'"fingerprint": "') + 16 if name == "summary.json" else 0
+    if damage != "lost":
+        file.write_bytes(whole[:at] + (bytes([whole[at] ^ 1]) + whole[at + 1 :] if damage == "flipped" else b""))
+    for is_said in (True, False):
+        read(RECORDS)
+        assert file.read_bytes() == whole and (f"damaged ({name})" in capsys.readouterr().err) == is_said
+
+
+def test_a_large_cache_is_hashed_again_only_when_it_changes(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(files, "_REMEMBER_DIGEST_ABOVE_BYTES", 0)
+    hashed, file_digest = [], files.file_digest
+    monkeypatch.setattr(files, "file_digest", lambda path: hashed.append(path.name) or file_digest(path))
+    first = read(RECORDS)
+    expected, ids = first.ids.tolist(), first.folder / "ids"
+    corpus_of(tmp_path / "data.jsonl", BYTES)
+    assert hashed == ["data.jsonl"]
+    ids.write_bytes(bytes(ids.stat().st_size))
+    os.utime(ids, (1, 1))
+    assert corpus_of(tmp_path / "data.jsonl", BYTES).ids.tolist() == expected and hashed[1:] == ["ids"]
+    for memo in tmp_path.glob("digests/*"):
+        memo.write_text(memo.read_text().replace('"sha256": "', '"sha256": "0'))
+    assert files.input_digest(ids) == file_digest(ids)
+
+
+def test_a_damaged_packing_is_made_again(read, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jtrain.data.rows._CACHED_FROM_PIECES", 0)
+    corpus = read([{"input_ids": [1] * length} for length in range(2, 9)])
+    expected = rows_of(corpus, 8, pack_in_order).sources[0].starts.tolist()
+    (plan,) = corpus.folder.glob("rows-*.npz")
+    stored = dict(np.load(plan))
+    for damage in (lambda: np.savez(plan, **stored | {"order": stored["order"][::-1]}), lambda: plan.write_text("")):
+        damage()
+        for is_said in (True, False):
+            assert rows_of(corpus, 8, pack_in_order).sources[0].starts.tolist() == expected
+            assert ("is damaged" in capsys.readouterr().err) == is_said
+
+
+def test_a_damaged_download_is_refused(tmp_path, monkeypatch):
+    (blob := tmp_path / hashlib.sha256(b"whole").hexdigest()).write_bytes(b"whole")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "train.parquet").symlink_to(blob)
+    monkeypatch.setattr(download.huggingface_hub, "snapshot_download", lambda *_, **__: snapshot)
+    assert download.download("a/b", None, ["*.parquet"], "It") == snapshot
+    blob.write_bytes(b"wholE")
+    assert download.download("a/b", None, ["*.json"], "It") == snapshot
+    with pytest.raises(UserError, match=f"Delete .*{blob.name}"):
+        download.download("a/b", None, ["*.parquet"], "It")
 
 
 def test_packed_records_do_not_predict_each_other(read):

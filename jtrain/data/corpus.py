@@ -1,10 +1,8 @@
 """The tokens of some files, made once and then memory-mapped from a cache."""
 
 import array
-import contextlib
 import itertools
-import shutil
-import tempfile
+import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ import numpy as np
 import rich.console
 import rich.progress
 
+from jtrain import messages
 from jtrain.data.encoding import Document, Kind, encode
 from jtrain.data.examples import NO_TARGET_REASON
 from jtrain.data.formats.llmq import Vocabulary
@@ -22,10 +21,22 @@ from jtrain.data.intake import Intake, Tallies
 from jtrain.data.record import Record
 from jtrain.data.records import Reader, kind_suffix
 from jtrain.errors import UserError
-from jtrain.files import cache_folder, digest, file_digest, input_digest, read_json_object, write_json
+from jtrain.files import (
+    cache_folder,
+    digest,
+    file_digest,
+    input_digest,
+    partial_beside,
+    publish,
+    read_cached,
+    remember_digest,
+    remove_partials,
+    write_cached,
+)
 
-_CACHE_VERSION = 5  # raise it whenever the same input would give other tokens
+_CACHE_VERSION = 6  # raise it whenever the same input would give other files
 _ARRAYS = {"ids": np.uint32, "is_target": np.bool_, "lengths": np.int64, "kinds": np.uint8, "keys": np.uint32}
+_SUMMARY = "summary.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
 
 
@@ -55,17 +66,20 @@ def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = No
     files = [(input_digest(path), kind_suffix(path)) for path in paths]
     key = digest(_CACHE_VERSION, files, encoding, intake.fingerprint())
     folder = cache_folder("tokens") / key
-    if intake.transform or not _is_whole(folder):
+    summary = None if intake.transform else _intact_summary(folder)
+    if summary is None:
         try:
-            with _scratch_folder(folder.parent) as partial:
-                fingerprint = _write(partial, _documents(paths, intake, encoding), intake, paths)
-                folder = folder.with_name(digest(key, fingerprint)) if intake.transform else folder
-                _publish(partial, folder)
+            remove_partials(folder.parent, idle_seconds=_ABANDONED_SECONDS)
+            with partial_beside(folder) as partial:
+                partial.mkdir()
+                summary = _write(partial, _documents(paths, intake, encoding), intake, paths)
+                folder = folder.with_name(digest(key, summary["sha256"])) if intake.transform else folder
+                if not (intake.transform and _intact_summary(folder)):
+                    _publish(partial, folder, summary["sha256"])
         except OSError as error:
             if hasattr(error, "__notes__"):  # the transform's own
                 raise
             raise UserError(f"Cannot write {folder}: {error.strerror}. Free space, or set JTRAIN_CACHE_DIR.") from None
-    summary = read_json_object(folder / "summary.json")
     arrays: dict[str, Any] = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
     tallies = Tallies(**summary["tallies"])
     return Corpus(
@@ -101,7 +115,8 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
                 shown = time.monotonic()
 
 
-def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: Sequence[Path]) -> str:
+def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: Sequence[Path]) -> dict[str, Any]:
+    """Returns the summary."""
     lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
     length = 0
     with (folder / "ids").open("wb", 1 << 20) as ids, (folder / "is_target").open("wb", 1 << 20) as is_target:
@@ -127,50 +142,45 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
         raise UserError(f"{paths[0]}{' and the rest' * (len(paths) > 1)} has nothing to learn from: {why}")
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())
-    fingerprint = digest([file_digest(folder / name) for name in _ARRAYS if name != "keys"])
+    hashes = {name: file_digest(folder / name) for name in _ARRAYS}
     occurs = np.zeros(intake.vocab_size, bool)
     with (folder / "ids").open("rb") as ids:
         while chunk := ids.read(1 << 22):
             occurs[np.frombuffer(chunk, np.uint32)] = True
     added = [token for token in sorted(intake.tokenizer.backend.get_added_tokens_decoder()) if occurs[token]]
     summary = {
-        "sizes": _sizes(folder),
+        "sha256": hashes,
         "tallies": vars(intake.tallies),
         "added_tokens": added,
-        "fingerprint": fingerprint,
+        "fingerprint": digest([hashes[name] for name in _ARRAYS if name != "keys"]),
     }
-    write_json(folder / "summary.json", summary)
-    return fingerprint
+    write_cached(folder / _SUMMARY, summary)
+    return json.loads(json.dumps(summary))  # as it will be read back
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in _ARRAYS}
+def _intact_summary(folder: Path) -> dict[str, Any] | None:
+    """None unless every file is as it was written."""
+    if not folder.exists():
+        return None
+    summary = read_cached(folder / _SUMMARY)
+    damaged = [_SUMMARY]
+    if summary:
+        hashes = {name: input_digest(folder / name) for name in _ARRAYS if (folder / name).is_file()}
+        damaged = [name for name in _ARRAYS if hashes.get(name) != summary["sha256"][name]]
+    if damaged:
+        messages.warn(f"The token cache {folder} is damaged ({', '.join(damaged)}), so it is made again.")
+        return None
+    return summary
 
 
-def _is_whole(folder: Path) -> bool:
+def _publish(partial: Path, folder: Path, hashes: dict[str, str]) -> None:
     try:
-        return read_json_object(folder / "summary.json").get("sizes") == _sizes(folder)
-    except (UserError, OSError):
-        return False
-
-
-@contextlib.contextmanager
-def _scratch_folder(parent: Path) -> Iterator[Path]:
-    for left in parent.glob(".partial-*"):  # by a process that was killed
-        with contextlib.suppress(OSError):
-            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(left)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as temporary:
-        (Path(temporary) / "corpus").mkdir()
-        yield Path(temporary) / "corpus"
-
-
-def _publish(partial: Path, folder: Path) -> None:
-    """A rename cannot replace a folder, so of several processes the first wins, and the others use its work."""
-    if folder.exists() and not _is_whole(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-    try:
-        partial.rename(folder)
+        publish(partial, folder)
     except OSError:
-        if not _is_whole(folder):
+        if not folder.is_dir():
             raise
+        # It is damaged, or another process was faster. File by file, so that none is ever missing for a reader.
+        for name in (*_ARRAYS, _SUMMARY):
+            publish(partial / name, folder / name)
+    for name, sha256 in hashes.items():
+        remember_digest(folder / name, sha256)

@@ -3,17 +3,18 @@
 import contextlib
 import copy
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jtrain import messages
 from jtrain.data.corpus import Corpus
 from jtrain.data.packing import split_documents
 from jtrain.data.split import Spans
 from jtrain.errors import UserError
-from jtrain.files import digest
+from jtrain.files import digest, replacing
 
 NO_TARGET = -1
 NO_ROW = -1
@@ -67,18 +68,30 @@ class SourceRows:
             return np.arange(len(lengths)), np.ones(len(lengths), np.int64)
         key = digest(hashlib.sha256(lengths.data).hexdigest(), seq_len, pack.__name__)
         path = self.corpus.folder / f"rows-{key}.npz"
-        with contextlib.suppress(Exception), np.load(path) as cached:  # missing or damaged: plan again
-            return cached["order"], cached["counts"]
+        if path.exists() and (cached := _read_plan(path)):
+            return cached
         row_of_piece = pack(lengths, seq_len)
         order, counts = np.argsort(row_of_piece, kind="stable"), np.bincount(row_of_piece)
         if len(lengths) >= _CACHED_FROM_PIECES:
-            with contextlib.suppress(OSError):
-                np.savez(partial := path.with_name(f".{os.getpid()}.npz"), order=order, counts=counts)
-                partial.replace(path)
+            with contextlib.suppress(OSError), replacing(path) as partial, partial.open("wb") as file:
+                np.savez(file, order=order, counts=counts, digest=_plan_digest(order, counts))
         return order, counts
 
     def __len__(self) -> int:
         return len(self.first_piece) - 1
+
+
+def _read_plan(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    with contextlib.suppress(Exception), path.open("rb") as file, np.load(file) as cached:  # damage raises anything
+        order, counts = cached["order"], cached["counts"]
+        if cached["digest"] == _plan_digest(order, counts):
+            return order, counts
+    messages.warn(f"The cached packing {path} is damaged, so it is made again.")
+    return None
+
+
+def _plan_digest(*arrays: np.ndarray) -> str:
+    return digest([(array.dtype.str, hashlib.sha256(array.data).hexdigest()) for array in arrays])
 
 
 class Rows:

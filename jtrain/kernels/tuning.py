@@ -15,8 +15,7 @@ import jax
 import psutil
 
 import jtrain
-from jtrain.errors import UserError
-from jtrain.files import cache_folder, digest, read_json_object, write_json
+from jtrain.files import cache_folder, digest, read_cached, write_cached
 
 HUNG_SECONDS = 90
 
@@ -46,16 +45,12 @@ class Race:
         self._path = _stem("race", *circumstances).with_suffix(".json")
 
     def stored(self) -> dict[str, float]:
-        """Empty if the race has yet to be run."""
-        try:
-            seconds = read_json_object(self._path)
-        except UserError:  # missing or damaged: time them again
-            return {}
-        return seconds if all(isinstance(value, float) for value in seconds.values()) else {}
+        """Empty if the race has yet to be run, or its file is damaged."""
+        return read_cached(self._path) or {}
 
     def store(self, seconds: dict[str, float]) -> None:
         """Only for a race that ran to its end, with nobody left out by accident."""
-        write_json(self._path, seconds)
+        write_cached(self._path, seconds)
 
 
 def winner(seconds: dict[str, float]) -> str:

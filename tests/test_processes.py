@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -110,7 +111,8 @@ if jax.process_index() == 1:
     support.assert_same_tensors(dict(np.load(tmp_path / "weights.npz")), alone.weights, atol=1e-5)
 
 
-def test_each_process_hashes_the_files_that_it_saved(tmp_path):
+def test_each_process_hashes_the_files_that_it_saved_and_reads_back_its_share(tmp_path):
+    (tmp_path := tmp_path / "[2026] project").mkdir()
     program = f"""
 import json, pathlib, jax, jtrain, numpy as np
 jtrain.start(jtrain.default_config())
@@ -122,11 +124,16 @@ manifest.file_digest = lambda path: hashed.append(str(path)) or digest(path)
 array_files.SMALLEST_GROUP_BYTES = 1
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("devices",)), jax.P("devices"))
 state = {{name: plan.put(np.arange(4096.0, dtype=np.float32), sharding) for name in "ab"}}
-saved = checkpoints.Checkpoints(folder / "checkpoints")
+state |= {{name: plan.put(np.ones(2048, np.float32), sharding) for name in "cde"}}
+read, read_back = array_files.read, []
+array_files.read = lambda path, group, alone: read_back.extend(group) or read(path, group, alone=alone)
 for step, in_background in (1, False), (2, True):
+    saved = checkpoints.Checkpoints(folder / "checkpoints")
     saved.start_saving(step, state, {{}}, prune=False, in_background=in_background)
     saved.collect(wait=True)
 (folder / f"{{jax.process_index()}}.json").write_text(json.dumps(hashed))
+assert processes.gather("".join(read_back)) == ["cece", "dcdc"]
+assert saved.newest().restore(state)["a"].sum() == state["a"].sum()
 """
     shared = environment()
     children = [subprocess.Popen([sys.executable, "-c", program], env=shared | {"RANK": rank}) for rank in "01"]
@@ -138,6 +145,12 @@ for step, in_background in (1, False), (2, True):
         manifest.verify(folder := tmp_path / "checkpoints" / step)
         wanted = jax.device_put({name: np.zeros(4096, np.float32) for name in "ab"})
         assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
+    # As it would be had Orbax not merged the two processes' parts.
+    stored = manifest.read(folder)
+    (folder / "arrays/state/manifest.ocdbt").unlink()
+    files = {name: entry for name, entry in stored["files"].items() if not re.match("arrays/state/(d/|manifest)", name)}
+    (folder / manifest.NAME).write_text(json.dumps(manifest.contents({}, files)))
+    assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
 
 
 TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "70"}

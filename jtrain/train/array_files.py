@@ -1,14 +1,19 @@
 """A state's arrays to and from Orbax's files, within a bound on the host's memory."""
 
+import contextlib
+import ctypes
 import gc
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jtrain.parallel.plan import is_offloaded, short_lived
+from jtrain.train import orbax_paths
 
 SMALLEST_GROUP_BYTES = 32 << 20
 """Each group costs a tenth of a second, so a state that is no larger is one group."""
@@ -42,19 +47,54 @@ def read(folder: Path, wanted: Any, *, alone: bool = False) -> Any:
     return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in by_path(wanted)])
 
 
+def open_all(folder: Path) -> None:
+    """Raises unless the reader finds every array. It reads no values, and one process or thread may do it alone."""
+    if not ocp.metadata(folder).metadata:  # Orbax only logs the cause
+        raise ValueError("Orbax cannot open them")
+
+
+def read_back(folder: Path, shapes: Any) -> None:
+    """Reads this process's share of the arrays to the host, a group at a time, and drops them.
+
+    The processes of a host together stay within one group, so with several, the largest arrays are left out.
+    """
+    count, own = jax.process_count(), jax.process_index()
+    limit = max(SMALLEST_GROUP_BYTES, group_bytes(shapes) // count)
+    groups = _groups({name: leaf for name, leaf in by_path(shapes).items() if _bytes(leaf) <= limit})
+    errors = []
+    # Orbax numbers its barriers by counting calls, so all processes make equally many, even after a failure.
+    for turn in range(math.ceil(len(groups) / count)):
+        group = groups[(turn * count + own) % len(groups)]
+        _return_freed_memory()
+        try:
+            read(folder, {name: _on_host(leaf) for name, leaf in group.items()}, alone=True)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 def write_in_groups(folder: Path, state: Any) -> None:
     """Returns when all is written. The host holds a copy of one group at a time."""
-    with _saving_context(state):
+    with orbax_paths.for_writing(folder) as path, _saving_context(state):
         for group in _groups(state):
-            ocp.partial.save(folder, jax.tree.map(_for_orbax, group))
+            ocp.partial.save(path, jax.tree.map(_for_orbax, group))
             gc.collect()  # Orbax leaves the group's copies in reference cycles
-        ocp.partial.finalize(folder)
+        ocp.partial.finalize(path)
 
 
-def start_writing(folder: Path, state: Any) -> Callable[[], Any]:
+def start_writing(folder: Path, state: Any) -> Callable[[], None]:
     """Copies the whole state to the host. The result waits until all processes have written theirs."""
-    with _saving_context(state):
-        return ocp.save_async(folder, jax.tree.map(_for_orbax, by_path(state))).result
+    with contextlib.ExitStack() as stack, _saving_context(state):
+        path = stack.enter_context(orbax_paths.for_writing(folder))
+        response = ocp.save_async(path, jax.tree.map(_for_orbax, by_path(state)))
+        in_use = stack.pop_all()
+
+    def wait() -> None:
+        with in_use:
+            response.result()
+
+    return wait
 
 
 def _saving_context(state: Any) -> Any:
@@ -74,6 +114,19 @@ def _for_orbax(array: jax.Array) -> jax.Array:
     if is_offloaded(array):  # Orbax would keep a pointer to it, and a step cannot take over a buffer that is held
         return jax.device_put(array, array.sharding.with_memory_kind("device"))
     return short_lived(array)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the chunks that the writer's threads have freed, which can be more than a group."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _on_host(leaf: Any) -> np.ndarray:
+    """Asks Orbax for a NumPy array like `leaf`. A random key is stored as its bits."""
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.eval_shape(jax.random.key_data, leaf)
+    return np.empty(leaf.shape, leaf.dtype)
 
 
 def _groups(tree: Any) -> list[dict[str, Any]]:

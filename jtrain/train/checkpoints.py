@@ -2,13 +2,13 @@
 
 A checkpoint is written under a hidden name and renamed when whole, so `checkpoints/STEP` is never half written. It
 may still lose files later, as on a drive that uploads lazily; the manifest's sizes and hashes find that.
+Only files that a manifest lists are ever deleted from a checkpoint, and only once it has been found intact.
 """
 
-import itertools
+import contextlib
 import json
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,9 @@ from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.files import to_json, write_json
 from jtrain.parallel import processes
-from jtrain.train import array_files, manifest
+from jtrain.train import array_files, checkpoint_folders, manifest, orbax_paths, retention
+
+_ARRAYS = "arrays"
 
 
 class Checkpoint(NamedTuple):
@@ -33,30 +35,49 @@ class Checkpoint(NamedTuple):
 
     def restore(self, wanted: Any, *, alone: bool = False) -> Any:
         """A tree like `wanted`, whose leaves give shapes and shardings. It may be a part of what was saved."""
-        return array_files.read(self.folder.absolute() / "arrays", wanted, alone=alone)
+        try:
+            with _reading(self.folder, manifest.read(self.folder)["files"]) as path:
+                return array_files.read(path, wanted, alone=alone)
+        except manifest.Damaged as damage:
+            raise UserError(
+                f"The checkpoint {self.folder} cannot be loaded: {damage}. Restore it from a copy, or move it out of "
+                f"{self.folder.parent} to use the one before."
+            ) from damage
 
 
 class Checkpoints:
     def __init__(self, folder: Path, keep: int = 0, keep_interval: int = 0) -> None:
         """Keeps the newest `keep` (0: all), the best, and those at multiples of `keep_interval`."""
-        self._keep_interval = keep_interval
-        self.folder, self._keep = folder.absolute(), keep
+        self.folder, self._retention = folder.absolute(), retention.Retention(keep, keep_interval)
+        orbax_paths.require_reachable(self.folder)
         self._damaged: list[Path] = []
         self._writing: tuple[int, Future[None]] | None = None
         self._pruner = ThreadPoolExecutor(1, "pruning")
         self._pruning: Future[None] | None = None
-        self._read_back: dict[int, list] = {}
-        """How the files stood when a checkpoint was last hashed."""
+        self._checked: dict[int, tuple[list, bool]] = {}
+        """How the files stood when a checkpoint was last checked, and whether it was intact."""
+        self._has_read_back = self._has_named_kept = False
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        numbered = checkpoint_folders.numbered(self.folder)
+        return [step for step in numbered if checkpoint_folders.is_checkpoint(self._path(step))]
 
     def newest(self) -> Checkpoint | None:
         """The newest that is intact. Nothing on disk is changed."""
-        return self._shared(lambda: self._find_intact(self.steps()[::-1]))
+
+        def find() -> tuple[int, dict[str, Any]] | None:
+            found = self._find_intact((steps := self.steps())[::-1])
+            for step in checkpoint_folders.numbered(self.folder):
+                if step not in steps and (not found or step > found[0]):
+                    messages.warn(f"{self._path(step)} holds no checkpoint.")
+                    if not found and checkpoint_folders.is_hollow(self._path(step)):
+                        raise self._all_damaged()
+            return found
+
+        return self._shared(find)
 
     def rewind(self, before: int, not_before: int) -> Checkpoint | None:
-        """The newest intact one before that step, or else the oldest. Those after it are deleted."""
+        """The newest intact one before that step, or else the oldest. Those after it are deleted, or set aside."""
 
         def choose() -> tuple[int, dict[str, Any]] | None:
             steps = [step for step in self.steps() if step >= not_before]
@@ -65,36 +86,44 @@ class Checkpoints:
             self.tidy()
             for step in self.steps():
                 if found and step > found[0]:
-                    self._delete(step)
+                    self._withdraw(step)
             return found
 
         self.wait_for_pruning()
         return self._shared(choose)
 
+    def _path(self, step: int) -> Path:
+        return self.folder / str(step)
+
+    def _partial(self, step: int) -> Path:
+        return self.folder / f".{step}.partial"
+
     def _shared(self, find: Callable[[], tuple[int, dict[str, Any]] | None]) -> Checkpoint | None:
         found = processes.on_primary(find)
-        return Checkpoint(self.folder / str(found[0]), found[1]) if found else None
+        return Checkpoint(self._path(found[0]), found[1]) if found else None
 
     def _find_intact(self, steps: list[int]) -> tuple[int, dict[str, Any]] | None:
         self._damaged = []
         for step in steps:
-            folder = self.folder / str(step)
+            folder = self._path(step)
             try:
                 return step, self._verify(step)
             except manifest.Damaged as damage:
                 messages.warn(f"The checkpoint {folder} is damaged: {damage}. Looking for another.")
                 self._damaged.append(folder)
         if self._damaged:
-            raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one (a synced drive may still be copying it), "
-                "or start again in another training.output_dir."
-            )
+            raise self._all_damaged()
         return None
 
+    def _all_damaged(self) -> UserError:
+        return UserError(
+            f"Every checkpoint in {self.folder} is damaged. Restore one (a synced drive may still be copying it), "
+            "or start again in another training.output_dir."
+        )
+
     def remove_partial(self) -> None:
-        """What a killed save left."""
-        for partial in self.folder.glob(".*.partial"):
-            shutil.rmtree(partial)
+        """What a killed save or a killed deletion left."""
+        checkpoint_folders.remove_leftovers(self.folder)
 
     def has(self, step: int) -> bool:
         return step in processes.on_primary(self.steps)
@@ -102,9 +131,7 @@ class Checkpoints:
     def tidy(self) -> None:
         """Moves damaged checkpoints out of the way."""
         for folder in self._damaged:
-            names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
-            kept = folder.rename(next(name for name in names if not name.exists()))
-            messages.note(f"Kept the damaged checkpoint as {kept}.")
+            messages.note(f"Kept the damaged checkpoint as {checkpoint_folders.set_aside(folder, 'damaged')}.")
         self._damaged = []
 
     def start_saving(self, step: int, state: Any, metadata: dict[str, Any], prune: bool, in_background: bool) -> None:
@@ -114,18 +141,29 @@ class Checkpoints:
         """
         assert self._writing is None
         metadata = json.loads(to_json(metadata))  # as it will be read back, or its digest would not match
-        partial, wait = self.folder / f".{step}.partial", None
+        reads_back = processes.on_primary(lambda: self._prepare(step))
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state) if reads_back else None
+        arrays, wait = self._partial(step) / _ARRAYS, None
         try:
-            partial.mkdir(parents=True, exist_ok=True)
             if in_background:
-                wait = array_files.start_writing(partial / "arrays", state)
+                wait = array_files.start_writing(arrays, state)
             else:
-                array_files.write_in_groups(partial / "arrays", state)
+                array_files.write_in_groups(arrays, state)
         except Exception as error:
             raise self._failure(step, error) from error
         writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = step, writer.submit(self._commit, step, wait, processes.Mailbox(), metadata, prune)
-        writer.shutdown(wait=False)
+        self._writing = step, writer.submit(self._commit, step, wait, shapes, processes.Mailbox(), metadata, prune)
+        writer.shutdown(wait=reads_back and not in_background)  # such a host has no room to read while it exports
+
+    def _prepare(self, step: int) -> bool:
+        """Makes the folder to write in, and returns whether this save is to be read back."""
+        try:
+            checkpoint_folders.remove_partial(partial := self._partial(step))
+            checkpoint_folders.make_way(partial)
+            partial.mkdir(parents=True)
+        except OSError as error:
+            raise self._failure(step, error) from error
+        return not self._has_read_back
 
     def collect(self, wait: bool) -> int | None:
         """The step of a save that has ended since the last call. A failed one raises here."""
@@ -144,61 +182,126 @@ class Checkpoints:
             messages.warn(f"Deleting older checkpoints in {self.folder} failed: {first_line(error)}")
 
     def _commit(
-        self, step: int, wait: Callable[[], Any] | None, hashes: processes.Mailbox, metadata: dict, prune: bool
+        self,
+        step: int,
+        wait: Callable[[], None] | None,
+        shapes: Any,
+        mailbox: processes.Mailbox,
+        metadata: dict,
+        prune: bool,
     ) -> None:
-        partial, files = self.folder / f".{step}.partial", {}
+        """Given `shapes`, it first reads those arrays back."""
+        partial, files, damage = self._partial(step), {}, None
         try:
             if wait:
                 wait()
-            files = manifest.hash_files(partial, filter(_is_own, manifest.file_names(partial)))
+            files = manifest.hash_files(partial, filter(_is_own, names := _array_files_in(partial)))
+            if shapes is not None:
+                with _reading(partial, names) as path:
+                    array_files.read_back(path, shapes)
+        except manifest.Damaged as error:
+            damage = str(error)
+            raise
         finally:
-            hashes.send(files)
+            mailbox.send([files, damage])
         if not processes.is_primary():
             return
-        for part in hashes.receive():
+        for part, damage in mailbox.receive():
+            if damage:
+                raise manifest.Damaged(damage)
             files |= part
-        names = manifest.file_names(partial)
+        names = _array_files_in(partial)
+        with _reading(partial, names) as path:
+            array_files.open_all(path)
         files |= manifest.hash_files(partial, (name for name in names if name not in files))
         write_json(partial / manifest.NAME, manifest.contents(metadata, {name: files[name] for name in names}))
-        self._read_back[step] = _sizes_and_times(partial.rename(self.folder / str(step)))
+        checkpoint_folders.make_way(self._path(step))
+        self._checked[step] = _sizes_and_times(partial.rename(self._path(step))), True
+        self._has_read_back = True
         if prune:
             self._pruning = self._pruner.submit(self._prune)
 
     def _verify(self, step: int) -> dict[str, Any]:
-        found = _sizes_and_times(self.folder / str(step))
-        metadata = manifest.verify(self.folder / str(step))
-        self._read_back[step] = found
+        found = _sizes_and_times(folder := self._path(step))
+        self._checked[step] = found, False
+        metadata = manifest.verify(folder)
+        with _reading(folder, manifest.read(folder)["files"]) as path:
+            array_files.open_all(path)
+        self._checked[step] = found, True
         return metadata
 
-    def _prune(self) -> None:
-        """Deletes a checkpoint only when enough newer ones have been read back and found intact."""
-        steps = self.steps()
-        losses = {step: loss for step in steps if (loss := manifest.val_loss(self.folder / str(step))) is not None}
-        best = min(losses, key=losses.__getitem__, default=None)
-        spare = [step for step in steps if step != best and (not self._keep_interval or step % self._keep_interval)]
-        if not self._keep or not set(spare) & set(steps[: -self._keep]):
-            return
-        intact = 0
-        for step in reversed(steps):
+    def _is_intact(self, step: int) -> bool:
+        """Its files are read again only if they have changed."""
+        if step not in self._checked or self._checked[step][0] != _sizes_and_times(self._path(step)):
             try:
-                if intact < self._keep:
-                    if self._read_back.get(step) != _sizes_and_times(self.folder / str(step)):
-                        self._verify(step)
-                    intact += 1
-                elif step in spare:
-                    self._delete(step)
+                self._verify(step)
             except manifest.Damaged as damage:
-                messages.warn(f"The checkpoint of step {step} is damaged: {damage}. An older one is kept in its place.")
+                messages.warn(f"The checkpoint of step {step} is damaged: {damage}. It is kept, and does not count.")
+        return self._checked[step][1]
+
+    def _own_metadata(self, step: int) -> dict[str, Any] | None:
+        """None if its manifest is damaged, or if it is the user's copy of another step."""
+        try:
+            metadata = manifest.read(self._path(step))["metadata"]
+        except manifest.Damaged:
+            return None
+        return metadata if metadata.get("progress", {}).get("step", step) == step else None
+
+    def _prune(self) -> None:
+        """Deletes a checkpoint only when it, and enough newer ones, have been found intact."""
+        saved = {step: metadata for step in self.steps() if (metadata := self._own_metadata(step)) is not None}
+        choice = retention.choose(saved, self._retention, self._is_intact)
+        for step in choice.spare:
+            if not checkpoint_folders.has_links(self._path(step)):
+                self._delete(step)
+        if choice.kept_as_saved and not self._has_named_kept:
+            self._has_named_kept = True
+            messages.note(
+                "Checkpoints that were saved under another training.max_checkpoints or keep_interval are kept as it "
+                f"asked: {', '.join(map(str, sorted(choice.kept_as_saved)))}. To free their space, delete those "
+                f"folders in {self.folder}."
+            )
+
+    def _withdraw(self, step: int) -> None:
+        """No resume may find it."""
+        is_own = self._own_metadata(step) is not None
+        if is_own and self._is_intact(step) and not checkpoint_folders.has_links(self._path(step)):
+            self._delete(step)
+        else:
+            kept = checkpoint_folders.set_aside(self._path(step), "abandoned")
+            messages.note(f"The run goes back to before step {step}, whose checkpoint is kept as {kept}.")
 
     def _delete(self, step: int) -> None:
-        shutil.rmtree((self.folder / str(step)).rename(self.folder / f".{step}.partial"))
+        checkpoint_folders.delete(self._path(step))
 
     def _failure(self, step: int, error: BaseException) -> TrainingError:
-        shutil.rmtree(self.folder / f".{step}.partial", ignore_errors=True)
+        with contextlib.suppress(OSError):
+            checkpoint_folders.remove_partial(self._partial(step))
+        remedy = "Check the free space, then run the same command to resume."
+        if isinstance(error, manifest.Damaged):
+            remedy = "Move the run to a local disk, or reinstall orbax-checkpoint and tensorstore, and then resume."
         return TrainingError(
             f"Saving step {step} in {self.folder} failed: {first_line(error)}\n"
-            "Earlier checkpoints are untouched. Check the free space, then run the same command to resume."
+            f"Earlier checkpoints are untouched. {remedy}"
         )
+
+
+@contextlib.contextmanager
+def _reading(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """The path from which to read the arrays in those files. A failure of the reader's counts as damage."""
+    own = {name.removeprefix(f"{_ARRAYS}/") for name in names if name.startswith(f"{_ARRAYS}/")}
+    try:
+        has_other_files = own != set(manifest.file_names(folder / _ARRAYS))
+        with orbax_paths.for_reading(folder / _ARRAYS, own, has_other_files) as path:
+            yield path
+    except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:
+        raise manifest.Damaged(f"its arrays cannot be read back ({first_line(error.__cause__ or error)})") from error
+
+
+def _array_files_in(folder: Path) -> list[str]:
+    return [name for name in manifest.file_names(folder) if name.startswith(f"{_ARRAYS}/")]
 
 
 def _is_own(name: str) -> bool:
@@ -207,5 +310,9 @@ def _is_own(name: str) -> bool:
 
 
 def _sizes_and_times(folder: Path) -> list[tuple[str, int, int]]:
-    statuses = {name: (folder / name).stat() for name in manifest.file_names(folder)}
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()]
+    found = []
+    for name in manifest.file_names(folder):
+        with contextlib.suppress(FileNotFoundError):  # an editor's, for a moment
+            status = (folder / name).stat()
+            found.append((name, status.st_size, status.st_mtime_ns))
+    return found

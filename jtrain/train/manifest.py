@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jtrain.errors import UserError
+from jtrain.errors import UserError, first_line
 from jtrain.files import digest, file_digest, read_json_object
 
 FORMAT_VERSION = 1
@@ -37,8 +37,8 @@ def contents(metadata: dict[str, Any], files: Files) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files, "digest": digest(metadata, files)}
 
 
-def verify(folder: Path) -> dict[str, Any]:
-    """Reads all of a checkpoint, and returns its metadata."""
+def read(folder: Path) -> dict[str, Any]:
+    """The manifest, if it is itself intact."""
     try:
         manifest = read_json_object(folder / NAME)
     except UserError:
@@ -47,17 +47,20 @@ def verify(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} has format version {version}, from a newer jtrain. Upgrade jtrain.")
     if manifest.get("digest") != digest(manifest.get("metadata"), manifest.get("files")):
         raise Damaged(f"{NAME} has changed")
-    for name in manifest["files"]:
-        if not (folder / name).is_file():
-            raise Damaged(f"{name} is missing")
-    for name, entry in hash_files(folder, manifest["files"]).items():
+    return manifest
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    """Reads all of a checkpoint, and returns its metadata."""
+    manifest = read(folder)
+    try:
+        for name in manifest["files"]:
+            if not (folder / name).is_file():
+                raise Damaged(f"{name} is missing")
+        found = hash_files(folder, manifest["files"])
+    except OSError as error:
+        raise Damaged(f"a file cannot be read ({first_line(error)})") from error
+    for name, entry in found.items():
         if entry != manifest["files"][name]:
             raise Damaged(f"{name} is cut short or has changed")
     return manifest["metadata"]
-
-
-def val_loss(folder: Path) -> float | None:
-    try:
-        return read_json_object(folder / NAME)["metadata"]["val_loss"]
-    except (UserError, KeyError, TypeError):
-        return None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import glob
 import json
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +10,8 @@ from jtrain.assemble.machine import Machine
 from jtrain.config.keys import KEYS
 from jtrain.config.schema import DistributedSettings, Settings
 from jtrain.data.feed import Feed, StepShape
+from jtrain.data.listing import matches_on_disk
+from jtrain.paths import require_run_path
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.job import Job
 from jtrain.train.outputs import Exporter
@@ -51,7 +52,8 @@ class Recipe(Protocol):
 
 
 def resolved_config(settings: Settings) -> dict[str, Any]:
-    """As JSON that means the same from any folder."""
+    """As JSON that means the same from any folder. It is that of a run to be trained, not of a stored one."""
+    require_run_path(settings.training.output_dir)
     config = json.loads(json.dumps(dataclasses.asdict(settings)))
     for name in (name for name, key in KEYS.items() if key.rules.is_path):
         section, leaf = name.split(".")
@@ -66,7 +68,7 @@ def resolved_config(settings: Settings) -> dict[str, Any]:
 
 def _absolute(value: str | None) -> str | None:
     """A path or pattern that exists here. Anything else, such as a Hub id or a template, stays as it is."""
-    with contextlib.suppress(OSError, ValueError):
-        if value and ((path := Path(value).expanduser()).exists() or next(glob.iglob(str(path), recursive=True), None)):  # noqa: PTH207
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        if value and ((path := Path(value).expanduser()).exists() or any(matches_on_disk(str(path)))):
             return str(path.absolute())
     return value

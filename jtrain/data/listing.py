@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -66,14 +66,26 @@ def list_folder(folder: Path) -> Listing:
 
 def list_matches(pattern: str) -> tuple[Listing, str]:
     """The files that match, relative to the pattern's fixed beginning; and the rest of the pattern."""
-    base, rest = split_pattern(pattern)
-    folder = Path(base)
-    matches = filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    folder, rest = _split_on_disk(pattern)
+    matches = filter(Path.is_file, matches_on_disk(pattern))
     # `**` follows links, around a loop too.
     unique: dict[Path, str] = {}
     for path in sorted(matches, key=lambda path: (len(path.parts), path)):
         unique.setdefault(path.parent.resolve() / path.name, path.relative_to(folder).as_posix())
     return Listing(in_order(list(unique.values())), lambda names: folder), rest
+
+
+def matches_on_disk(pattern: str) -> Iterator[Path]:
+    folder, rest = _split_on_disk(pattern)
+    return (folder / name for name in glob.iglob(rest, root_dir=folder, recursive=True))  # noqa: PTH207
+
+
+def _split_on_disk(pattern: str) -> tuple[Path, str]:
+    """The name of a folder that exists is no pattern, even if it is `[2026] project`."""
+    path = Path(pattern)
+    existing = next(filter(os.path.isdir, path.parents), Path())
+    base, rest = split_pattern(str(path.relative_to(existing)))
+    return existing / base, rest
 
 
 def split_pattern(pattern: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from jtrain.config.keys import flatten
 from jtrain.errors import UserError
 from jtrain.events import ENDINGS, Event
+from jtrain.paths import require_local
 from jtrain.trackers.log import is_logged
 from jtrain.trackers.metrics import metrics_of, rewinds_to
 
@@ -36,7 +37,9 @@ COMMIT;
 
 
 def registry_path() -> Path:
-    return Path(os.environ.get("JTRAIN_HOME") or Path.home() / ".jtrain") / "runs.sqlite"
+    home = os.environ.get("JTRAIN_HOME") or "~/.jtrain"
+    require_local(home, "JTRAIN_HOME")
+    return Path(home).expanduser() / "runs.sqlite"
 
 
 @contextlib.contextmanager
@@ -119,7 +122,7 @@ class RunStore(_Store):
 
 class Registry(_Store):
     def __init__(self, folder: Path) -> None:
-        super().__init__(registry_path(), str(folder.resolve()))
+        super().__init__(registry_path(), os.fsencode(folder.resolve()).decode(errors="backslashreplace"))
 
     def record(self, event: Event) -> None:
         if event["type"] == "step" and self._pending and self._pending[-1]["type"] == "step":

@@ -1,14 +1,13 @@
 """Which folders under `checkpoints/` are checkpoints, and how to remove one without a file of the user's."""
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from jtrain import messages
-from jtrain.files import read_json_object
+from jtrain.files import read_json_object, remove_partials, unused_name
 from jtrain.train import manifest
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
@@ -20,7 +19,7 @@ _ORBAX_FILE = re.compile(
     r"arrays[^/]*/(.*/)?(_CHECKPOINT_METADATA|_METADATA|_sharding|orbax\.checkpoint|commit_success\.txt"
     r"|process_[0-9]+|manifest\.ocdbt|[0-9a-f]{32})(\.__lock.*)?"
 )
-_MANIFEST_FILE = re.compile(r"manifest\.json|\.manifest\.json\.[\w.-]+")
+_MANIFEST_FILE = re.compile(r"manifest\.json|\.manifest\.json\.[0-9]+")  # the latter: as the first release wrote it
 
 
 def numbered(parent: Path) -> list[int]:
@@ -63,14 +62,14 @@ def remove_leftovers(parent: Path) -> None:
 def remove_partial(folder: Path) -> None:
     if folder.is_symlink():
         return
+    remove_partials(folder, of=folder / manifest.NAME)
     names = manifest.file_names(folder)
     _remove(folder, (name for name in names if _ORBAX_FILE.fullmatch(name) or _MANIFEST_FILE.fullmatch(name)))
     _remove_if_empty(folder)
 
 
 def set_aside(path: Path, suffix: str) -> Path:
-    names = (path.with_name(f"{path.name}.{suffix}{number or ''}") for number in itertools.count())
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    return path.rename(unused_name(path.with_name(f"{path.name}.{suffix}")))
 
 
 def make_way(path: Path) -> None:

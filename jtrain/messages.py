@@ -3,15 +3,27 @@
 import contextlib
 import re
 import sys
+import unicodedata
 from collections.abc import Mapping
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_JOINERS = "\u200c\u200d"  # part of the spelling of Persian words and of emoji
 _muted = False
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a file cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    """For a name in a published file. Spells out all that is invisible, such as a change of the writing direction."""
+
+    def shown(character: str) -> str:
+        is_hidden = unicodedata.category(character) in ("Cc", "Cf", "Cs") and character not in _JOINERS
+        return ascii(character)[1:-1] if is_hidden else character
+
+    return "".join(map(shown, " ".join(text.split())))
 
 
 def mute(muted: bool) -> None:

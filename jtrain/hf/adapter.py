@@ -47,6 +47,8 @@ def peft_name(file_name: str) -> str:
 def write_adapter(
     folder: Path, trained: Mapping[str, np.ndarray], spec: LoraSpec, base: str, revision: str | None
 ) -> None:
+    for name, tensor in trained.items():
+        tensors.require_finite(name, tensor)
     named = {peft_name(name): tensor for name, tensor in trained.items()}
     tensors.write_file(folder / "adapter_model.safetensors", named)
     config: dict[str, Any] = {
@@ -74,7 +76,7 @@ class Adapter:
             raise UserError(f"There is no {folder / CONFIG_FILE}. Give the folder of a PEFT adapter.")
         config = read_json_object(folder / CONFIG_FILE)
         _require_plain_lora(config, folder)
-        self.files = tensors.TensorFiles(folder, "adapter_model")
+        self.files = tensors.TensorFiles(folder, "adapter_model", only_finite=True)
         self.base: str | None = config.get("base_model_name_or_path")
         self.revision: str | None = config.get("revision")
         # From the tensors, because the config may name them with a pattern.

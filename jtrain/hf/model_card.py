@@ -9,6 +9,7 @@ import yaml
 
 from jtrain.config.schema import SAMPLE_DATA
 from jtrain.hf import vllm
+from jtrain.messages import one_line
 from jtrain.models.architecture import parse_architecture, rope_fields
 from jtrain.nn.lora import LoraSpec
 
@@ -25,7 +26,7 @@ def write_model_card(
         "tags": ["jtrain"],
     }
     if on_hub and not from_scratch:
-        header["base_model"] = model["path"]
+        header["base_model"] = one_line(model["path"])
     method = "from scratch" if from_scratch else "full fine-tune"
     if lora["rank"]:
         method = f"{'QLoRA (NF4)' if lora['quantize_base'] else 'LoRA'}, rank {lora['rank']}"
@@ -137,4 +138,4 @@ def _data_name(name: str) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-    return re.sub(r"[\\`*_\[\]<>|&]", r"\\\g<0>", " ".join(value.split()))
+    return re.sub(r"[\\`*_\[\]<>|&]", r"\\\g<0>", one_line(value))

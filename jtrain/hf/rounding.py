@@ -5,6 +5,9 @@ import zlib
 import ml_dtypes
 import numpy as np
 
+from jtrain.errors import TrainingError
+from jtrain.hf.tensors import is_finite, require_finite
+
 
 def rounded(name: str, tensor: np.ndarray, dtype: np.dtype, stochastic: bool) -> np.ndarray:
     """`stochastic` rounds to either bf16 neighbour, the nearer the likelier, and the same way every time.
@@ -12,9 +15,19 @@ def rounded(name: str, tensor: np.ndarray, dtype: np.dtype, stochastic: bool) ->
     A fine-tune starts exactly on bf16 values and often moves by less than half the gap to the next. Rounding to the
     nearest would take all such weights back to where they began.
     """
-    if not stochastic or dtype != ml_dtypes.bfloat16 or tensor.dtype != np.float32:
-        return tensor.astype(dtype, copy=False)
+    require_finite(name, tensor)
+    if stochastic and dtype == ml_dtypes.bfloat16 and tensor.dtype == np.float32:
+        result = _to_either_neighbour(name, tensor).view(dtype)
+    else:
+        with np.errstate(over="ignore"):
+            result = tensor.astype(dtype, copy=False)
+    if result is not tensor and not is_finite(result):
+        raise TrainingError(f"{name} has values that {result.dtype} cannot hold. Export the run with --dtype=float32.")
+    return result
+
+
+def _to_either_neighbour(name: str, tensor: np.ndarray) -> np.ndarray:
     noise = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 1 << 16, tensor.shape, np.uint16)
     bits = tensor.view(np.uint32) + noise
     bits >>= 16
-    return bits.astype(np.uint16).view(dtype)
+    return bits.astype(np.uint16)

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jtrain.errors import UserError, first_line
+from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.files import digest, input_digest, read_json_object, write_json
 
 FLOAT_TYPES: dict[str, np.dtype] = {
@@ -29,8 +29,9 @@ class Entry(NamedTuple):
 class TensorFiles:
     """The tensors of `STEM.safetensors`, or of the shards that its index lists."""
 
-    def __init__(self, folder: Path, stem: str = "model") -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, stem: str = "model", *, only_finite: bool = False) -> None:
+        """`only_finite` is for a language model: a user's own may have infinity in a mask."""
+        self.folder, self._only_finite = folder, only_finite
         self.files = _list_files(folder, stem)
         self.entries: dict[str, Entry] = {}
         for path in self.files:
@@ -42,10 +43,39 @@ class TensorFiles:
     def read(self, name: str) -> np.ndarray:
         # Opened anew each time: the pages of an open file count as our memory.
         with _open(self.entries[name].file) as file:
-            return file.get_tensor(name)
+            tensor = file.get_tensor(name)
+        # NF4 codes may be stored under the name of a float type.
+        is_codes = f"{name}.absmax" in self.entries
+        if self._only_finite and not is_codes and not is_finite(tensor):
+            raise UserError(
+                f"{self.entries[name].file}: {name} has values that are not finite. The file is damaged, or its "
+                "training diverged. Download it again, or use an earlier checkpoint."
+            )
+        return tensor
 
     def fingerprint(self) -> str:
         return digest([input_digest(path) for path in self.files])
+
+
+def is_finite(tensor: np.ndarray) -> bool:
+    """From the largest bit patterns of either sign, since NumPy is slow on 16-bit floats."""
+    if tensor.dtype not in FLOAT_TYPES.values():
+        return bool(np.isfinite(tensor).all())
+    infinities = np.array([np.inf, -np.inf], tensor.dtype)
+    signed, unsigned = f"i{tensor.itemsize}", f"u{tensor.itemsize}"
+    return bool(
+        tensor.view(signed).max(initial=0) < infinities.view(signed)[0]
+        and tensor.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
+    )
+
+
+def require_finite(name: str, tensor: np.ndarray) -> None:
+    """Of a trained tensor that is about to be written."""
+    if not is_finite(tensor):
+        raise TrainingError(
+            f"{name} has values that are not finite, so the model is not written. Its training has diverged: export "
+            "with --best, or train again at a lower optimizer.lr."
+        )
 
 
 def _list_files(folder: Path, stem: str) -> list[Path]:

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from jtrain import messages
 from jtrain.errors import UserError
+from jtrain.hf.tensors import require_finite
 from jtrain.models.architecture import Architecture
 from jtrain.serving.vocabulary import Vocabulary
 
@@ -38,7 +39,7 @@ def write_gguf(
 ) -> None:
     """`named` yields the tensors that `shapes` lists, in its order, under Hugging Face's names."""
     writer = gguf.GGUFWriter(path, arch.family)
-    writer.add_name(name)
+    writer.add_name(messages.one_line(name))
     writer.add_file_type(_FILE_TYPES[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _describe(writer, arch)
@@ -104,6 +105,7 @@ def _in_llama_cpp_order(arch: Architecture, name: str, tensor: np.ndarray) -> np
 
 def _encoded(name: str, tensor: np.ndarray, kind: Type) -> np.ndarray:
     exact = np.ascontiguousarray(tensor, np.float32)
+    require_finite(name, exact)
     if kind != Type.F32 and not max(exact.max(), -exact.min()) <= np.finfo(np.float16).max:
         raise UserError(f"{name} has values that 16-bit floats cannot hold. Use --format=hf.")
     return gguf.quantize(exact, kind)

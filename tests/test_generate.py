@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import numpy_qwen2
 import pytest
@@ -9,6 +11,7 @@ from jtrain.assemble.loaded import folder_model
 from jtrain.assemble.machine import Machine
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.main import main
+from jtrain.models import generation
 from jtrain.models.generation import Generator, Sampling
 
 
@@ -24,6 +27,16 @@ def test_greedy_tokens_are_the_references_and_known_to_the_tokenizer(tmp_path):
     expected = numpy_qwen2.logits(folder, prompt + tokens)[69:-1]
     assert tokens == expected[:, :259].argmax(1).tolist() != expected.argmax(1).tolist()
     assert list(generator.continuation(weights, prompt, {tokens[5]}, Sampling(20))) == tokens[: tokens.index(tokens[5])]
+
+
+def test_the_cache_grows_with_the_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "_FIRST_ROOM", 2)
+    monkeypatch.setattr(generation, "_CAPACITY_MULTIPLE", 64)
+    folder = support.write_model(tmp_path, tie_word_embeddings=False, max_position_embeddings=2**31 - 1)
+    model, machine = folder_model(str(folder), {}), Machine.local()
+    generator, prompt = Generator(model.blueprint, machine.plan, np.dtype("float32"), 259), list(range(60))
+    tokens = list(itertools.islice(generator.continuation(model.load(machine), prompt, (), Sampling(10**12)), 12))
+    assert tokens == numpy_qwen2.logits(folder, prompt + tokens)[59:-1, :259].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(

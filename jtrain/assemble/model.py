@@ -1,12 +1,15 @@
 """The model that a config names: its architecture and tokenizer."""
 
 import dataclasses
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jtrain import messages
 from jtrain.config.schema import BYTE_TOKENIZER, DataSettings, Settings
+from jtrain.data.sandbox import MOST_SOURCE_CHARACTERS
 from jtrain.data.templates import with_defaults
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from jtrain.data.tokenizer_files import is_format_1
@@ -108,6 +111,7 @@ def read_outline(settings: Settings) -> ModelOutline:
 
 
 def read_model(settings: Settings) -> ModelFiles:
+    _require_usable_texts(settings.data)
     outline = read_outline(settings)
     source, adapter, rows = outline.source, outline.adapter, outline.arch.vocab_size
     tokenizer = _read_tokenizer(settings, source, adapter, rows)
@@ -130,6 +134,19 @@ def read_model(settings: Settings) -> ModelFiles:
     arch = dataclasses.replace(outline.arch, vocab_size=rows)
     files = ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
     return files.with_tokenizers_ids() if settings.model.init == "random" and settings.data.tokenizer else files
+
+
+def _require_usable_texts(data: DataSettings) -> None:
+    """These become part of the chat template, and so of every export."""
+    for name in ("chat_template", "system", "template_vars"):
+        text = json.dumps(getattr(data, name), ensure_ascii=False)
+        if len(text) > MOST_SOURCE_CHARACTERS:
+            raise UserError(
+                f"data.{name} is longer than the limit of {MOST_SOURCE_CHARACTERS:,} characters. Shorten it."
+            )
+        is_path = name == "chat_template" and "{{" not in text and "{%" not in text
+        if not is_path and re.search("[\ud800-\udfff]", text):
+            raise UserError(f"data.{name} is not Unicode text. Check the terminal's encoding, or the file's.")
 
 
 def _with_template_defaults(tokenizer: Tokenizer, data: DataSettings) -> Tokenizer:

@@ -61,9 +61,12 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     prompt = answers.prompt_ids(model.files, arguments.prompt, chat=chat, system=arguments.system)
 
     machine = Machine.local().sharded(model.settings.sharding)
-    answer = answers.make_answerer(model.settings, model.files, model.blueprint, machine, chat=chat)
+    answer = answers.make_answerer(model.settings, model.files, model.blueprint, machine, chat=chat, streams=True)
     sampling = Sampling(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.seed)
-    for piece in answer(model.load(machine), prompt, sampling):
-        print(messages.printable(piece), end="", flush=True)
-    print()
+    weights = model.load(machine)
+    try:
+        for piece in answer(weights, prompt, sampling):
+            print(messages.printable(piece), end="", flush=True)
+    finally:
+        print()  # an error begins on its own line
     return 0

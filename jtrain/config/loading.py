@@ -16,6 +16,7 @@ from jtrain import messages
 from jtrain.config.entrenar import translate
 from jtrain.config.keys import KEYS, TEMPLATE_VARS, find_key, flatten, parse_tree
 from jtrain.config.near_keys import advice_on
+from jtrain.config.yaml_limits import MOST_CHARACTERS, LimitedLoader
 from jtrain.errors import UserError
 from jtrain.files import read_text
 
@@ -99,7 +100,7 @@ def _run_python(path: Path) -> Mapping[str, Any]:
     return config.to_dict()
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(LimitedLoader):
     """Leaves scalars as text, for the schema to read: YAML's own rules make `010` eight and `no` false."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -129,6 +130,8 @@ def _resolve_scalars(node: yaml.Node) -> None:
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:
+    if path.stat().st_size > MOST_CHARACTERS:
+        raise UserError(f"{path} is larger than the limit of {MOST_CHARACTERS:,} bytes for a config. Is it the data?")
     # Text from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda gap: gap[0].replace("\xa0", " "), read_text(path).rstrip("\x1a"))
     try:
@@ -140,8 +143,8 @@ def _read_yaml(path: Path) -> Mapping[str, Any]:
         ) from None
     except yaml.YAMLError as error:
         raise UserError(f"{path}: not valid YAML ({error}).") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a config.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
     if len(trees) != 1 or not isinstance(trees[0], dict):
         raise UserError(f"{path} must hold one document, with sections such as model:, data: and training:.")
     return trees[0]

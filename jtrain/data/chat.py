@@ -3,33 +3,21 @@
 import contextlib
 import datetime
 import functools
-import json
 import os
 import re
-import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jinja2
-import jinja2.ext
-import jinja2.meta
 import jinja2.nodes
-import jinja2.runtime
-import jinja2.sandbox
-import jinja2.utils
 
 from jtrain.config.schema import is_template_variable
 from jtrain.data.conversations import REASONING_KEYS, ROLES, Conversation, Message
+from jtrain.data.sandbox import Program, to_json
+from jtrain.data.template_budget import TemplateLimitError
 from jtrain.errors import UserError, first_line
 
 Span = tuple[int, int]
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_CALL_SITE_OPTIONS = {"_loop_vars", "_block_vars"}  # Jinja adds these to a call, and drops them again
-_USUAL_ATTRIBUTES = {
-    str: frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip")),
-    jinja2.runtime.LoopContext: frozenset(("first", "last", "index", "index0")),
-}
 
 # The conversations from which a template's habits are learnt.
 _QUESTION = {"role": "user", "content": "QUESTION"}
@@ -39,6 +27,10 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "look", "arguments": {}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": _CALL["id"], "name": "look"}
+
+
+class RenderError(UserError):
+    """The template does not take this conversation."""
 
 
 class Ending(NamedTuple):
@@ -61,66 +53,22 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-class _GenerationTags(jinja2.ext.Extension):
-    """Lets `{% generation %}` pass. Few templates have it, so turns are found without it."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """The sandbox's checks are most of a template's time, and these lookups need none."""
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if attribute in _USUAL_ATTRIBUTES.get(kind, ()):
-            return getattr(obj, attribute)
-        if kind is jinja2.utils.Namespace and not attribute.startswith("_"):  # it has only what the template put there
-            value = getattr(obj, attribute, None)
-            if value is not None:
-                return value
-        return super().getattr(obj, attribute)
-
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        is_of_text = type(function) is types.BuiltinMethodType and type(function.__self__) is str
-        if is_of_text and function.__name__ in _USUAL_ATTRIBUTES[str] and options.keys() <= _CALL_SITE_OPTIONS:
-            return function(*arguments)
-        return super().call(context, function, *arguments, **options)
-
-
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], special_tokens: Iterable[str]) -> None:
         """`named_tokens` are variables such as `eos_token`; `special_tokens` is the text of all special tokens."""
         self.source = source
         self._eos = named_tokens["eos_token"]
         self._special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))))
-        extensions = [jinja2.ext.loopcontrols, _GenerationTags]
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        environment.filters["tojson"] = _to_json
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Set data.chat_template."
-            ) from None
+        self._program = Program(source)
         self._globals = {
-            **environment.globals,
+            **self._program.globals,
             **named_tokens,
             "documents": None,
             "raise_exception": _raise_exception,
             "strftime_now": datetime.datetime.now().strftime,
         }
-        self._tree = environment.parse(source)
-        self.names: set[str] = jinja2.meta.find_undeclared_variables(self._tree)
+        self._tree = self._program.tree
+        self.names = self._program.names
         """All variables that it reads."""
         self.variables = set(filter(is_template_variable, self.names))
         """Those that a user may set."""
@@ -139,10 +87,11 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            # `Template.render` would copy all variables twice more.
-            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+            return self._program.run(variables)
+        except TemplateLimitError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
-            raise UserError(
+            raise RenderError(
                 f"the chat template failed: {first_line(error)}. Mend the conversation, or set data.chat_template."
             ) from None
 
@@ -150,14 +99,14 @@ class ChatTemplate:
         """With a tool only if the template cannot do without."""
         try:
             return self._render(Conversation(list(messages)), add_generation_prompt)
-        except UserError:
+        except RenderError:
             return self._render(Conversation(list(messages), _TOOLS), add_generation_prompt)
 
     @functools.cached_property
     def _wants_arguments_as_text(self) -> bool:
         """DeepSeek's joins a tool call's arguments to a string."""
         for as_text in (False, True):
-            with contextlib.suppress(UserError):
+            with contextlib.suppress(RenderError):
                 self._probe(_QUESTION, _with_arguments_as_text(_CALLING) if as_text else _CALLING)
                 return as_text
         return False
@@ -184,7 +133,7 @@ class ChatTemplate:
     @functools.cached_property
     def implied_end_of_call(self) -> str:
         """If `ending.is_implied`: the opening of a tool's result, with which the model ends a turn that calls one."""
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(RenderError):
             calling, answered = self._probe(_QUESTION, _CALLING), self._probe(_QUESTION, _CALLING, _RESULT)
             opening, shown, _ = answered[common_length(calling, answered) :].partition("RESULT")
             if shown and opening:
@@ -197,7 +146,7 @@ class ChatTemplate:
         ends = [self.ending.end]
         if self.ending.is_implied:
             return [*ends, self.implied_end_of_call]
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(RenderError):
             calling = self.without_trailer(self._probe(_QUESTION, _CALLING))
             ends += [token[0] for token in self._special.finditer(calling) if token.end() == len(calling)]
         return ends
@@ -232,7 +181,7 @@ class ChatTemplate:
     @functools.cached_property
     def reasoning_close(self) -> str | None:
         """What it writes between a message's `reasoning_content` and its answer; None if it has no such field."""
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(RenderError):
             text = self._probe(_QUESTION, _ANSWER | dict.fromkeys(REASONING_KEYS, "REASONING"))
             if "REASONING" in text:
                 return text.partition("REASONING")[2].partition("ANSWER")[0]
@@ -252,7 +201,7 @@ def _with_arguments_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     calls = [
-        call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+        call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
         for call in message["tool_calls"]
     ]
     return message | {"tool_calls": calls}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jtrain.data.chat import ChatTemplate
+from jtrain.data.chat import ChatTemplate, RenderError
 from jtrain.data.conversations import REASONING_KEYS, Conversation
 from jtrain.data.plain_chats import plain_example
 from jtrain.data.tokenizer import Tokenizer
@@ -94,7 +94,7 @@ class ChatIntake:
     def _fit(self, examples: list[ChatExample]) -> bool:
         limit = self.options.split_above or 0
         texts = (example.text[: max(stop for _, stop in example.targets)] for example in examples)
-        return all(len(text.encode()) < limit or len(self.tokenizer.encode(text)) <= limit for text in texts)
+        return all(len(text.encode()) < limit or self.tokenizer.encode_up_to(text, limit) is not None for text in texts)
 
     def unused_keys(self, conversation: Conversation) -> Iterator[str]:
         """Those of its messages and variables that the template does not read."""
@@ -118,7 +118,7 @@ class ChatIntake:
             try:
                 texts = {template.render(conversation._replace(messages=[*m, *later])) for m in (messages, without)}
                 self._is_read[case] = len(texts) > 1
-            except UserError:  # it cannot do without
+            except RenderError:  # it cannot do without
                 self._is_read[case] = True
         return self._is_read[case]
 

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jtrain.data.chat import Span
-from jtrain.data.record import MOST_CHARACTERS, too_long
+from jtrain.data.record import MOST_AT_ONCE
 from jtrain.data.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = (1 << 17) * min(os.cpu_count() or 1, 16)  # the tokenizer spreads a batch over all cores
 _PIECE_CHARACTERS = 1 << 15
+_FORCED_PIECE_CHARACTERS = 1 << 19
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\n)(?=\S)|(?<=\w)(?=[^\w\s])")
 _SEAM_CONTEXT = 256
 
@@ -52,16 +53,21 @@ class Document(NamedTuple):
     is_last: bool = True
 
 
-def pieces_of(stretches: Iterable[str], tokenizer: Tokenizer, place: str) -> Iterator[Rendered]:
-    """Cuts a long text where that changes no token, so that it need not be whole in memory and can use all cores."""
-    held, key, is_first = "", 0, True
+def pieces_of(stretches: Iterable[str], tokenizer: Tokenizer) -> Iterator[Rendered]:
+    """Cuts a long text where that changes no token, so that it need not be whole in memory and can use all cores.
+
+    One with no such place in `MOST_AT_ONCE` characters is cut anywhere, which may split a token.
+    """
+    held, key, is_first, most = "", 0, True, MOST_AT_ONCE
     for stretch in stretches:
         held, key = held + stretch, zlib.crc32(stretch.encode(), key)
         if len(held) > _PIECE_CHARACTERS and (seam := _find_seam(held, tokenizer)):
             yield Rendered(held[:seam], None, Kind.DOCUMENT, key, is_first, is_last=False)
             held, is_first = held[seam:], False
-        if len(held) > MOST_CHARACTERS:
-            raise too_long(place)
+        while len(held) > most:
+            most = _FORCED_PIECE_CHARACTERS
+            yield Rendered(held[:most], None, Kind.DOCUMENT, key, is_first, is_last=False)
+            held, is_first = held[most:], False
     yield Rendered(held, None, Kind.DOCUMENT, key, is_first)
 
 

@@ -15,7 +15,8 @@ from jtrain.data.conversations import Conversation
 from jtrain.data.encoding import Document, Kind, Rendered, pieces_of
 from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON, Columns, Completion, LeftOut, Text, Tokens, recognise
 from jtrain.data.lost_text import has_text
-from jtrain.data.record import MOST_CHARACTERS, Fields, PlainText, Record, too_long
+from jtrain.data.record import MOST_AT_ONCE, MOST_CHARACTERS, Fields, PlainText, Record, too_long
+from jtrain.data.template_budget import TemplateLimitError
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.data.turns import candidate_turns
 from jtrain.errors import UserError
@@ -25,6 +26,7 @@ Transform = Callable[[Fields], Fields | list[Fields] | None]
 _MOST_NAMES = 100
 _MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their square
 _LONG_TEXT = 1 << 17
+_TOO_LONG_REASON = f"longer than the limit of {MOST_AT_ONCE:,} characters for one example"
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Intake:
         """All that decides the tokens, besides the files and the transform."""
         date = str(self.chat.date or datetime.date.today()) if is_dated(self.tokenizer) else None
         chat = self.chat._replace(date=None), date
-        records = self.columns.input, self.columns.output, self.skip_bad_records, self.max_records
+        records = self.columns.input, self.columns.output, self.skip_bad_records, self.max_records, MOST_AT_ONCE
         return [records, chat, self.vocab_size, self.tokenizer.fingerprint()]
 
     def items(self, records: Iterable[Record]) -> Iterator[Rendered | Document]:
@@ -78,6 +80,8 @@ class Intake:
             for fields in self._transformed(place, content):
                 try:
                     yield self._render(fields)
+                except TemplateLimitError as error:
+                    raise UserError(f"{place}: {error}") from None
                 except (UserError, UnicodeEncodeError, RecursionError, OverflowError) as error:
                     self._refuse(place, error)
 
@@ -114,7 +118,7 @@ class Intake:
         if self.columns.output or self.columns.input not in (None, "text"):
             raise UserError(f"{place} is plain text, which has no field {self.columns.input}. Unset data.input_column.")
         self.tallies.forms["text"] += 1
-        return pieces_of(content.stretches, self.tokenizer, place)
+        return pieces_of(content.stretches, self.tokenizer)
 
     def _render(self, fields: Fields) -> Iterable[Rendered | Document]:
         form, example, unused = recognise(fields, self.columns)
@@ -130,7 +134,7 @@ class Intake:
         elif isinstance(example, Completion):
             text = example.prompt + example.reply
             targets = None if self.chat.train_on == "all" else [(len(example.prompt), len(text))]
-            items = [Rendered(text, targets, Kind.COMPLETION, _key(example))]
+            items = self._short_enough([Rendered(text, targets, Kind.COMPLETION, _key(example))])
         else:
             items = self._text(example) if isinstance(example, Text) else [self._pretokenised(example)]
         if items:
@@ -145,7 +149,7 @@ class Intake:
             return [Rendered(text, None, Kind.DOCUMENT, _key([text]))]
         text.encode()  # finds a lone surrogate before the first piece is given out
         stretches = (text[at : at + _LONG_TEXT] for at in range(0, len(text), _LONG_TEXT))
-        return pieces_of(stretches, self.tokenizer, "the text")
+        return pieces_of(stretches, self.tokenizer)
 
     def _pretokenised(self, example: Tokens) -> Document:
         if len(outside := example.ids[(example.ids < 0) | (example.ids >= self.vocab_size)]):
@@ -158,7 +162,8 @@ class Intake:
     def _conversation(self, conversation: Conversation, unused: list[str]) -> list[Rendered]:
         """It adds to `unused` the keys that the template does not read."""
         tallies, chats = self.tallies, self._chats
-        key = _key([message["content"] for message in conversation.messages])
+        contents = [message["content"] for message in conversation.messages]
+        key = _key(contents)
         conversation = conversation.with_system(self.chat.system)
         candidates = candidate_turns(conversation, self.chat.train_on)
         flagged = conversation.flagged.intersection(candidates)
@@ -168,6 +173,9 @@ class Intake:
             return []
         if len(turns) > _MOST_TURNS and not self.chat.split_above:
             tallies.dropped[f"conversations of over {_MOST_TURNS:,} replies, which need data.overlong=split"] += 1
+            return []
+        if sum(map(len, contents)) > MOST_AT_ONCE and not self.chat.split_above and _is_too_long(conversation, turns):
+            tallies.dropped[_TOO_LONG_REASON] += 1
             return []
         examples = chats.examples(conversation, turns)
         for example in examples:
@@ -179,7 +187,25 @@ class Intake:
         tallies.empty_replies += len(candidates) - len(flagged) - len(turns)
         tallies.starting_inside_token += any(map(chats.starts_inside_token, examples))
         tallies.several_examples += len(examples) > 1
-        return [Rendered(example.text, example.targets, Kind.CONVERSATION, key) for example in examples]
+        return self._short_enough([Rendered(each.text, each.targets, Kind.CONVERSATION, key) for each in examples])
+
+    def _short_enough(self, items: list[Rendered]) -> list[Rendered]:
+        """The others fit no row, and would take gigabytes to tokenise."""
+        kept = []
+        for item in items:
+            if len(item.text) > MOST_AT_ONCE and item.targets:  # what follows the last target changes no loss
+                item = item._replace(text=item.text[: max(stop for _, stop in item.targets)])
+            if len(item.text) > MOST_AT_ONCE:
+                self.tallies.dropped[_TOO_LONG_REASON] += 1
+            else:
+                kept.append(item)
+        return kept
+
+
+def _is_too_long(conversation: Conversation, turns: list[int]) -> bool:
+    """Known before it is rendered for each turn. Earlier reasoning does not count, for a template may leave it out."""
+    messages = conversation.messages[: turns[-1] + 1]
+    return sum(len(message["content"].rpartition("</think>")[2]) for message in messages) > MOST_AT_ONCE
 
 
 def _key(texts: Iterable[Any]) -> int:

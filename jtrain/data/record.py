@@ -9,6 +9,8 @@ from jtrain.errors import UserError
 
 MOST_CHARACTERS = 64 << 20
 MOST_DEPTH = 100
+MOST_AT_ONCE = 8 << 20
+"""Characters that the tokenizer is given as one text. It needs some hundred bytes of memory for each."""
 
 Fields = dict[str, Any]
 IsHeader = Callable[[list[str]], bool]

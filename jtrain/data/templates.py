@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jtrain.data.sandbox import MOST_SOURCE_CHARACTERS
 from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError
 from jtrain.files import read_json_object, read_text
@@ -32,11 +33,20 @@ def stored_templates(folder: Path) -> Templates:
     """Those of a tokenizer's folder. As in transformers, Jinja files take the place of the config's field."""
     files = {DEFAULT: folder / "chat_template.jinja"}
     files |= {file.stem: file for file in sorted((folder / _NAMED_FOLDER).glob("*.jinja"))}
-    templates = {name: read_text(file) for name, file in files.items() if file.is_file()}
+    templates = {name: _read_file(file) for name, file in files.items() if file.is_file()}
     for name in ("tokenizer_config.json", "chat_template.json"):
         if not templates and (folder / name).is_file():
             templates = _from_field(folder / name)
     return templates
+
+
+def _read_file(file: Path) -> str:
+    if file.stat().st_size > MOST_SOURCE_CHARACTERS:
+        raise UserError(
+            f"{file} is larger than the limit of {MOST_SOURCE_CHARACTERS:,} bytes for a chat template. "
+            "Shorten it, or use another."
+        )
+    return read_text(file)
 
 
 def _from_field(file: Path) -> Templates:
@@ -64,7 +74,7 @@ def chosen_templates(choice: str | None, own: Templates) -> Templates:
         return _BUILT_IN[choice.lower()]
     path = Path(choice).expanduser()
     if path.is_file():
-        text = read_text(path)
+        text = _read_file(path)
         templates = _from_field(path) if re.match(r'\s*\{\s*["}]', text) else {DEFAULT: text}
     elif path.is_dir():
         templates = stored_templates(path)

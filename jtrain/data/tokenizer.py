@@ -4,7 +4,9 @@ import bisect
 import copy
 import functools
 import hashlib
+import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import tokenizers
 
 from jtrain.data.chat import ChatTemplate, Span
 from jtrain.data.conversations import Conversation
+from jtrain.data.record import MOST_AT_ONCE
 from jtrain.data.templates import (
     CHATML,
     CHATML_TOKENS,
@@ -37,6 +40,7 @@ from jtrain.data.tokenizer_files import (
 from jtrain.errors import UserError
 from jtrain.files import digest, read_text, write_json
 
+_STRETCH = 1 << 16
 # Tokenizers split these in different ways.
 _SAMPLE_TEXTS = (
     "In the beginning, it's 1234567 o'clock; I'LL go.",
@@ -161,6 +165,16 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
 
+    def encode_up_to(self, text: str, most: int) -> list[int] | None:
+        """None if it has more tokens. A text that has far more is not read to its end."""
+        if len(text) > MOST_AT_ONCE:
+            return None
+        counts = (len(self.encode(text[at - _STRETCH : at])) for at in range(_STRETCH, len(text), _STRETCH))
+        if any(count > 2 * most for count in itertools.accumulate(counts)):  # twice, since each cut may add tokens
+            return None
+        ids = self.encode(text)
+        return ids if len(ids) <= most else None
+
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
@@ -172,13 +186,19 @@ class Tokenizer:
         result.new_tokens = {number: self.encode(token) for number, token in numbered if number >= self.size}
         return result
 
-    def encode_prompt(self, prompt: str, *, chat: bool, system: str | None = None) -> list[int]:
-        """As a user's turn that awaits its reply, if there is a template and `chat` asks for it."""
+    def encode_prompt(
+        self, prompt: str, *, chat: bool, system: str | None = None, most: int = sys.maxsize
+    ) -> list[int] | None:
+        """As a user's turn that awaits its reply, if there is a template and `chat` asks for it.
+
+        None if it has more than `most` tokens.
+        """
         if not chat or self.template is None:
-            return [*self.start_ids, *self.encode(prompt)]
+            ids = self.encode_up_to(prompt, most - len(self.start_ids))
+            return None if ids is None else [*self.start_ids, *ids]
         turns = [*([("system", system)] if system is not None else []), ("user", prompt)]
         conversation = Conversation([{"role": role, "content": content} for role, content in turns])
-        return self.encode(self.template.render(conversation, add_generation_prompt=True))
+        return self.encode_up_to(self.template.render(conversation, add_generation_prompt=True), most)
 
     def decode_as_they_come(self, ids: Iterable[int]) -> Iterator[str]:
         """Holds back the bytes of a character until it is whole."""

@@ -5,9 +5,10 @@ then write. One text serves all turns whose prompt and reply it begins with. Usu
 rendered once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from jtrain.data.chat import ChatTemplate, Span, common_length
+from jtrain.data.chat import ChatTemplate, RenderError, Span, common_length
 from jtrain.data.conversations import REASONING, REASONING_KEYS, Conversation, Mask, Message
 from jtrain.data.lost_text import lost_from_context, lost_text_error, lost_tool
 from jtrain.data.replies import EMPTY_REASONING, MARK, Prompted
@@ -44,10 +45,17 @@ def chat_examples(
 ) -> list[ChatExample]:
     """For the assistant's messages at `turns`. With `trains_all`, the last example trains on its context too."""
     messages, whole = conversation.messages, ChatExample(template.render(conversation))
-    prompts = [_prompted(template, conversation, index) for index in turns]
-    _require_context(conversation, turns, [prompted.prompt for prompted in prompts])
+    # Those that begin the whole text are kept as lengths, or a long conversation's would take gigabytes.
+    rendered = (_prompt(template, conversation, index) for index in turns)
+    kept = [len(prompt) if whole.text.startswith(prompt) else prompt for prompt in rendered]
+
+    def text_of(prompt: int | str) -> str:
+        return whole.text[:prompt] if isinstance(prompt, int) else prompt
+
+    _require_context(conversation, turns, map(text_of, kept))
     examples = [whole]
-    for index, prompted in zip(reversed(turns), reversed(prompts), strict=True):
+    for index, prompt in zip(reversed(turns), reversed(kept), strict=True):
+        prompted = Prompted(template, conversation._replace(messages=messages[:index]), text_of(prompt))
         turn, start = messages[index], len(prompted.prompt)
         reply = turn["content"] + template.ending.end
         if len(turn) > 2 or "</think>" in reply or not _continues(whole.text, prompted.prompt, reply):
@@ -64,14 +72,13 @@ def chat_examples(
     return sorted(examples, key=lambda example: example.replies[0][0]) if len(examples) > 1 else examples
 
 
-def _prompted(template: ChatTemplate, conversation: Conversation, index: int) -> Prompted:
+def _prompt(template: ChatTemplate, conversation: Conversation, index: int) -> str:
     messages = conversation.messages
     history = conversation._replace(messages=messages[:index])
     try:
         if index:
-            prompt = template.render(history, add_generation_prompt=True) + template.missing_header
-            return Prompted(template, history, prompt)
-    except UserError:
+            return template.render(history, add_generation_prompt=True) + template.missing_header
+    except RenderError:
         if any(message["role"] == "user" for message in history.messages):
             raise
     # A greeting before the user has spoken has no generation prompt. Its context is what the template puts first.
@@ -79,14 +86,15 @@ def _prompted(template: ChatTemplate, conversation: Conversation, index: int) ->
     prompt, shown, _ = template.render(conversation._replace(messages=marked)).partition(MARK)
     if not shown:
         raise UserError("the chat template leaves out a reply that comes before the user's first message.")
-    return Prompted(template, history, prompt)
+    return prompt
 
 
-def _require_context(conversation: Conversation, turns: list[int], prompts: list[str]) -> None:
+def _require_context(conversation: Conversation, turns: list[int], prompts: Iterable[str]) -> None:
     """Each message must be in the prompt of the first trained turn after it."""
-    lost = lost_tool(conversation.tools, prompts[0]) if conversation.tools else None
-    done, earlier = 0, ""
+    lost, done, earlier = None, 0, ""
     for index, prompt in zip(turns, prompts, strict=True):
+        if conversation.tools and not done:
+            lost = lost_tool(conversation.tools, prompt)
         new_text = prompt.removeprefix(earlier)
         for message in conversation.messages[done:index]:
             lost = lost or lost_from_context(message, prompt if message["role"] == "system" else new_text)

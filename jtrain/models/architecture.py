@@ -1,6 +1,7 @@
 """What a `config.json` says about a decoder."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ FAMILIES = {
     "qwen3": Family("Qwen3ForCausalLM", _QWEN_SIZES, qk_norm=True, default_head_dim=128),
     "llama": Family("LlamaForCausalLM", _SIZES | {"vocab_size": 32000, "intermediate_size": 11008}),
 }
+_MOST_SIZE = 1 << 24
+_OTHER_LIMITS = {"num_hidden_layers": 4096, "max_position_embeddings": 2**31 - 1}
 _SCALING_FIELDS = [field.name for field in dataclasses.fields(Llama3Scaling)]
 _ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", *_SCALING_FIELDS)
 
@@ -184,8 +187,10 @@ def _positive(config: Mapping[str, Any], name: str, default: float | None = None
     value = default if config.get(name) is None else config[name]
     if value is None:
         raise UserError(f"{name} is missing. Add it to the config.json, or to model.architecture.")
-    if type(value) not in ((int,) if whole else (int, float)) or not value > 0:
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
         raise UserError(f"{name} must be a positive {'whole ' if whole else ''}number, not {value!r}.")
+    if whole and value > (most := _OTHER_LIMITS.get(name, _MOST_SIZE)):
+        raise UserError(f"{name} is {value:,}, above the limit of {most:,}. Correct it.")
     return value
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from jtrain.errors import TrainingError
 from jtrain.kernels.dispatch import matmul_precision
 from jtrain.models.blueprint import Blueprint
 from jtrain.nn.host_table import HostTable
@@ -19,6 +20,11 @@ from jtrain.parallel.zero import deferred
 
 _PROMPT_CHUNK = 64
 _CAPACITY_MULTIPLE = 256  # so that prompts of similar length share compiled code
+_FIRST_ROOM = 1024  # for new tokens. The cache then doubles, so a generous `max_new_tokens` costs no memory
+
+
+class NotFiniteError(TrainingError):
+    """The model's logits have NaN or infinity."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Generator:
 
         arch, random = self._blueprint.arch, np.random.default_rng(sampling.seed)
         new_tokens = min(sampling.max_new_tokens, arch.max_positions - len(prompt))
-        capacity = -(-(len(prompt) + new_tokens) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
+        capacity = -(-(len(prompt) + min(new_tokens, _FIRST_ROOM)) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
         shape = (2, arch.layers, capacity, arch.kv_heads, arch.head_dim)
         cache = jnp.zeros(shape, self._dtype, device=self._plan.replicated)
         for start in range(0, len(prompt), _PROMPT_CHUNK):
@@ -71,11 +77,26 @@ class Generator:
             padded = np.pad(chunk, (0, _PROMPT_CHUNK - len(chunk)))
             cache, logits = advance(cache, padded, start, len(chunk) - 1)
         for position in range(len(prompt), len(prompt) + new_tokens):
-            token = sampling.choose(np.asarray(logits)[: self._known_tokens], random)
+            token = sampling.choose(self._checked(logits, position - len(prompt)), random)
             if token in stop_ids:
                 return
             yield token
+            if position == cache.shape[2]:
+                room = min(position, len(prompt) + new_tokens - position)
+                cache = jnp.pad(cache, ((0, 0), (0, 0), (0, room), (0, 0), (0, 0)))
             cache, logits = advance(cache, np.array([token], np.int32), position, 0)
+
+    def _checked(self, logits: Array, done: int) -> np.ndarray:
+        logits_v = np.asarray(logits)[: self._known_tokens]
+        if not np.isfinite(logits_v).all():
+            overflow = (
+                "If float16 overflowed, set training.mixed_precision=fp32. " if self._dtype == jnp.float16 else ""
+            )
+            raise NotFiniteError(
+                f"The model's logits for token {done + 1} of the answer are not finite. {overflow}"
+                "If its training diverged, take best/ or train again at a lower optimizer.lr."
+            )
+        return logits_v
 
     def _read_on_each_device(self, weights: Weights, *arguments: Array) -> tuple[Array, Array]:
         def read(own: Weights, arguments: tuple) -> tuple[Array, Array]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from jtrain import messages
+from jtrain.data.chat import RenderError
 from jtrain.data.conversations import Conversation
 from jtrain.data.tokenizer import Tokenizer
-from jtrain.errors import UserError
 
 _MARK = "JTRAINTURN"
 
@@ -14,7 +14,8 @@ _MARK = "JTRAINTURN"
 def modelfile(gguf_name: str, tokenizer: Tokenizer, stop_ids: Sequence[int], is_chat: bool) -> str:
     template = _go_template(tokenizer) if is_chat else "{{ .Prompt }}"
     # A Modelfile has no escapes. The GGUF file names the stop tokens too.
-    stops = (text for token in stop_ids if re.fullmatch(r'[^"\s]+', text := tokenizer.decode([token])))
+    texts = (tokenizer.decode([token]) for token in stop_ids)
+    stops = (text for text in texts if text.isprintable() and re.fullmatch(r'[^" ]+', text))
     lines = [f"FROM ./{gguf_name}", *([f'TEMPLATE """{template}"""'] if template else [])]
     return "\n".join([*lines, *(f'PARAMETER stop "{text}"' for text in stops), ""])
 
@@ -43,7 +44,7 @@ def _around(tokenizer: Tokenizer, *roles: str) -> list[str] | None:
     conversation = Conversation([{"role": role, "content": _MARK} for role in roles])
     try:
         text = tokenizer.template.render(conversation, add_generation_prompt=True)
-    except UserError:
+    except RenderError:
         return None
     pieces = text.removeprefix(tokenizer.decode(tokenizer.start_ids)).split(_MARK)  # Ollama adds the BOS itself
     return pieces if len(pieces) == len(roles) + 1 else None
@@ -51,5 +52,12 @@ def _around(tokenizer: Tokenizer, *roles: str) -> list[str] | None:
 
 def _literal(text: str) -> str:
     """As a Go string, so that no text can be taken for an action or end the template."""
-    escaped = re.sub(r'[\x00-\x1f"\\]', lambda match: {"\n": "\\n"}.get(match[0], f"\\x{ord(match[0]):02x}"), text)
-    return '{{ "' + escaped + '" }}'
+    return '{{ "' + "".join(map(_escaped, text)) + '" }}'
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable() and character not in '"\\':
+        return character
+    if character == "\n":
+        return "\\n"
+    return "".join(f"\\x{byte:02x}" for byte in character.encode())

@@ -12,6 +12,7 @@ from support import assert_same_tensors, events, read_tensors, write_jsonl
 from test_folders import killed_at, names_in
 
 import jtrain
+from jtrain.config.changes import changed_training
 from jtrain.files import digest
 from jtrain.main import main
 from jtrain.train import manifest
@@ -238,6 +239,16 @@ def test_a_finished_run_takes_other_keys_and_reports_as_it_ran(is_released, run,
     result = jtrain.fit(config(**harmless, training__save_interval=7))
     assert result.facts == json.loads(json.dumps(first.facts)) and result.val_loss == first.val_loss
     assert snapshot(run) == before
+
+
+def test_another_first_adapter_is_a_change_and_a_moved_one_is_none(run, config, tmp_path):
+    def changes(before, after):
+        return changed_training(*(config(lora__adapter=x).to_dict() for x in (before, after)), same_identity=True)
+
+    copy = shutil.copytree(run / "final", tmp_path / "copy")
+    assert not changes(run / "final", copy) and not changes(tmp_path / "gone", copy)
+    flip(copy / WEIGHTS)
+    assert changes(run / "final", copy).keys() == {"lora.adapter"}
 
 
 def test_a_shorter_length_ends_an_unfinished_run(run, config):

@@ -1,9 +1,11 @@
 """Which differences between two resolved configs would give another model."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jtrain.config.keys import KEYS, flatten
+from jtrain.files import input_digest
 
 LENGTH_KEYS = ("training.epochs", "training.max_steps")
 
@@ -36,7 +38,13 @@ def changed_training(
         if name.startswith("guards."):  # a release may change a default
             return bool(new[name] == KEYS[name].default)
         has_moved = KEYS[name].rules.is_path and all(str(values[name]).startswith("/") for values in (old, new))
+        if has_moved and name == "lora.adapter" and (first := _adapter_digests(old[name])):
+            has_moved = first == _adapter_digests(new[name])  # the identity does not have it
         return same_identity and (has_moved or name.startswith(_IN_THE_IDENTITY))
 
     differing = (name for name in new if name in old and old[name] != new[name])
     return {name: (old[name], new[name]) for name in differing if not is_harmless(name)}
+
+
+def _adapter_digests(folder: str) -> list[str]:
+    return [input_digest(path) for path in sorted(Path(folder).glob("adapter_model*.safetensors"))]

@@ -126,9 +126,14 @@ class RunDirectory:
                 self._require_shared()
             yield
 
+    def _own_paths(self) -> list[Path]:
+        of_trackers = (self.path / name for name in _TRACKERS_FILES)
+        return [self.config, self.log, self.checkpoints, self.assets.folder, self.final, self.best, *of_trackers]
+
     def _recover(self) -> None:
         """From a kill in the middle of a write."""
-        remove_partials(self.path)
+        for path in (*self._own_paths(), self._unsaved_end, self._date):  # an export into the run may be under way
+            remove_partials(self.path, of=path)
         for folder in (self.assets.folder, self.final, self.best):
             recover(folder)
             remove_partials(folder)
@@ -154,11 +159,9 @@ class RunDirectory:
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
         """Creates the directory and locks it. Refuses one where we would overwrite what is not ours."""
-        ours = [self.config, self.log, self.checkpoints, self.assets.folder, self.final, self.best]
-        ours += [self.path / name for name in _TRACKERS_FILES]
         if self.holds_run():
             self.read_config()
-        elif taken := [path.name for path in ours if path.is_file() or any(path.glob("*"))]:
+        elif taken := [path.name for path in self._own_paths() if path.is_file() or any(path.glob("*"))]:
             raise UserError(
                 f"{self.path} has a {taken[0]}, but no config.json of a jtrain run. Choose another training.output_dir."
             )

@@ -38,7 +38,7 @@ def seconds_a_step(config: ConfigDict, steps: int, skipped: int) -> tuple[float,
 
 
 def accept_all(self: Guards, state: object, *values: object) -> tuple[object, Verdict]:
-    return state, Verdict(True, False, 0.0, False, 0.0, 1.0)
+    return state, Verdict(True, False, False, 0.0, False, 0.0, 1.0)
 
 
 def main() -> None:

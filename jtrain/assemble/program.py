@@ -107,7 +107,7 @@ def compiler_options(settings: Settings, machine: Machine) -> dict[str, Any]:
 def make_updater(
     settings: Settings, links: list[Link], schedule: Schedule | None, plan: ShardingPlan, scales_loss: bool
 ) -> Updater:
-    guards = Guards(settings.guards.zclip_z, settings.guards.outlier_z)
+    guards = Guards(settings.guards.zclip_z, settings.guards.outlier_z, settings.guards.skip_outliers)
     return Updater(optax.named_chain(*links), schedule, guards, settings.training.grad_clip, scales_loss, plan)
 
 

@@ -46,7 +46,7 @@ def make_routine(
     trackers = [*default_trackers(settings, directory), *trackers] if processes.is_primary() else []
     return Routine(
         Listeners([*own, *hooks], trackers),
-        Rollbacks(settings.guards.max_rollbacks, spikes, non_finite),
+        Rollbacks(settings.guards.max_rollbacks, settings.optimizer.lr, spikes, non_finite),
         Profile(training.profile_interval, directory.path / "profile"),
         training.patience,
         runs_ahead=owns_loop and not hooks,

@@ -277,13 +277,16 @@ class KernelSettings:
 class GuardSettings:
     max_non_finite: int = key(10, "End the run after this many steps in a row that are not finite.", at_least=1)
     zclip_z: float = key(2.0, "Clip a gradient whose norm has a higher z-score; 0 never does.", at_least=0)
-    outlier_z: float = key(10.0, "Skip a step whose loss or norm has a higher z-score; 0 never does.", at_least=0)
+    outlier_z: float = key(10.0, "Damp a step whose loss or norm has a higher z-score; 0 never does.", at_least=0)
+    skip_outliers: bool = key(False, "Skip such a step instead, and with it whatever is rare in the data.")
     spike_factor: float = key(3.0, "Roll back if the loss stays this many times its mean; 0 never does.", at_least=0)
-    max_rollbacks: int = key(3, "End the run at the next spike after this many rollbacks.", at_least=0)
+    max_rollbacks: int = key(3, "Rollbacks that may lower the rate or leave out data; 0 ends at a spike.", at_least=0)
 
     def __post_init__(self) -> None:
         if 0 < self.spike_factor <= 1:
             raise UserError("guards.spike_factor must be above 1, or 0 to turn it off.")
+        if self.skip_outliers and not self.outlier_z:
+            raise UserError("guards.skip_outliers needs a guards.outlier_z above 0.")
 
 
 @dataclass(frozen=True)

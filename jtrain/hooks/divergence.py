@@ -5,7 +5,7 @@ from typing import Any
 
 from jtrain.errors import TrainingError
 from jtrain.events import Action, Event
-from jtrain.optim.guards import WATCH_STEPS
+from jtrain.optim.guards import LEAST_LOSS_RISE, WATCH_STEPS
 
 SPIKE_STEPS = 10
 """In a row, for a spike to count as sustained."""
@@ -31,39 +31,57 @@ class EndWhenNotFinite:
 
 
 class SpikeGuard:
+    """Notices a loss that stays high. `Rollbacks` finds the cause."""
+
     def __init__(self, factor: float) -> None:
         """A `factor` of 0 turns it off."""
         self._factor = factor
         self.forget()
 
     def forget(self) -> None:
-        self.state: dict[str, Any] = {
-            "seen": 0,
-            "mean": 0.0,
-            "first_mean": 0.0,
-            "high_steps": 0,
-            "just_restored": False,
-        }
+        self.state = {}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """`high` has the step and the loss of each in the present run of high losses. `lowest` is 0 or below."""
+        return self._state
+
+    @state.setter
+    def state(self, saved: dict[str, Any]) -> None:
+        first = {"seen": 0, "mean": 0.0, "first_mean": 0.0, "lowest": 0.0, "high": []}
+        self._state = {name: saved.get(name, value) for name, value in first.items()}
+
+    @property
+    def has_spiked(self) -> bool:
+        return len(self.state["high"]) >= SPIKE_STEPS
 
     @property
     def limit(self) -> float:
-        mean, first_mean = self.state["mean"], self.state["first_mean"]
-        return max(self._factor * mean, mean + _LEAST_RISE * abs(first_mean)) if self.state["seen"] else math.inf
+        # A multiple of the mean says nothing about a loss that can be negative, so its reach below 0 counts too.
+        size = max(self.state["mean"], -self.state["lowest"])
+        rise = max((self._factor - 1) * size, _LEAST_RISE * abs(self.state["first_mean"]), LEAST_LOSS_RISE)
+        return self.state["mean"] + rise
 
     def __call__(self, event: Event) -> Action | None:
-        state = self.state
-        if event["type"] == "pass_over":
-            state.update(high_steps=0, just_restored=True)
         if event["type"] != "step" or not self._factor or not math.isfinite(loss := event["loss"]):
             return None
-        # While every step since a rollback is skipped, the weights are the good ones, and only the data can be bad.
-        state["just_restored"] &= event["skipped"]
-        if (state["seen"] >= WATCH_STEPS or state["just_restored"]) and loss > self.limit:
-            state["high_steps"] += not state["just_restored"]
-            return Action.ROLL_BACK if state["high_steps"] >= SPIKE_STEPS else None
-        state["high_steps"] = 0
+        state = self.state
+        if state["seen"] >= WATCH_STEPS and loss > self.limit:
+            state["high"].append([event["step"], loss])
+            return Action.ROLL_BACK if self.has_spiked else None
+        # High losses that came to nothing are part of the data. Without them, the mean would sink to the easy records'.
+        for _, high in state["high"]:
+            self._record(min(high, self.limit))
+        state["high"] = []
         if not event["skipped"]:
-            state["seen"] += 1
-            state["mean"] += (1 / state["seen"] if state["seen"] <= WATCH_STEPS else _RATE) * (loss - state["mean"])
-            state["first_mean"] = state["mean"] if state["seen"] <= WATCH_STEPS else state["first_mean"]
+            self._record(loss)
         return None
+
+    def _record(self, loss: float) -> None:
+        state = self.state
+        state["seen"] += 1
+        state["lowest"] = min(state["lowest"], loss)
+        if state["seen"] <= WATCH_STEPS:
+            state["mean"] = state["first_mean"] = state["mean"] + (loss - state["mean"]) / state["seen"]
+        else:
+            state["mean"] += _RATE * (loss - state["mean"])

@@ -1,4 +1,4 @@
-"""Guards that act inside the step. Each scores a value before it records it, and records nothing that it rejects."""
+"""Guards that act inside the step. Each scores a value before it records it, and records no step that it skips."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -12,13 +12,15 @@ Tree = TypeVar("Tree")
 WATCH_STEPS = 25
 """Statistical guards only watch until they have seen this many steps."""
 MOST_OUTLIERS_IN_A_ROW = 50
-"""After that many, it is the data that has changed, and the statistics start anew."""
+"""After skipping that many, it is the data that has changed, and the statistics start anew."""
 
 _RATE = 0.05
 _WINDOW = 100
 # Least standard deviations. Without them, a value that has hardly varied would raise an alarm at the first ripple.
 _ZCLIP_FLOOR = 0.05  # of the running mean
 _OUTLIER_FLOORS = (0.02, 0.1)  # of the run's first losses and norms, which keep their scale when the loss nears zero
+LEAST_LOSS_RISE = 0.1
+"""A smaller one is no alarm, however many times the mean it is."""
 
 
 class GuardState(NamedTuple):
@@ -31,7 +33,7 @@ class GuardState(NamedTuple):
     first_means: Array
     outliers_in_a_row: Array
     ceiling: Array
-    """Set after a rollback, until a step is accepted: a higher loss means that the bad data goes on."""
+    """A step with a higher loss is skipped. At minus infinity, a step only measures its loss."""
 
     @classmethod
     def first(cls) -> "GuardState":
@@ -43,13 +45,14 @@ class GuardState(NamedTuple):
 
 class Verdict(NamedTuple):
     finite: Array
+    skipped: Array
     outlier: Array
     outlier_z: Array
     """Of the loss and of the norm."""
     relearning: Array
     zclip_z: Array
     factor: Array
-    """For the gradient: below 1 if ZClip clips."""
+    """For the gradient: below 1 if it is damped or clipped."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Guards:
 
     zclip_z: float
     outlier_z: float
+    skips_outliers: bool = False
 
     def judge(self, state: GuardState, loss: Array, norm: Array, targets: Array) -> tuple[GuardState, Verdict]:
         finite, is_armed = jnp.isfinite(loss) & jnp.isfinite(norm), state.seen >= WATCH_STEPS
@@ -69,23 +73,29 @@ class Guards:
 
         floors = jnp.abs(state.first_means) * jnp.array(_OUTLIER_FLOORS)
         outlier_z = jnp.stack([(loss - means[0]) * trust, norm - means[1]]) / jnp.maximum(deviations[:2], floors)
-        outlier = (self.outlier_z > 0) & is_armed & finite & (outlier_z > self.outlier_z).any()
-        outlier |= finite & (loss > state.ceiling)
+        is_far = (outlier_z > self.outlier_z) & jnp.stack([loss - means[0] > LEAST_LOSS_RISE, True])
+        is_over_ceiling = finite & (loss > state.ceiling)
+        outlier = ((self.outlier_z > 0) & is_armed & finite & is_far.any()) | is_over_ceiling
+        skipped = ~finite | is_over_ceiling | (outlier & self.skips_outliers)
 
         # ZClip (Kumar et al. 2025): the further a norm is past the threshold, the nearer the mean it is put.
-        deviation = jnp.maximum(jnp.sqrt(state.variance), _ZCLIP_FLOOR * state.mean)
+        # Its own statistics never see a large norm. The window's do, so a rare kind of record is not clipped for ever.
+        deviation = jnp.stack([jnp.sqrt(state.variance), _ZCLIP_FLOOR * state.mean, deviations[1]]).max()
         z = (norm - state.mean) / deviation
-        clips = (self.zclip_z > 0) & is_armed & finite & ~outlier & (deviation > 0) & (z > self.zclip_z)
-        factor = jnp.where(clips, (state.mean + self.zclip_z**2 / z * deviation) / norm, 1)
+        clips = (self.zclip_z > 0) & is_armed & finite & (deviation > 0) & (z > self.zclip_z)
+        allowed = jnp.where(clips, state.mean + self.zclip_z**2 / z * deviation, norm)
         # Recorded at the threshold, so that the statistics can follow a norm that has risen for good.
         recorded = jnp.where(clips, state.mean + self.zclip_z * deviation, norm)
+        # Only the first of its kind is damped, since the window then holds its norm.
+        allowed = jnp.where(outlier, state.window[:, 1].max(), allowed)
+        factor = jnp.where((allowed > 0) & (allowed < norm), allowed / norm, 1)
 
         in_a_row = state.outliers_in_a_row + 1
-        relearning = outlier & (in_a_row >= MOST_OUTLIERS_IN_A_ROW)
+        relearning = outlier & skipped & (in_a_row >= MOST_OUTLIERS_IN_A_ROW)
         rejected = state._replace(outliers_in_a_row=jnp.where(outlier, in_a_row, state.outliers_in_a_row))
         accepted = _record(state, jnp.stack([loss, norm, targets.astype(jnp.float32)]), recorded)
-        state = select(relearning, GuardState.first(), select(finite & ~outlier, accepted, rejected))
-        return state, Verdict(finite, outlier, outlier_z, relearning, z, factor)
+        state = select(relearning, GuardState.first(), select(skipped, rejected, accepted))
+        return state, Verdict(finite, skipped, outlier, outlier_z, relearning, z, factor)
 
 
 def _record(state: GuardState, values: Array, norm: Array) -> GuardState:

@@ -14,9 +14,13 @@ import rich.table
 from jtrain.events import Event
 from jtrain.messages import printable
 from jtrain.trackers.log import is_logged
-from jtrain.trackers.wording import clock, describe
+from jtrain.trackers.wording import clock, describe, describe_guards
 
 _REDRAW_SECONDS = 0.5
+_DESCRIBED = (
+    *("skip", "outlier", "rollback", "pass_over", "lower_rate", "give_way"),
+    *("early_stop", "profile", "curriculum_transition"),
+)
 
 
 class _Console(rich.console.Console):
@@ -83,13 +87,15 @@ class ConsoleProgress:
                 self._print(printable(f"step {event['step']}: {event['prompt']!r} -> {event['text']!r}"))
             case "resume":
                 self._print(f"Resumed from step {event['step']}.")
-            case "skip" | "outlier" | "rollback" | "pass_over" | "early_stop" | "profile" | "curriculum_transition":
+            case kind if kind in _DESCRIBED:
                 self._print(printable(f"step {event['step']}: {describe(event)}"))
             case "checkpoint":
                 self._print(f"step {event['step']}: checkpoint saved")
             case "complete" | "interrupted" | "failed":
                 self.close()
                 self._print(f"Run {event['type']} at step {event['step']}, after {clock(event['total_time_s'])}.")
+                if guards := describe_guards(event["guards"]):
+                    self._print(guards)
 
     def close(self) -> None:
         if self._bar:

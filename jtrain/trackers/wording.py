@@ -1,6 +1,7 @@
 """Events in words, for the console, the monitor and the report."""
 
 import datetime
+from collections.abc import Mapping
 
 from jtrain.events import Event
 
@@ -23,13 +24,19 @@ def describe(event: Event) -> str | None:
         case "outlier":
             scores = f"loss {number(event['loss'])} (z {number(event['loss_z'])}), "
             scores += f"gradient norm {number(event['grad_norm'])} (z {number(event['grad_norm_z'])})"
+            if event.get("damped_to") is not None:
+                return f"damped as an outlier: {scores}; trained on with a norm of {number(event['damped_to'])}"
             after = ". So many in a row mean new data: the statistics start anew" if event["relearning"] else ""
             return f"skipped as an outlier: {scores}{after}"
         case "rollback":
             first, last = event["leaves_out"]
-            return f"loss spike; rolled back to step {event['to_step']}, and steps {first} to {last} will be left out"
+            return f"loss spike; rolled back to step {event['to_step']}, since steps {first} to {last} are suspect"
+        case "lower_rate":
+            return f"the weights had diverged; going on at {number(event['factor'])} times the learning rate"
+        case "give_way":
+            return f"the spike is harder data, from step {event['first']} on; training on all of it"
         case "pass_over":
-            return f"left out the data from step {event['first']} on"
+            return f"left out the data of steps {event['first']} to {event['step']}"
         case "curriculum_transition":
             return f"curriculum stage {event['stage']} begins: {event['data']}"
         case "profile":
@@ -40,3 +47,22 @@ def describe(event: Event) -> str | None:
         case "early_stop" | "complete" | "interrupted" | "failed":
             return f"{event['type'].replace('_', ' ')}: {event['reason']}"
     return None
+
+
+def describe_guards(totals: Mapping[str, float]) -> str | None:
+    """What the guards did in a whole run. None if nothing."""
+    labels = {
+        "clipped": "steps clipped by ZClip",
+        "damped": "steps damped as outliers",
+        "skipped": "steps skipped",
+        "left_out": "steps left out",
+        "rollbacks": "rollbacks",
+        "gave_way": "rollbacks that gave way to harder data",
+    }
+    parts = [f"{label}: {totals[name]:,}" for name, label in labels.items() if totals[name]]
+    if totals["rate_factor"] != 1:
+        parts.append(f"learning rate lowered to {number(totals['rate_factor'])} times its setting")
+    if not parts:
+        return None
+    remedy = " If the data that was left out is sound, shuffle it or set guards.spike_factor=0."
+    return f"Guards: {'; '.join(parts)}.{remedy if totals['left_out'] else ''}"

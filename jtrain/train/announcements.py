@@ -1,7 +1,5 @@
 """The events that follow from a step's report: what the guards did, and where epochs begin and end."""
 
-from collections.abc import Iterator
-
 from jtrain.events import Event, make_event
 from jtrain.optim.guards import Verdict
 from jtrain.train.listeners import Listeners
@@ -9,17 +7,23 @@ from jtrain.train.progress import Progress
 from jtrain.train.reports import StepReport, perplexity
 
 
-def guard_events(report: StepReport, verdict: Verdict) -> Iterator[Event]:
+def guard_event(report: StepReport, verdict: Verdict) -> Event | None:
     values = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
+    allowed_norm = float(verdict.factor) * report.grad_norm
     if not verdict.finite:
-        yield make_event("skip", **values, reason="the loss or the gradient is not finite")
-    elif verdict.outlier:
+        return make_event("skip", **values, reason="the loss or the gradient is not finite")
+    if verdict.outlier:
         loss_z, norm_z = verdict.outlier_z.tolist()
-        yield make_event("outlier", **values, loss_z=loss_z, grad_norm_z=norm_z, relearning=bool(verdict.relearning))
-    elif verdict.factor < 1:
-        yield make_event(
-            "zclip", **values, z=float(verdict.zclip_z), clipped_to=float(verdict.factor) * report.grad_norm
-        )
+        scores = {"loss_z": loss_z, "grad_norm_z": norm_z, "relearning": bool(verdict.relearning)}
+        return make_event("outlier", **values, **scores, damped_to=None if report.skipped else allowed_norm)
+    if verdict.factor < 1:
+        return make_event("zclip", **values, z=float(verdict.zclip_z), clipped_to=allowed_norm)
+    return None
+
+
+def count_guarded_step(progress: Progress, event: Event) -> None:
+    name = "clipped" if event["type"] == "zclip" else "skipped" if event.get("damped_to") is None else "damped"
+    progress.guarded_steps[name] = progress.guarded_steps.get(name, 0) + 1
 
 
 class EpochTally:

@@ -5,11 +5,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import cast
 
 import jax
+import numpy as np
 
 from jtrain.data.feed import Feed, StepData
 from jtrain.data.rows import Work
+from jtrain.parallel.plan import put
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.reports import Evaluation
 from jtrain.train.step import Metrics, TrainState
@@ -35,7 +38,11 @@ class Job:
     """Given the error of a step, makes `step` one that needs less memory, if that could help."""
 
     def state_at(self, checkpoint: Checkpoint | None, shapes: TrainState) -> TrainState:
-        return checkpoint.restore(shapes) if checkpoint else self.first_state()
+        if checkpoint is None:
+            return self.first_state()
+        # Not every checkpoint holds the factor, and the loop sets it before a step.
+        stored = checkpoint.restore(shapes._replace(rate_factor=cast(jax.Array, None)))
+        return stored._replace(rate_factor=put(np.float32(1), shapes.rate_factor.sharding))
 
     def start_step(self, state: TrainState, data: StepData) -> Callable[[], Stepped]:
         """Gives the device a step, which takes over `state`. The result waits for it, and repeats it if asked."""

@@ -36,7 +36,7 @@ class Listeners:
             if isinstance(answer, Action):
                 self.requested |= answer
             elif isinstance(answer, Mapping):
-                self._record(dict(answer) if "timestamp" in answer else scalars_event(event.get("step", 0), answer))
+                self._record(dict(answer) if _is_event(answer) else scalars_event(event.get("step", 0), answer))
             elif answer is not None:
                 raise UserError(f"A hook returned {answer!r}. Return a jtrain.Action, a dict of numbers, or None.")
 
@@ -83,6 +83,11 @@ class Listeners:
     def close(self) -> None:
         self.release()
         tell_each(self._trackers, lambda tracker: tracker.close())
+
+
+def _is_event(answer: Mapping[str, Any]) -> bool:
+    """As opposed to numbers to log, which may have any names."""
+    return isinstance(answer.get("type"), str) and {"timestamp", "step"} <= answer.keys()
 
 
 def scalars_event(step: int, scalars: Mapping[str, Any]) -> Event:

@@ -15,7 +15,7 @@ from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.events import Action
 from jtrain.hooks.signals import StopSignals
 from jtrain.parallel import processes
-from jtrain.train.announcements import EpochTally, guard_events
+from jtrain.train.announcements import EpochTally, count_guarded_step, guard_event
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.job import Job
 from jtrain.train.listeners import Listeners, scalars_event
@@ -23,7 +23,7 @@ from jtrain.train.outputs import Outputs
 from jtrain.train.profile import Profile
 from jtrain.train.progress import Progress, finite
 from jtrain.train.reports import Evaluation, Result, StepReport
-from jtrain.train.rollback import Rollbacks
+from jtrain.train.rollback import Rollbacks, validation_loss
 from jtrain.train.step import Metrics, TrainState
 
 
@@ -187,10 +187,11 @@ class Trainer:
             tok_s=data.work.tokens / seconds,
             mfu=job.utilisation(data.work, int(metrics.targets), seconds),
             elapsed_s=self._elapsed(),
-            skipped=bool(metrics.verdict.outlier or not metrics.verdict.finite),
+            skipped=bool(metrics.verdict.skipped),
             scalars={name: value.tolist() for name, value in metrics.scalars.items()},
         )
-        for event in guard_events(report, metrics.verdict):
+        if event := guard_event(report, metrics.verdict):
+            count_guarded_step(progress, event)
             self._listeners.send(event)
         self._listeners.emit("step", **vars(report))
         self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
@@ -198,8 +199,7 @@ class Trainer:
 
     def _run(self, data: StepData) -> tuple[Metrics, float]:
         """One step, and its seconds. The host does its own work while the device is busy."""
-        if data.new_stage or self._progress.is_just_changed():
-            self._state = self._rollbacks.forget(self._state)
+        self._state = self._rollbacks.before_step(self._state, self._progress, data)
         started = time.perf_counter()
         with self._profile.timing("step"):
             wait = self._job.start_step(self._state, data)
@@ -232,9 +232,7 @@ class Trainer:
         signal = listeners.agree(signals.received)
         if listeners.take(Action.ROLL_BACK):
             self._roll_back()
-        if skipped := self._rollbacks.pass_over(self._progress, self._job.feed, self._job.total_steps):
-            self._state, self._upcoming = self._rollbacks.wary(self._state), None
-            listeners.send(skipped)
+        self._steer_around_spikes()
         if listeners.take(Action.EVALUATE) and self._job.validate:
             self.evaluate()
             signal = listeners.agree(signals.received)
@@ -290,12 +288,26 @@ class Trainer:
     def _roll_back(self) -> None:
         self._listeners.release()
         self._collect_checkpoint(wait=True)
-        checkpoint, self._progress, event = self._rollbacks.go_back(self._progress, self._outputs.checkpoints)
+        checkpoint, self._progress, event = self._rollbacks.go_back(
+            self._progress, self._outputs.checkpoints, lambda: validation_loss(self._job, self._state)
+        )
         self._reload(checkpoint)
         self._saved_step, self._upcoming, self._evaluated = self._progress.step if checkpoint else None, None, None
         self._listeners.restore(self._progress.hooks)
         self._listeners.requested = Action(0)
         self._listeners.send(event)
+
+    def _steer_around_spikes(self) -> None:
+        self._pass_over()  # an earlier rollback's steps may lie before the place of the latest
+        self._state, remedy = self._rollbacks.mend(self._job, self._state, self._progress)
+        if remedy:
+            self._listeners.send(remedy)
+        self._pass_over()
+
+    def _pass_over(self) -> None:
+        if event := self._rollbacks.pass_over(self._progress, self._job.feed, self._job.total_steps):
+            self._upcoming = None
+            self._listeners.send(event)
 
     def _reload(self, checkpoint: Checkpoint | None) -> None:
         for array in jax.tree.leaves(self._state):  # there may be no room for two
@@ -335,7 +347,7 @@ class Trainer:
         progress.elapsed_s = self._elapsed()
         self.result = self._result(status, signal)
         fields = {"final_loss": progress.loss, "total_time_s": progress.elapsed_s, "reason": reason}
-        self._listeners.emit(status, step=progress.step, **fields)
+        self._listeners.emit(status, step=progress.step, **fields, guards=self._rollbacks.totals(progress))
 
     def _result(self, status: str, signal: int | None = None) -> Result:
         at, outputs = self._progress, self._outputs

@@ -21,11 +21,19 @@ class Progress:
     epoch: dict[str, Any] | None = None
     """The sums of the epoch that is under way."""
     passed_over: list[list[int]] = field(default_factory=list)
-    """The first and last step that each rollback leaves out."""
+    """The first and last step of each stretch that a rollback has left out."""
     hooks: dict[str, str] = field(default_factory=dict)
     """Each one's state as JSON text, which unlike the manifest may hold an infinity."""
     changed_at: list[int] | None = None
     """The step and cursor from which the run went on with other inputs. No rollback goes behind it."""
+    spike: dict[str, Any] | None = None
+    """The fields of the `Spike` that the run has gone back from, until its cause is known."""
+    gave_way: list[list[int]] = field(default_factory=list)
+    """The first and last step of each spike that was harder data, and is trained on."""
+    slowdowns: list[dict[str, float]] = field(default_factory=list)
+    """After which `step` the rate is multiplied by which `factor`, and the `lr` that was too high."""
+    guarded_steps: dict[str, int] = field(default_factory=dict)
+    """How many were `skipped`, `damped` and `clipped`."""
 
     def is_just_changed(self) -> bool:
         return self.changed_at is not None and self.changed_at[0] == self.step

@@ -1,32 +1,81 @@
-"""Going back to before a loss spike, and around the data that led to it."""
+"""Going back to before a loss spike, finding its cause with the weights from then, and mending that.
+
+A spike does not tell whether the weights or the data are at fault. The same batches under the earlier weights do.
+"""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
-from jtrain.data.feed import Feed
+from jtrain.data.feed import Feed, StepData
 from jtrain.errors import TrainingError
 from jtrain.events import Event, make_event
 from jtrain.hooks.divergence import SPIKE_STEPS, EndWhenNotFinite, SpikeGuard
-from jtrain.optim.guards import GuardState
+from jtrain.optim.guards import GuardState, Tree
 from jtrain.parallel.plan import put
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
-from jtrain.train.progress import Progress
+from jtrain.train.job import Job
+from jtrain.train.progress import Progress, finite
 from jtrain.train.step import TrainState
+
+MOST_BAD_STEPS = 50
+"""After a spike's. Data that stays hard for longer is taken to be meant."""
+
+_SOUND_STEPS = 3  # in a row, for a bad stretch to have ended
+
+
+@dataclass(frozen=True)
+class Spike:
+    first: int
+    """The first step that may have caused it."""
+    losses: list[list]
+    """The step and the loss of each of its steps."""
+    usual_loss: float
+    limit: float
+    val_loss: float | None
+    """Of the weights at its end."""
+
+    @property
+    def steps(self) -> list[int]:
+        return [step for step, _ in self.losses]
+
+
+class _Preview:
+    """The losses that the present weights have on the steps ahead. Nothing is learnt from them."""
+
+    def __init__(self, job: Job, state: TrainState, progress: Progress) -> None:
+        self._job, self._step, self._cursor, self.state = job, progress.step, progress.cursor, state
+
+    def data(self, step: int) -> StepData:
+        cursor = self._cursor
+        for _ in range(self._step + 1, step):
+            cursor = self._job.feed.after(cursor)
+        return self._job.feed.at(cursor)
+
+    def loss(self, data: StepData) -> float:
+        # The train step, made to skip its update, needs no other compile and no more memory.
+        guards, loss_scale = jax.device_get((self.state.guards, self.state.loss_scale))
+        skipping = _placed(guards._replace(ceiling=np.float32(-np.inf)), self.state.guards)
+        state, metrics = self._job.start_step(self.state._replace(guards=skipping), data)()
+        self.state = state._replace(
+            guards=_placed(guards, state.guards), loss_scale=_placed(loss_scale, state.loss_scale)
+        )
+        return float(metrics.loss) if np.isfinite(metrics.loss) else math.inf
 
 
 class Rollbacks:
-    def __init__(self, most: int, guard: SpikeGuard, non_finite: EndWhenNotFinite) -> None:
-        self._most, self._guard, self._non_finite = most, guard, non_finite
+    def __init__(self, most: int, lr: float, guard: SpikeGuard, non_finite: EndWhenNotFinite) -> None:
+        self._most, self._lr, self._guard, self._non_finite = most, lr, guard, non_finite
 
     def is_suspect(self) -> bool:
         """A checkpoint of such weights could push out the last good one."""
-        return self._guard.state["high_steps"] > 0 or self._non_finite.state["in_a_row"] > 0
-
-    def forget(self, state: TrainState) -> TrainState:
-        """For new data, about which the old data's statistics say nothing."""
-        self._guard.forget()
-        first = jax.tree.map(lambda new, old: put(new, old.sharding), GuardState.first(), state.guards)
-        return state._replace(guards=first)
+        return bool(self._guard.state["high"]) or self._non_finite.state["in_a_row"] > 0
 
     def require_sound_end(self, progress: Progress, is_validated: bool) -> None:
         """A short run can diverge and end before `guards.max_non_finite` is reached."""
@@ -37,31 +86,79 @@ class Rollbacks:
                 "check the data and the model's weights."
             )
 
-    def wary(self, state: TrainState) -> TrainState:
-        """For the steps after those left out: the bad data may go on for longer than it took to notice."""
-        ceiling = put(np.float32(self._guard.limit), state.guards.ceiling.sharding)
-        return state._replace(guards=state.guards._replace(ceiling=ceiling))
+    def before_step(self, state: TrainState, progress: Progress, data: StepData) -> TrainState:
+        """Sets the rate's factor. On new data the statistics start anew, since the old say nothing about it."""
+        is_harder = any(first == progress.step + 1 for first, _ in progress.gave_way)
+        if data.new_stage or progress.is_just_changed() or is_harder:
+            self._guard.forget()
+            state = state._replace(guards=_placed(GuardState.first(), state.guards))
+        if progress.is_just_changed():  # the batches of a spike that is still open are gone
+            progress.spike = None
+        if progress.slowdowns:
+            state = state._replace(rate_factor=_placed(np.float32(self.rate_factor(progress)), state.rate_factor))
+        return state
 
-    def go_back(self, progress: Progress, checkpoints: Checkpoints) -> tuple[Checkpoint | None, Progress, Event]:
+    def rate_factor(self, progress: Progress) -> float:
+        return math.prod(entry["factor"] for entry in self._slowdowns(progress) if entry["step"] <= progress.step)
+
+    def _slowdowns(self, progress: Progress) -> list[dict[str, float]]:
+        """A user who has set another rate since gets that rate."""
+        return [entry for entry in progress.slowdowns if entry["lr"] == self._lr]
+
+    def _count(self, progress: Progress) -> int:
+        """The rollbacks that have lowered the rate or left out data."""
+        return len(progress.passed_over) + len(self._slowdowns(progress))
+
+    def go_back(
+        self, progress: Progress, checkpoints: Checkpoints, validate: Callable[[], float | None]
+    ) -> tuple[Checkpoint | None, Progress, Event]:
         """The checkpoint to restore, if there is one, and its progress. Later checkpoints are deleted."""
-        done = len(progress.passed_over)
-        if done >= self._most:
-            raise TrainingError(
-                f"The loss has spiked at step {progress.step}, after {done} rollbacks. Lower optimizer.lr or mend the "
-                "data. If the data really gets that much harder there, set guards.spike_factor=0."
-            )
-        # The cause comes before the spike. If leaving it out did not help last time, leave out more.
+        done, guard = self._count(progress), self._guard
+        if not self._most or (done >= self._most and not guard.has_spiked):
+            raise _too_many(progress.step, done)
+        # The cause comes before the spike. If the last remedy did not last, it may lie further back.
         first = max(progress.step - SPIKE_STEPS * (1 + 2**done) + 1, 1)
         checkpoint = checkpoints.rewind(before=first, not_before=progress.changed_at[0] if progress.changed_at else 0)
         earlier = Progress(**checkpoint.metadata["progress"]) if checkpoint else Progress()
         earlier.val_data, earlier.changed_at = progress.val_data, progress.changed_at
         earlier.validations = [entry for entry in progress.validations if entry[0] <= earlier.step]
+        earlier.passed_over, earlier.gave_way = list(progress.passed_over), progress.gave_way
+        earlier.slowdowns, earlier.spike = progress.slowdowns, None
         if earlier.changed_at and earlier.is_just_changed():
             earlier.cursor = earlier.changed_at[1]
         first = max(first, earlier.step + 1)
-        earlier.passed_over = [*progress.passed_over, [first, progress.step]]
+        if guard.has_spiked:
+            losses = [entry for entry in guard.state["high"] if entry[0] >= first]
+            earlier.spike = dataclasses.asdict(Spike(first, losses, guard.state["mean"], guard.limit, validate()))
+        else:  # a hook of the user's has asked for it, and knows why
+            earlier.passed_over.append([first, progress.step])
         fields = {"to_step": earlier.step, "leaves_out": [first, progress.step], "count": done + 1}
         return checkpoint, earlier, make_event("rollback", step=progress.step, **fields)
+
+    def mend(self, job: Job, state: TrainState, progress: Progress) -> tuple[TrainState, Event | None]:
+        """Once the run is again where a spike began, chooses the remedy and notes it in `progress`."""
+        if progress.spike is None or progress.step + 1 < progress.spike["first"]:
+            return state, None
+        spike, progress.spike = Spike(**progress.spike), None
+        first, last, done = progress.step + 1, spike.steps[-1], self._count(progress)
+        preview = _Preview(job, state, progress)
+        then = statistics.median(loss for _, loss in spike.losses)
+        now = statistics.median(preview.loss(preview.data(step)) for step in spike.steps)
+
+        if now < (spike.usual_loss + then) / 2:  # the weights had gone bad
+            if done >= self._most:
+                raise _too_many(last, done)
+            factor = 0.5 ** (1 + len(self._slowdowns(progress)))
+            progress.slowdowns.append({"step": progress.step, "factor": factor, "lr": self._lr})
+            return preview.state, make_event("lower_rate", step=progress.step, factor=self.rate_factor(progress))
+
+        if done < self._most and not _has_helped(job, preview.state, spike):
+            sound_loss = min(spike.limit, (spike.usual_loss + now) / 2)
+            if end := _end_of_bad_data(preview, last, job.total_steps, sound_loss):
+                progress.passed_over.append([first, end])
+                return preview.state, None
+        progress.gave_way.append([spike.steps[0], last])
+        return preview.state, make_event("give_way", step=progress.step, first=spike.steps[0])
 
     def pass_over(self, progress: Progress, feed: Feed, total_steps: int) -> Event | None:
         """Moves `progress` past steps that are left out. They keep their numbers, so the run keeps its length."""
@@ -69,3 +166,45 @@ class Rollbacks:
         while progress.step < total_steps and any(a <= progress.step + 1 <= b for a, b in progress.passed_over):
             progress.step, progress.cursor = progress.step + 1, feed.after(progress.cursor)
         return make_event("pass_over", step=progress.step, first=start + 1) if progress.step > start else None
+
+    def totals(self, progress: Progress) -> dict[str, float]:
+        """What the guards did to the steps that count."""
+        left_out = {step for first, last in progress.passed_over for step in range(first, min(last, progress.step) + 1)}
+        return {name: progress.guarded_steps.get(name, 0) for name in ("skipped", "damped", "clipped")} | {
+            "left_out": len(left_out),
+            "rollbacks": len(progress.passed_over) + len(progress.slowdowns) + len(progress.gave_way),
+            "gave_way": len(progress.gave_way),
+            "rate_factor": self.rate_factor(progress),
+        }
+
+
+def validation_loss(job: Job, state: TrainState) -> float | None:
+    return finite(job.validate(state).loss) if job.validate else None
+
+
+def _has_helped(job: Job, state: TrainState, spike: Spike) -> bool:
+    """Whether the spike's steps lowered the validation loss, which says what the user means to be learnt."""
+    before = None if spike.val_loss is None else validation_loss(job, state)
+    return before is not None and spike.val_loss is not None and spike.val_loss < before
+
+
+def _end_of_bad_data(preview: _Preview, last: int, total_steps: int, sound_loss: float) -> int | None:
+    """The last bad step, if sound data follows soon. The start of the next epoch does not count as that."""
+    epoch, end, sound = preview.data(last).epoch, last, 0
+    for step in range(last + 1, total_steps + 1):
+        data = preview.data(step)
+        if data.epoch != epoch or sound == _SOUND_STEPS or end - last > MOST_BAD_STEPS:
+            break
+        end, sound = (end, sound + 1) if preview.loss(data) <= sound_loss else (step, 0)
+    return end if sound == _SOUND_STEPS else None
+
+
+def _too_many(step: int, done: int) -> TrainingError:
+    return TrainingError(
+        f"The loss has spiked at step {step}, after {done} rollbacks. Lower optimizer.lr or mend the data, or raise "
+        "guards.max_rollbacks."
+    )
+
+
+def _placed(values: Any, like: Tree) -> Tree:
+    return jax.tree.map(lambda new, old: put(new, old.sharding), values, like)

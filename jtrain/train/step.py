@@ -27,6 +27,8 @@ class TrainState(NamedTuple):
     loss_scale: LossScale
     """Used under fp16. It is always there, so that a run can change its precision."""
     guards: GuardState
+    rate_factor: Array
+    """Multiplies every update. It is 1 unless a rollback has lowered the rate, and follows from `Progress`."""
 
 
 class Outcome(NamedTuple):
@@ -76,8 +78,8 @@ class Updater(NamedTuple):
             moments = jax.tree.map(lambda x: in_host_memory(x) if x.ndim else x, moments)
         return TrainState(self.plan.placed(weights), variables, moments, *small)
 
-    def _own_state(self, weights: Weights) -> tuple[Any, LossScale, GuardState]:
-        return self.optimizer.init(weights), LossScale.first(), GuardState.first()
+    def _own_state(self, weights: Weights) -> tuple[Any, LossScale, GuardState, Array]:
+        return self.optimizer.init(weights), LossScale.first(), GuardState.first(), jnp.float32(1)
 
     def jit_step(self, differentiate: Callable[..., Outcome], shapes: TrainState, **options: Any) -> Any:
         """`differentiate` takes the state, the loss scale, and whatever else the step is given."""
@@ -103,25 +105,23 @@ class Updater(NamedTuple):
         if self.offloads:
             # The barrier keeps XLA from fetching them while the activations are still there.
             moments = jax.device_put(jax.lax.optimization_barrier((moments, norm))[0], jax.memory.Space.Device)
-        new = self._apply(gradient, weights, moments)
-        accepted = verdict.finite & ~verdict.outlier
+        new = self._apply(gradient, weights, moments, state.rate_factor)
         (weights, moments), variables = select(
-            accepted, (new, outcome.variables), ((weights, moments), state.variables)
+            verdict.skipped, ((weights, moments), state.variables), (new, outcome.variables)
         )
 
         loss_scale, retry = state.loss_scale, jnp.bool_(False)
         if self.scales_loss:
             loss_scale, retry = loss_scale.after(jnp.isfinite(outcome.loss), jnp.isfinite(norm))
-        lr = self.schedule(updates_applied(state.optimizer)) if self.schedule else None
+        lr = self.schedule(updates_applied(state.optimizer)) * state.rate_factor if self.schedule else None
         metrics = Metrics(outcome.loss, outcome.targets, norm, lr, outcome.scalars, verdict, retry)
-        return TrainState(
-            write_back(self.plan, state.weights, weights), variables, moments, loss_scale, guards
-        ), metrics
+        weights = write_back(self.plan, state.weights, weights)
+        return TrainState(weights, variables, moments, loss_scale, guards, state.rate_factor), metrics
 
-    def _apply(self, gradient: Weights, weights: Weights, moments: Any) -> tuple[Weights, Any]:
+    def _apply(self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array) -> tuple[Weights, Any]:
         if not self.rounds_stochastically:
             updates, moments = self.optimizer.update(gradient, moments, weights)
-            return optax.apply_updates(weights, updates), moments
+            return optax.apply_updates(weights, optax.tree.scale(rate_factor, updates)), moments
         updates, exact_moments = self.optimizer.update(gradient, *widened((moments, weights)))
-        exact = optax.apply_updates(widened(weights), updates), exact_moments
+        exact = optax.apply_updates(widened(weights), optax.tree.scale(rate_factor, updates)), exact_moments
         return narrowed(exact, (weights, moments), updates_applied(moments))

@@ -1,12 +1,14 @@
 """Trains tiny models with the default guards and with none, on several seeds, and compares their validation losses.
 
-On sound data the guards must drop nothing and cost nothing. On a poisoned stretch and at too high a rate they must help.
+On sound data the guards must drop nothing and cost nothing. On poison and at too high a rate they must help.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import math
+import shutil
 import statistics
 import sys
 import tempfile
@@ -28,6 +30,7 @@ Setup = tuple[ConfigDict, jtrain.Task | None]
 
 class Run(NamedTuple):
     val_loss: float
+    """Infinite if the run failed."""
     guards: dict[str, float]
 
 
@@ -73,6 +76,7 @@ def new_label(share: float, lr: float) -> Callable[[Path, int], Setup]:
     def setup(folder: Path, seed: int) -> Setup:
         random = np.random.default_rng(seed)
         known = language_config(folder, seed, labelled(random, 1200, 0), labelled(random, 8, 0))
+        known.training.output_dir = str(folder / "base")
         base = jtrain.fit(known).output_dir / "final"
         config = language_config(folder, seed, labelled(random, 3200, share), labelled(random, 96, 1 / 3), base)
         config.optimizer.lr, config.training.shuffle = lr, True
@@ -86,16 +90,11 @@ def easy_then_hard(folder: Path, seed: int) -> Setup:
     return language_config(folder, seed, counting(random, 800) + wandering(random, 1200), wandering(random, 64)), None
 
 
-def zero_mean(folder: Path, seed: int) -> Setup:
-    """A regression whose loss has noise added that is far larger than itself, as a policy gradient's has."""
+def squared_error(model: nnx.Linear, batch: dict[str, jax.Array]) -> jax.Array:
+    return jnp.mean((model(batch["x"])[:, 0] - batch["y"]) ** 2)
 
-    def error(model: nnx.Linear, batch: dict[str, jax.Array]) -> jax.Array:
-        return jnp.mean((model(batch["x"])[:, 0] - batch["y"]) ** 2)
 
-    def loss(model: nnx.Linear, batch: dict[str, jax.Array]) -> jax.Array:
-        value = error(model, batch)
-        return value - jax.lax.stop_gradient(value) + batch["noise"].mean()
-
+def regression(seed: int, loss: Callable) -> Setup:
     random = np.random.default_rng(seed)
     x = random.normal(size=(8256, 4))
     rows = {"x": x, "y": x.sum(1) + 0.1 * random.normal(size=len(x)), "noise": 5 * random.normal(size=len(x))}
@@ -103,7 +102,17 @@ def zero_mean(folder: Path, seed: int) -> Setup:
     config = jtrain.default_config()
     config.data.batch_size, config.optimizer.lr, config.training.seed = 8, 1e-2, seed
     model = nnx.Linear(4, 1, rngs=nnx.Rngs(seed))
-    return config, jtrain.Task(model=model, loss=loss, evaluate=error, train=train, val=val)
+    return config, jtrain.Task(model=model, loss=loss, evaluate=squared_error, train=train, val=val)
+
+
+def zero_mean(folder: Path, seed: int) -> Setup:
+    """The gradient is the error's, and the value is noise around zero, as a policy gradient's is."""
+
+    def loss(model: nnx.Linear, batch: dict[str, jax.Array]) -> jax.Array:
+        error = squared_error(model, batch)
+        return error - jax.lax.stop_gradient(error) + batch["noise"].mean()
+
+    return regression(seed, loss)
 
 
 def poisoned(folder: Path, seed: int) -> Setup:
@@ -112,12 +121,22 @@ def poisoned(folder: Path, seed: int) -> Setup:
     return language_config(folder, seed, train, counting(random, 32)), None
 
 
-def high_rate(folder: Path, seed: int) -> Setup:
-    """The warm-up leads to a rate at which the model cannot stay."""
+def raised_rate(folder: Path, seed: int) -> Setup:
+    """A run that has learnt its task goes on at sixty times the rate."""
     random = np.random.default_rng(seed)
     config = language_config(folder, seed, counting(random, 2400), counting(random, 32))
-    config.optimizer.lr, config.training.warmup_steps = 1.0, 300
+    config.training.max_steps = 40
+    jtrain.fit(config)
+    config.optimizer.lr, config.training.max_steps = 60 * config.optimizer.lr, 300
     return config, None
+
+
+def unstable_warm_up(folder: Path, seed: int) -> Setup:
+    """Plain gradient descent on a parabola diverges above a rate of about 1, which the warm-up passes."""
+    config, task = regression(seed, squared_error)
+    config.optimizer.update(name="sgd", momentum=0.0, lr=1.2)
+    config.training.update(lr_scheduler="constant", warmup_steps=200, max_steps=220, grad_clip=0.0)
+    return config, task
 
 
 SOUND = {
@@ -128,16 +147,24 @@ SOUND = {
     "easy, then hard": easy_then_hard,
     "zero-mean loss": zero_mean,
 }
-FAULTY = {"poisoned stretch": poisoned, "too high a rate": high_rate}
+FAULTY = {
+    "poisoned stretch": poisoned,
+    "too high a rate, on resuming": raised_rate,
+    "too high a rate, after a warm-up": unstable_warm_up,
+}
 
 
 def train(config: ConfigDict, task: jtrain.Task | None, folder: Path, **guards: Any) -> Run:
+    if (begun := folder.with_name("run")).exists():
+        shutil.copytree(begun, folder)
     config.training.output_dir = str(folder)
     config.guards.update(guards)
-    result = jtrain.fit(config, task=task)
+    try:
+        val_loss = jtrain.fit(config, task=task).val_loss
+    except jtrain.TrainingError:
+        val_loss = None
     ending = json.loads((folder / "training_log.jsonl").read_text().splitlines()[-1])
-    assert result.val_loss is not None
-    return Run(result.val_loss, ending["guards"])
+    return Run(math.inf if val_loss is None else val_loss, ending["guards"])
 
 
 def compare(setup: Callable[[Path, int], Setup], seed: int) -> tuple[Run, Run]:
@@ -161,7 +188,7 @@ def check(name: str, seeds: int) -> bool:
     print(f"{name}: {'passed' if passed else 'FAILED'}; in all, {totals}")
     for label, losses in (("guarded", ours), ("unguarded", theirs)):
         each = " ".join(f"{loss:.3g}" for loss in losses)
-        print(f"  {label:9} {statistics.mean(losses):.3g} ± {statistics.stdev(losses):.2g}  ({each})", flush=True)
+        print(f"  {label:9} median {statistics.median(losses):.3g} of {each}", flush=True)
     return passed
 
 

@@ -11,7 +11,9 @@ SPIKE_STEPS = 10
 """In a row, for a spike to count as sustained."""
 
 _RATE = 0.05
+_OVERFLOWED = 1e38  # unlike infinity, a checkpoint's manifest can hold it
 _LEAST_RISE = 0.2  # of the run's first losses: near zero, a loss triples all the time
+_NOISE_RISE = 3  # small batches are often either all known or not
 
 
 class EndWhenNotFinite:
@@ -43,12 +45,12 @@ class SpikeGuard:
 
     @property
     def state(self) -> dict[str, Any]:
-        """`high` has the step and the loss of each in the present run of high losses. `lowest` is 0 or below."""
+        """`noise` is the mean change from step to step. `high` has the step and loss of each high one in a row."""
         return self._state
 
     @state.setter
     def state(self, saved: dict[str, Any]) -> None:
-        first = {"seen": 0, "mean": 0.0, "first_mean": 0.0, "lowest": 0.0, "high": []}
+        first = {"seen": 0, "mean": 0.0, "first_mean": 0.0, "lowest": 0.0, "last": None, "noise": 0.0, "high": []}
         self._state = {name: saved.get(name, value) for name, value in first.items()}
 
     @property
@@ -59,13 +61,17 @@ class SpikeGuard:
     def limit(self) -> float:
         # A multiple of the mean says nothing about a loss that can be negative, so its reach below 0 counts too.
         size = max(self.state["mean"], -self.state["lowest"])
-        rise = max((self._factor - 1) * size, _LEAST_RISE * abs(self.state["first_mean"]), LEAST_LOSS_RISE)
-        return self.state["mean"] + rise
+        least = max(_LEAST_RISE * abs(self.state["first_mean"]), _NOISE_RISE * self.state["noise"], LEAST_LOSS_RISE)
+        return self.state["mean"] + max((self._factor - 1) * size, least)
 
     def __call__(self, event: Event) -> Action | None:
-        if event["type"] != "step" or not self._factor or not math.isfinite(loss := event["loss"]):
+        if event["type"] != "step" or not self._factor:
             return None
-        state = self.state
+        state, loss = self.state, event["loss"]
+        if not math.isfinite(loss):
+            if not state["high"]:
+                return None
+            loss = _OVERFLOWED  # the spike goes on
         if state["seen"] >= WATCH_STEPS and loss > self.limit:
             state["high"].append([event["step"], loss])
             return Action.ROLL_BACK if self.has_spiked else None
@@ -80,7 +86,9 @@ class SpikeGuard:
     def _record(self, loss: float) -> None:
         state = self.state
         state["seen"] += 1
-        state["lowest"] = min(state["lowest"], loss)
+        if state["last"] is not None:
+            state["noise"] += _RATE * (abs(loss - state["last"]) - state["noise"])
+        state["last"], state["lowest"] = loss, min(state["lowest"], loss)
         if state["seen"] <= WATCH_STEPS:
             state["mean"] = state["first_mean"] = state["mean"] + (loss - state["mean"]) / state["seen"]
         else:

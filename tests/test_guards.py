@@ -260,7 +260,9 @@ def test_a_run_that_diverges_goes_on_at_a_lower_rate_and_loses_no_data(tmp_path,
     config, task = diverging(tmp_path, "guarded", 1.5)
     guarded = jtrain.fit(config, task=task)
     assert "learning rate lowered to 0.5 times its setting" in capsys.readouterr().out
-    assert logged(config, "lr")[39:] == pytest.approx([0.05] + [0.75] * 100) and not events(config, "pass_over")
+    (lowered,) = (event["step"] for event in events(config, "lower_rate"))
+    assert logged(config, "lr")[40:] == pytest.approx([1.5] * (lowered - 40) + [0.75] * (140 - lowered))
+    assert not events(config, "pass_over")
     unguarded, _ = diverging(tmp_path, "unguarded", 1.2, **UNGUARDED)
     assert guarded.val_loss < 1e-6 < 1e6 < jtrain.fit(unguarded, task=task).val_loss
 

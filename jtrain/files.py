@@ -15,6 +15,7 @@ from typing import Any
 
 from jtrain.decoding import find_encoding
 from jtrain.errors import UserError
+from jtrain.paths import require_local
 
 PARTIAL_SUFFIX = ".jtrain-partial"
 
@@ -136,7 +137,11 @@ def read_cached(path: Path) -> dict[str, Any] | None:
 
 def cache_folder(name: str) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jtrain"
-    folder = Path(os.environ.get("JTRAIN_CACHE_DIR") or home) / name
+    for variable in ("JTRAIN_CACHE_DIR", "XDG_CACHE_HOME"):
+        if value := os.environ.get(variable):
+            require_local(value, variable)
+            break
+    folder = Path(os.environ.get("JTRAIN_CACHE_DIR") or home).expanduser() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

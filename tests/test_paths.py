@@ -15,7 +15,7 @@ from test_retention import STATE, save, snapshot
 import jtrain
 from jtrain.data.sources import find_files
 from jtrain.main import main
-from jtrain.paths import require_local, require_run_path
+from jtrain.paths import require_local
 from jtrain.train import array_files, manifest, orbax_paths
 from jtrain.train.checkpoints import Checkpoints
 
@@ -116,12 +116,18 @@ def test_a_url_as_the_output_dir_or_the_home_creates_nothing(make_config, tmp_pa
         jtrain.fit(support.variant(make_config(), "gs://bucket/run"))
     monkeypatch.setenv("JTRAIN_HOME", "s3://bucket/home")
     assert main(["runs"]) == 2 and "JTRAIN_HOME is a URL" in capsys.readouterr().err
+    with pytest.raises(jtrain.UserError, match="JTRAIN_HOME is a URL"):
+        jtrain.fit(make_config())
+    monkeypatch.delenv("JTRAIN_HOME")
+    monkeypatch.setenv("JTRAIN_CACHE_DIR", "gs://bucket/cache")
+    with pytest.raises(jtrain.UserError, match="JTRAIN_CACHE_DIR is a URL"):
+        jtrain.fit(make_config())
     assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
     ("path", "cause"), [("x" * 256, "too long"), ("x/" * 1900, "too long"), ("~no-such-user/run", "unknown user")]
 )
-def test_a_path_that_cannot_hold_a_run_is_refused(path, cause):
+def test_a_path_that_cannot_hold_a_run_is_refused(path, cause, make_config):
     with pytest.raises(jtrain.UserError, match=cause):
-        require_run_path(path)
+        jtrain.fit(support.variant(make_config(), path))

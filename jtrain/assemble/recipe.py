@@ -11,7 +11,6 @@ from jtrain.config.keys import KEYS
 from jtrain.config.schema import DistributedSettings, Settings
 from jtrain.data.feed import Feed, StepShape
 from jtrain.data.listing import matches_on_disk
-from jtrain.paths import require_run_path
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.job import Job
 from jtrain.train.outputs import Exporter
@@ -52,8 +51,7 @@ class Recipe(Protocol):
 
 
 def resolved_config(settings: Settings) -> dict[str, Any]:
-    """As JSON that means the same from any folder. It is that of a run to be trained, not of a stored one."""
-    require_run_path(settings.training.output_dir)
+    """As JSON that means the same from any folder."""
     config = json.loads(json.dumps(dataclasses.asdict(settings)))
     for name in (name for name, key in KEYS.items() if key.rules.is_path):
         section, leaf = name.split(".")

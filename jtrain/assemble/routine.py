@@ -15,7 +15,7 @@ from jtrain.trackers.console import ConsoleProgress
 from jtrain.trackers.dashboards import TensorBoard, WeightsAndBiases
 from jtrain.trackers.log import TrainingLog
 from jtrain.trackers.state_file import StateFile
-from jtrain.trackers.store import Registry, RunStore
+from jtrain.trackers.store import Registry, RunStore, registry_path
 from jtrain.train.listeners import Listeners
 from jtrain.train.loop import Routine
 from jtrain.train.profile import Profile
@@ -24,6 +24,7 @@ from jtrain.train.run_directory import RunDirectory
 
 
 def require_trackers(settings: Settings) -> None:
+    registry_path()  # refuses a URL
     if settings.tracking.wandb_project and importlib.util.find_spec("wandb") is None:
         raise UserError(f"tracking.wandb_project needs the extra wandb. {how_to_install('wandb')}")
 

@@ -25,6 +25,7 @@ from jtrain.data.intake import Transform
 from jtrain.errors import UserError
 from jtrain.events import Hook, Tracker
 from jtrain.parallel import launch, processes
+from jtrain.paths import require_run_path
 from jtrain.train import stamps
 from jtrain.train.checkpoints import Checkpoint, Checkpoints
 from jtrain.train.loop import Trainer
@@ -153,6 +154,7 @@ def read_inputs(
     settings: Settings, task: Task | None = None, transform: Transform | None = None
 ) -> tuple[Machine, Recipe, Feed]:
     """Starts JAX, and checks all that the run will read."""
+    require_run_path(settings.training.output_dir)
     launch.start(settings.training.distributed)
     machine = Machine.local().sharded(settings.sharding)
     day = processes.on_primary(RunDirectory(settings.training.output_dir).date().isoformat)  # hosts' clocks may differ

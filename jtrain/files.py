@@ -42,6 +42,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or restore it.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Mend or restore it.") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object. Mend or restore it.")
     return value

@@ -1,5 +1,6 @@
 """The validation loss of a run, or of a config's untrained model."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from jtrain.assemble import loaded
 from jtrain.assemble.custom import CustomRecipe
 from jtrain.assemble.tabular import tabular_task
 from jtrain.config.schema import Settings
-from jtrain.errors import UserError
+from jtrain.errors import TrainingError, UserError
 from jtrain.parallel import launch
 from jtrain.train.checkpoints import Checkpoint
 from jtrain.train.reports import Evaluation
@@ -25,6 +26,8 @@ def evaluate(source: Settings | RunDirectory, overrides: Mapping[str, Any]) -> E
         result = _of_language(loaded.trained_model(source, overrides, checkpoint))
     if result is None:
         raise UserError("There is nothing to evaluate on. Pass --config.data.val=FILE.")
+    if not math.isfinite(result.loss):
+        raise TrainingError("The loss is not finite: training diverged, or fp16 overflowed. Try best/, or fp32.")
     return result
 
 

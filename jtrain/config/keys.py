@@ -17,6 +17,7 @@ import yaml
 
 from jtrain.config.near_keys import advice_on
 from jtrain.config.schema import Rules, Settings
+from jtrain.config.yaml_limits import LimitedLoader
 from jtrain.errors import UserError, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -50,6 +51,8 @@ class Key:
             return self._parse_entries(value)
         try:
             parsed = self._convert(value)
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from None
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, yaml.YAMLError):
             raise UserError(f"{self.name} must be {_KIND_NAMES[self.kind]}, not {value!r}.") from None
         rules = self.rules
@@ -66,7 +69,7 @@ class Key:
     def _parse_entries(self, value: Any) -> tuple[dict[str, Any], ...]:
         keys = {key.name.rpartition(".")[2]: key for key in _keys_of(self.entry, f"{self.name}.")}
         with contextlib.suppress(yaml.YAMLError):
-            value = yaml.safe_load(value) or [] if isinstance(value, str) else value
+            value = yaml.load(value, LimitedLoader) or [] if isinstance(value, str) else value
         if not isinstance(value, list | tuple) or not all(hasattr(entry, "items") for entry in value):
             raise UserError(
                 f"{self.name} must be a list such as [{{data: a.jsonl, {list(keys)[-1]}: 2}}, {{data: b.jsonl}}]."
@@ -88,7 +91,7 @@ class Key:
         if self.kind is bool:
             return _BOOLEANS[str(value).strip().lower()]
         if self.kind is dict:
-            return _json_mapping(yaml.safe_load(value) if isinstance(value, str) else value)
+            return _json_mapping(yaml.load(value, LimitedLoader) if isinstance(value, str) else value)
         if self.kind is tuple:
             return tuple(filter(str.strip, self._split(value) if isinstance(value, str) else value))
         if self.kind is str:

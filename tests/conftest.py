@@ -13,6 +13,10 @@ from jtrain.assemble.machine import Machine
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sequences", type=int, default=2, help="how many random ones test_sequences.py runs")
+
+
 def pytest_configure(config):
     """Tiny models spend their time compiling. The peers' tests run real ones, with the code that users get."""
     if not any(folder in argument for argument in config.args for folder in ("peers", "gpu_compile")):

@@ -82,7 +82,7 @@ class FolderWriter:
         lora, in_bf16 = self.config["lora"], self.precision in ("bfloat16", "float8")
         stochastic = not lora["quantize_base"] if lora["rank"] else not in_bf16
         if in_bf16 and dtype == jnp.bfloat16 and not (lora["rank"] or self.rounds_to_nearest):
-            named = ((name, round_master(x, dtype) if x.ndim == 2 else x) for name, x in named)
+            named = ((name, round_master(x, dtype) if x.ndim == 2 and tensors.is_finite(x) else x) for name, x in named)
         with self._folder(destination, facts, adapter=None) as folder:
             write_model_config(folder, read_json_object(folder / "config.json"), dtype)
             tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))

@@ -257,3 +257,12 @@ def test_absurd_dimensions_are_refused(field, tmp_path, capsys):
     (folder / "config.json").write_text(json.dumps(support.QWEN2 | {field: 10**12}))
     assert main(["generate", str(folder), "--prompt=x"]) == 2
     assert f"{field} is 1,000,000,000,000, above the limit" in capsys.readouterr().err
+
+
+def test_aliases_in_a_flag_and_deep_json_are_refused(make_config, tmp_path, capsys):
+    values = ", ".join(["a0: &a0 x", *(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 60))])
+    assert main(["prepare", *flags(make_config()), f"--config.data.template_vars={{{values}}}"]) == 2
+    assert "limit of 100,000 values" in capsys.readouterr().err
+    (support.write_model(tmp_path) / "config.json").write_text('{"a": ' + "[" * 100_000 + "]" * 100_000 + "}")
+    assert main(["generate", str(tmp_path), "--prompt=x"]) == 2
+    assert "config.json is nested too deeply" in capsys.readouterr().err

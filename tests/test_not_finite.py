@@ -1,4 +1,6 @@
-"""Weights with NaN or infinity are not read, written or answered with."""
+"""Weights with NaN or infinity are named when read, and are not written or answered with."""
+
+import re
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +12,7 @@ from support import flags
 from jtrain.assemble.answers import make_answerer
 from jtrain.assemble.loaded import folder_model
 from jtrain.assemble.machine import Machine
-from jtrain.errors import TrainingError, UserError
+from jtrain.errors import TrainingError
 from jtrain.hf.adapter import Adapter, write_adapter
 from jtrain.hf.rounding import rounded
 from jtrain.hf.tensors import is_finite
@@ -36,11 +38,11 @@ def test_every_16_bit_value_is_classed_as_numpy_does(dtype):
     assert not any(is_finite(x) or is_finite(x.astype(np.float32)) for x in values[~finite, None])
 
 
-def test_a_base_with_nan_is_refused(tmp_path, make_config, data, capsys):
+def test_a_base_with_nan_is_named_and_no_command_succeeds(tmp_path, make_config, data, capsys):
     folder = model_with(tmp_path / "model", "model.norm.weight", np.nan)
     config = flags(make_config(model__path=folder, data__val=data))
-    for arguments in (["generate", str(folder), "--prompt=x"], ["eval", *config], config):
-        assert main(arguments) == 2
+    for arguments in (["generate", str(folder), "--prompt=x"], ["eval", *config, "--json"], config):
+        assert main(arguments) == 1
         assert "model.safetensors: model.norm.weight has values that are not finite" in capsys.readouterr().err
 
 
@@ -66,6 +68,8 @@ def test_nothing_that_is_not_finite_is_exported(tmp_path):
     for dtype in (np.float32, ml_dtypes.bfloat16):
         with pytest.raises(TrainingError, match="w has values that are not finite"):
             rounded("w", nan, np.dtype(dtype), stochastic=True)
+        with pytest.raises(TrainingError, match="not finite"):
+            rounded("model.embed_tokens.weight", nan, np.dtype(dtype), stochastic=True)
     for kind in (gguf_file.Type.F32, gguf_file.Type.F16, gguf_file.Type.Q8_0):
         with pytest.raises(TrainingError, match="not finite"):
             gguf_file._encoded("w", nan, kind)
@@ -73,12 +77,12 @@ def test_nothing_that_is_not_finite_is_exported(tmp_path):
         rounded("w", np.float32([1, 7e4]), np.dtype(np.float16), stochastic=False)
 
 
-def test_an_adapter_with_nan_is_neither_written_nor_read(tmp_path):
+def test_an_adapter_with_nan_is_not_written_and_is_named_when_read(tmp_path, capsys):
     name, spec = "model.layers.0.self_attn.q_proj.adapter.a", LoraSpec(1, 1.0, ("q_proj",), False, 0.0, ())
     with pytest.raises(TrainingError, match="not finite"):
         write_adapter(tmp_path, {name: np.float32([[np.nan]])}, spec, "base", None)
     write_adapter(tmp_path, {name: np.float32([[1]])}, spec, "base", None)
     damaged = {key: np.inf * tensor for key, tensor in support.read_tensors(tmp_path).items()}
     safetensors.numpy.save_file(damaged, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(UserError, match=r"adapter_model\.safetensors.*not finite"):
-        Adapter(tmp_path).read(name)
+    Adapter(tmp_path).read(name)
+    assert re.search(r"adapter_model\.safetensors.*not finite", capsys.readouterr().err)

@@ -35,8 +35,6 @@ def changed_training(
     def is_harmless(name: str) -> bool:
         if name.startswith(_HOW_IT_RUNS) or name == "data.val" or (name in _STEP_KEYS and has_same_step):
             return True
-        if name.startswith("guards."):  # a release may change a default
-            return bool(new[name] == KEYS[name].default)
         has_moved = KEYS[name].rules.is_path and all(str(values[name]).startswith("/") for values in (old, new))
         if has_moved and name == "lora.adapter" and (first := _adapter_digests(old[name])):
             has_moved = first == _adapter_digests(new[name])  # the identity does not have it

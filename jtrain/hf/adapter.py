@@ -76,7 +76,7 @@ class Adapter:
             raise UserError(f"There is no {folder / CONFIG_FILE}. Give the folder of a PEFT adapter.")
         config = read_json_object(folder / CONFIG_FILE)
         _require_plain_lora(config, folder)
-        self.files = tensors.TensorFiles(folder, "adapter_model", only_finite=True)
+        self.files = tensors.TensorFiles(folder, "adapter_model", expects_finite=True)
         self.base: str | None = config.get("base_model_name_or_path")
         self.revision: str | None = config.get("revision")
         # From the tensors, because the config may name them with a pattern.

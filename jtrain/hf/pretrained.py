@@ -22,7 +22,7 @@ class Pretrained:
         self, folder: Path, shapes: Weights, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
     ) -> None:
         """The files' tables may stop short of `own_rows`. `new_tokens` gives the pieces that each was made of."""
-        self.files, self._new_tokens = TensorFiles(folder, only_finite=True), new_tokens
+        self.files, self._new_tokens = TensorFiles(folder, expects_finite=True), new_tokens
         self._shapes = file_shapes(shapes)
         for name, shape in self._shapes.items():
             table = self.files.entries.get(name) if name in TABLES else None

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.files import digest, input_digest, read_json_object, write_json
 
@@ -29,9 +30,9 @@ class Entry(NamedTuple):
 class TensorFiles:
     """The tensors of `STEM.safetensors`, or of the shards that its index lists."""
 
-    def __init__(self, folder: Path, stem: str = "model", *, only_finite: bool = False) -> None:
-        """`only_finite` is for a language model: a user's own may have infinity in a mask."""
-        self.folder, self._only_finite = folder, only_finite
+    def __init__(self, folder: Path, stem: str = "model", *, expects_finite: bool = False) -> None:
+        """`expects_finite` is for a language model: a user's own may have infinity in a mask."""
+        self.folder, self._expects_finite = folder, expects_finite
         self.files = _list_files(folder, stem)
         self.entries: dict[str, Entry] = {}
         for path in self.files:
@@ -46,8 +47,9 @@ class TensorFiles:
             tensor = file.get_tensor(name)
         # NF4 codes may be stored under the name of a float type.
         is_codes = f"{name}.absmax" in self.entries
-        if self._only_finite and not is_codes and not is_finite(tensor):
-            raise UserError(
+        if self._expects_finite and not is_codes and not is_finite(tensor):
+            self._expects_finite = False  # once is enough
+            messages.warn(
                 f"{self.entries[name].file}: {name} has values that are not finite. The file is damaged, or its "
                 "training diverged. Download it again, or use an earlier checkpoint."
             )

@@ -34,10 +34,10 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
 
-    def choose(self, logits_v: np.ndarray, random: np.random.Generator) -> int:
+    def choose(self, known: np.ndarray, random: np.random.Generator) -> int:
         if self.temperature == 0:
-            return int(logits_v.argmax())
-        weights = np.exp((logits_v.astype(np.float64) - logits_v.max()) / self.temperature)
+            return int(known.argmax())
+        weights = np.exp((known.astype(np.float64) - known.max()) / self.temperature)
         order = np.argsort(-weights)
         running = np.cumsum(weights[order])
         kept = running[np.searchsorted(running, self.top_p * running[-1])]  # up to the token that crosses top_p
@@ -87,8 +87,8 @@ class Generator:
             cache, logits = advance(cache, np.array([token], np.int32), position, 0)
 
     def _checked(self, logits: Array, done: int) -> np.ndarray:
-        logits_v = np.asarray(logits)[: self._known_tokens]
-        if not np.isfinite(logits_v).all():
+        known = np.asarray(logits)[: self._known_tokens]
+        if not np.isfinite(known).all():
             overflow = (
                 "If float16 overflowed, set training.mixed_precision=fp32. " if self._dtype == jnp.float16 else ""
             )
@@ -96,7 +96,7 @@ class Generator:
                 f"The model's logits for token {done + 1} of the answer are not finite. {overflow}"
                 "If its training diverged, take best/ or train again at a lower optimizer.lr."
             )
-        return logits_v
+        return known
 
     def _read_on_each_device(self, weights: Weights, *arguments: Array) -> tuple[Array, Array]:
         def read(own: Weights, arguments: tuple) -> tuple[Array, Array]:

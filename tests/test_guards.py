@@ -1,6 +1,7 @@
 """Each guard, with its fault injected."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -224,10 +225,11 @@ EASY, HARD, BRIEFLY_HARD = (60, 0, 1), (80, 1, 3), (20, 1, 3)
     [
         ([EASY, HARD, EASY], None, 1),
         ([EASY, BRIEFLY_HARD], None, 2),
+        ([(40, 0, 1), (140, 0, 4)], None, 2),
         ([EASY, BRIEFLY_HARD, EASY], [EASY, HARD], 1),
         ([(60, column % 4, column + 1) for column in range(0, 18, 3)], None, 1),
     ],
-    ids=["for long", "to the end of the file", "as the validation data is", "again and again"],
+    ids=["for long", "to the end of the file", "once forgotten", "as the validation data is", "again and again"],
 )
 def test_a_rollback_gives_way_to_data_that_gets_harder(sections, val, epochs, tmp_path, capsys):
     config, task = regression(tmp_path, "guarded", sections, val, training__epochs=epochs)
@@ -288,6 +290,26 @@ def test_a_run_that_is_stopped_on_its_way_back_to_a_spike_ends_the_same(sections
         trainer.save()
     assert_same_tensors(jtrain.fit(broken, task=task).weights, jtrain.fit(whole, task=task).weights)
     assert events(broken, "complete")[0]["guards"] == events(whole, "complete")[0]["guards"]
+
+
+def test_a_rollback_to_where_the_data_was_changed_finds_its_cause(tmp_path):
+    config, task = regression(tmp_path, "run", [(10, 2, 1)])
+    jtrain.fit(config, task=task)
+    config, task = regression(tmp_path, "run", [EASY, HARD], training__allow_changed_inputs=True, training__epochs=2)
+    with jtrain.build(config, task=task) as trainer:
+        assert len(list(itertools.islice(trainer.steps(), 300))) == 70 + 140
+    assert [event["first"] for event in events(config, "give_way")] == [71]
+
+
+def test_measuring_a_spike_changes_no_state_on_a_mesh_with_loss_scaling(use_devices, tmp_path):
+    use_devices(2)
+    config, task = regression(
+        tmp_path, "guarded", [EASY, HARD], training__mixed_precision="fp16", sharding__zero_stage=3
+    )
+    guarded = jtrain.fit(config, task=task)
+    unguarded = jtrain.fit(support.variant(config, tmp_path / "unguarded", **UNGUARDED), task=task)
+    assert events(config, "give_way")
+    assert_same_tensors(guarded.weights, unguarded.weights, atol=1e-6)
 
 
 def test_a_hooks_rollback_leaves_out_the_last_steps(tmp_path):

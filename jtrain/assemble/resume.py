@@ -61,6 +61,7 @@ def resumed_progress(
         progress.cursor = epochs_done * identity["rows"]
     if changed:
         progress.changed_at = [progress.step, progress.cursor]
+        progress.spike = None  # its losses were measured on the old inputs
     return progress
 
 

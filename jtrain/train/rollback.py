@@ -92,8 +92,6 @@ class Rollbacks:
         if data.new_stage or progress.is_just_changed() or is_harder:
             self._guard.forget()
             state = state._replace(guards=_placed(GuardState.first(), state.guards))
-        if progress.is_just_changed():  # the batches of a spike that is still open are gone
-            progress.spike = None
         if progress.slowdowns:
             state = state._replace(rate_factor=_placed(np.float32(self.rate_factor(progress)), state.rate_factor))
         return state
@@ -152,7 +150,9 @@ class Rollbacks:
             progress.slowdowns.append({"step": progress.step, "factor": factor, "lr": self._lr})
             return preview.state, make_event("lower_rate", step=progress.step, factor=self.rate_factor(progress))
 
-        if done < self._most and not _has_helped(job, preview.state, spike):
+        # Data that an earlier epoch trained on in full has only been forgotten.
+        may_be_bad = preview.data(last).epoch == 1 or bool(progress.passed_over)
+        if may_be_bad and done < self._most and not _has_helped(job, preview.state, spike):
             sound_loss = min(spike.limit, (spike.usual_loss + now) / 2)
             if end := _end_of_bad_data(preview, last, job.total_steps, sound_loss):
                 progress.passed_over.append([first, end])

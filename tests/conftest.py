@@ -14,7 +14,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sequences", type=int, default=2, help="how many random ones test_sequences.py runs")
+    parser.addoption("--sequences", type=int, default=4, help="how many random ones test_sequences.py runs")
 
 
 def pytest_configure(config):

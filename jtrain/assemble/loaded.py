@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import functools
-import glob
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ from jtrain.assemble.weights import export_dtype, first_weights, open_base
 from jtrain.config.keys import flatten, to_settings
 from jtrain.config.loading import default_config, override
 from jtrain.config.schema import ModelSettings, Settings
+from jtrain.data.listing import matches_on_disk
 from jtrain.data.rows import Rows
 from jtrain.errors import UserError
 from jtrain.hf.adapter import CONFIG_FILE, Adapter
@@ -162,7 +162,7 @@ def _moved_paths(directory: RunDirectory, saved: Mapping[str, Any], base: str | 
             continue
         if name == "model.path" and (latest_base := directory.assets.base()):
             moved |= {name: new} if latest_base == base else {}
-        elif old.startswith("/") and not Path(old).exists() and not glob.glob(old, recursive=True):  # noqa: PTH207
+        elif old.startswith("/") and not Path(old).exists() and not any(matches_on_disk(old)):
             messages.note(f"There is no {old} any more, so {name} is taken from config.json: {new}.")
             moved[name] = new
     return moved | ({"model.revision": latest["model.revision"]} if "model.path" in moved else {})

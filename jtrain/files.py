@@ -113,6 +113,11 @@ def unused_name(path: Path) -> Path:
     return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
+def set_aside(path: Path, suffix: str) -> Path:
+    """Renames it to `NAME.suffix`, or the next free name after that."""
+    return path.rename(unused_name(path.with_name(f"{path.name}.{suffix}")))
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")

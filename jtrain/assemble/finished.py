@@ -5,7 +5,6 @@ from typing import Any
 
 from jtrain import messages
 from jtrain.config.changes import LENGTH_KEYS, changed_training
-from jtrain.config.schema import TrainingSettings
 from jtrain.errors import UserError
 from jtrain.parallel import processes
 from jtrain.train import manifest, stamps
@@ -28,10 +27,6 @@ def settle_validations(progress: Progress, val_data: str | None, final: dict[str
         progress.val_data, progress.validations = val_data, []
     if val_data and final.get("val_data") == val_data and progress.val_loss_at(progress.step) is None:
         progress.validations.append([progress.step, progress.tokens, final.get("val_loss")])
-
-
-def is_over(training: TrainingSettings, progress: Progress, total_steps: int) -> bool:
-    return progress.step >= total_steps or 0 < training.patience <= progress.validations_since_best()
 
 
 def require_unchanged(

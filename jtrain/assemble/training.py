@@ -103,7 +103,8 @@ def _build(
                 finished.mend_best(outputs, progress)  # before the state, which may leave no room for more weights
             state = job.state_at(checkpoint, prepared.shapes)
         if checkpoint and has_ended:
-            finished.reopen(outputs, checkpoint, state, progress, finished.is_over(training, progress, total_steps))
+            is_over = bool(progress.why_over(total_steps, training.patience))
+            finished.reopen(outputs, checkpoint, state, progress, is_over)
         routine = make_routine(settings, directory, hooks, trackers, owns_loop)
         return Trainer(job, state, progress, outputs, routine, resources.pop_all())
 
@@ -136,7 +137,8 @@ def _starting_point(
     final = finished.final_stamp(directory, progress)
     finished.settle_validations(progress, val_data, final)
     total_steps = count_steps(training, feed, progress)
-    if has_ended := finished.is_over(training, progress, total_steps) or final.get("stopped_short_of") == total_steps:
+    has_ended = bool(progress.why_over(total_steps, training.patience)) or final.get("stopped_short_of") == total_steps
+    if has_ended:
         is_shorter, why = bool(final) and length < progress.step, resume.explain_reading(checkpoint, identity, changed)
         finished.require_unchanged(directory, checkpoint, recipe.resolved, [*changed.values()], is_shorter, why)
     if changed:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jtrain import messages
-from jtrain.files import read_json_object, remove_partials, unused_name
+from jtrain.files import read_json_object, remove_partials, set_aside
 from jtrain.train import manifest
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
@@ -66,10 +66,6 @@ def remove_partial(folder: Path) -> None:
     names = manifest.file_names(folder)
     _remove(folder, (name for name in names if _ORBAX_FILE.fullmatch(name) or _MANIFEST_FILE.fullmatch(name)))
     _remove_if_empty(folder)
-
-
-def set_aside(path: Path, suffix: str) -> Path:
-    return path.rename(unused_name(path.with_name(f"{path.name}.{suffix}")))
 
 
 def make_way(path: Path) -> None:

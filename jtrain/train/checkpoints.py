@@ -17,7 +17,7 @@ import jax
 
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
-from jtrain.files import to_json, write_json
+from jtrain.files import set_aside, to_json, write_json
 from jtrain.parallel import processes
 from jtrain.train import array_files, checkpoint_folders, manifest, orbax_paths, retention
 
@@ -131,7 +131,7 @@ class Checkpoints:
     def tidy(self) -> None:
         """Moves damaged checkpoints out of the way."""
         for folder in self._damaged:
-            messages.note(f"Kept the damaged checkpoint as {checkpoint_folders.set_aside(folder, 'damaged')}.")
+            messages.note(f"Kept the damaged checkpoint as {set_aside(folder, 'damaged')}.")
         self._damaged = []
 
     def start_saving(self, step: int, state: Any, metadata: dict[str, Any], prune: bool, in_background: bool) -> None:
@@ -268,7 +268,7 @@ class Checkpoints:
         if is_own and self._is_intact(step) and not checkpoint_folders.has_links(self._path(step)):
             self._delete(step)
         else:
-            kept = checkpoint_folders.set_aside(self._path(step), "abandoned")
+            kept = set_aside(self._path(step), "abandoned")
             messages.note(f"The run goes back to before step {step}, whose checkpoint is kept as {kept}.")
 
     def _delete(self, step: int) -> None:

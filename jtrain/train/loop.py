@@ -248,11 +248,7 @@ class Trainer:
             self._start_saving(after_pruning=True)
 
     def _why_over(self) -> str | None:
-        if self._progress.step >= self._job.total_steps:
-            return "the last step is done"
-        if self._patience and self._progress.validations_since_best() >= self._patience:
-            return f"the validation loss has not improved in {self._patience} validations"
-        return None
+        return self._progress.why_over(self._job.total_steps, self._patience)
 
     def _finish(self, reason: str, failed_save: TrainingError | None) -> None:
         progress = self._progress

@@ -28,8 +28,8 @@ class Progress:
     """The step and cursor from which the run went on with other inputs. No rollback goes behind it."""
     spike: dict[str, Any] | None = None
     """The fields of the `Spike` that the run has gone back from, until its cause is known."""
-    gave_way: list[list[int]] = field(default_factory=list)
-    """The first and last step of each spike that was harder data, and is trained on."""
+    gave_way: list[int] = field(default_factory=list)
+    """The first step of each spike that was harder data, and is trained on."""
     slowdowns: list[dict[str, float]] = field(default_factory=list)
     """After which `step` the rate is multiplied by which `factor`, and the `lr` that was too high."""
     guarded_steps: dict[str, int] = field(default_factory=dict)
@@ -49,6 +49,14 @@ class Progress:
     def validations_since_best(self) -> int:
         losses = [math.inf if loss is None else loss for step, _, loss in self.validations if step]
         return len(losses) - 1 - int(np.argmin(losses)) if losses else 0
+
+    def why_over(self, total_steps: int, patience: int) -> str | None:
+        """None while the run has steps left."""
+        if self.step >= total_steps:
+            return "the last step is done"
+        if patience and self.validations_since_best() >= patience:
+            return f"the validation loss has not improved in {patience} validations"
+        return None
 
     def predicted_final_loss(self, total_steps: int) -> float | None:
         """From the third validation: `floor + a * tokens**-exponent`, fitted and followed to the last step."""

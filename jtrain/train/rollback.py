@@ -51,6 +51,7 @@ class _Preview:
 
     def __init__(self, job: Job, state: TrainState, progress: Progress) -> None:
         self._job, self._step, self._cursor, self.state = job, progress.step, progress.cursor, state
+        self._before = jax.device_get((state.guards, state.loss_scale))
 
     def data(self, step: int) -> StepData:
         cursor = self._cursor
@@ -60,7 +61,7 @@ class _Preview:
 
     def loss(self, data: StepData) -> float:
         # The train step, made to skip its update, needs no other compile and no more memory.
-        guards, loss_scale = jax.device_get((self.state.guards, self.state.loss_scale))
+        guards, loss_scale = self._before
         skipping = _placed(guards._replace(ceiling=np.float32(-np.inf)), self.state.guards)
         state, metrics = self._job.start_step(self.state._replace(guards=skipping), data)()
         self.state = state._replace(
@@ -88,8 +89,7 @@ class Rollbacks:
 
     def before_step(self, state: TrainState, progress: Progress, data: StepData) -> TrainState:
         """Sets the rate's factor. On new data the statistics start anew, since the old say nothing about it."""
-        is_harder = any(first == progress.step + 1 for first, _ in progress.gave_way)
-        if data.new_stage or progress.is_just_changed() or is_harder:
+        if data.new_stage or progress.is_just_changed() or progress.step + 1 in progress.gave_way:
             self._guard.forget()
             state = state._replace(guards=_placed(GuardState.first(), state.guards))
         if progress.slowdowns:
@@ -157,7 +157,7 @@ class Rollbacks:
             if end := _end_of_bad_data(preview, last, job.total_steps, sound_loss):
                 progress.passed_over.append([first, end])
                 return preview.state, None
-        progress.gave_way.append([spike.steps[0], last])
+        progress.gave_way.append(spike.steps[0])
         return preview.state, make_event("give_way", step=progress.step, first=spike.steps[0])
 
     def pass_over(self, progress: Progress, feed: Feed, total_steps: int) -> Event | None:
@@ -184,8 +184,10 @@ def validation_loss(job: Job, state: TrainState) -> float | None:
 
 def _has_helped(job: Job, state: TrainState, spike: Spike) -> bool:
     """Whether the spike's steps lowered the validation loss, which says what the user means to be learnt."""
-    before = None if spike.val_loss is None else validation_loss(job, state)
-    return before is not None and spike.val_loss is not None and spike.val_loss < before
+    if spike.val_loss is None:
+        return False
+    before = validation_loss(job, state)
+    return before is not None and spike.val_loss < before
 
 
 def _end_of_bad_data(preview: _Preview, last: int, total_steps: int, sound_loss: float) -> int | None:

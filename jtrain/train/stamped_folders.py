@@ -21,7 +21,7 @@ from jtrain.files import (
     remember_digest,
     remove_partials,
     replacing,
-    unused_name,
+    set_aside,
     write_json,
 )
 from jtrain.train import stamps
@@ -142,7 +142,7 @@ def _make_room(folder: Path, new: dict[str, list], waiting: list[str]) -> None:
         path = folder / name
         is_same = path.is_file() and not path.is_symlink() and stamps.describe_file(path) == new.get(name)
         if os.path.lexists(path) and not is_same:
-            kept = path.rename(unused_name(path.with_name(f"{path.name}.kept")))
+            kept = set_aside(path, "kept")
             messages.note(f"{path} is not what jtrain wrote there, so it is kept as {kept.name}.")
     # Without an index, no program loads a mixture of old and new shards.
     for name in sorted(stale & unchanged | {_INDEX} & {*waiting}, key=lambda name: name != _INDEX):

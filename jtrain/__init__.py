@@ -11,8 +11,8 @@ from jtrain.errors import TrainingError, UserError
 from jtrain.events import Action
 
 if TYPE_CHECKING:
-    from jtrain.assemble.training import build, fit, start
-    from jtrain.custom.task import Task
+    from jtrain.api import build, fit, start
+    from jtrain.jobs.task import Task
 
 __version__ = "0.1.0"
 __all__ = ["Action", "Task", "TrainingError", "UserError", "build", "default_config", "fit", "load_config", "start"]
@@ -21,7 +21,7 @@ __all__ = ["Action", "Task", "TrainingError", "UserError", "build", "default_con
 def __getattr__(name: str) -> Any:
     # Importing JAX takes seconds, which a config file or `--help` should not pay.
     if name in ("build", "fit", "start"):
-        return getattr(importlib.import_module("jtrain.assemble.training"), name)
+        return getattr(importlib.import_module("jtrain.api"), name)
     if name == "Task":
-        return importlib.import_module("jtrain.custom.task").Task
+        return importlib.import_module("jtrain.jobs.task").Task
     raise AttributeError(f"module 'jtrain' has no attribute {name!r}")

@@ -1,21 +1,93 @@
-"""Reading files as people save them, and writing them so that a crash leaves the old or the new."""
+"""Reading files as people save them, and writing them so that a crash leaves the old or the new.
 
+Which encoding a text file is in.
+
+Checks on the places that a user names for jtrain to write to.
+"""
+
+import codecs
 import contextlib
 import hashlib
 import itertools
 import json
 import math
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from jtrain.decoding import find_encoding
+import charset_normalizer
+
+from jtrain import messages
 from jtrain.errors import UserError
-from jtrain.paths import require_local
+
+_LINE_BYTES, _SAMPLE_BYTES = 1 << 20, 4096
+_UNICODE_FORMS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# The library needs a sample that ends on a whole character. And amid much ASCII, any code page passes for Western.
+_WIDE_SAMPLE = re.compile(rb"(?s)(?:.{4})*..[\0-\x7f]{2}|.*")
+_NARROW_SAMPLE = re.compile(rb"[\0-\x7f]{0,16}+[\x80-\xff]+[\0-\x7f]{0,16}")
+
+
+def find_encoding(opener: Callable[[], AbstractContextManager[IO[bytes]]], name: str, remedy: str) -> str:
+    """Unicode in any form, or else the Western code page of Windows. `opener` gives the file's bytes."""
+    with opener() as file:
+        head = file.read(_SAMPLE_BYTES)
+    with opener() as file:
+        lines = enumerate(iter(lambda: file.readline(_LINE_BYTES), b""), 1)
+        number, text = next(((number, line) for number, line in lines if not line.isascii()), (1, b""))
+        text += file.read(_SAMPLE_BYTES)
+    has_mark = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    if has_mark or b"\0" in head:
+        sample, encodings = head if len(head) < _SAMPLE_BYTES else _WIDE_SAMPLE.findall(head)[0], _UNICODE_FORMS
+    elif text.isascii() or not text.decode("utf-8", "ignore").isascii():
+        return "utf-8-sig"  # if some of it is not, reading it fails
+    else:
+        sample, encodings = b"".join(_NARROW_SAMPLE.findall(text)), ["cp1252"]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=encodings, enable_fallback=has_mark).best()
+    if match is None:
+        raise UserError(f"{name}, line {number}: this is not UTF-8, but binary or in an unclear encoding. {remedy}")
+    if match.encoding == "cp1252":
+        messages.warn(
+            f"{name} is not UTF-8, and is read as Windows-1252: line {number} has {str(match)[:60]!r}. "
+            f"If that is wrong: {remedy}"
+        )
+    return match.encoding.replace("utf_8", "utf-8-sig")
+
+
+# pathlib turns gs://bucket into gs:/bucket. One letter before the colon is a Windows drive.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+_ROOM_INSIDE_A_RUN = 400
+"""Bytes. Orbax's names are long while it writes."""
+
+
+def require_local(value: str, what: str) -> None:
+    """Refuses a URL, which would become a local folder such as `gs:`. `what` is the key, flag or variable."""
+    if _URL.match(value):
+        raise UserError(
+            f"{what} is a URL ({value}), and jtrain writes only to folders of this machine. Give a local path, or "
+            "mount the storage and give a path under the mount: gcsfuse for Google Cloud Storage, mountpoint-s3 for "
+            "S3, `rclone mount` for most others, or drive.mount('/content/drive') in Colab."
+        )
+
+
+def require_run_path(value: str) -> None:
+    """Refuses a `training.output_dir` under which some of a run's files could not be written."""
+    require_local(value, "training.output_dir")
+    try:
+        path = Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise UserError(f"training.output_dir starts with the home of an unknown user. Write ./{value}.") from None
+    longest, longest_name = os.pathconf("/", "PC_PATH_MAX") - _ROOM_INSIDE_A_RUN, 255
+    if len(os.fsencode(path)) > longest or any(len(os.fsencode(part)) > longest_name for part in path.parts):
+        raise UserError(
+            f"training.output_dir is too long. Choose a path of at most {longest} bytes, and names of {longest_name}."
+        )
+
 
 PARTIAL_SUFFIX = ".jtrain-partial"
 

@@ -13,11 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jtrain.assemble.data import DataSet
-from jtrain.assemble.model import read_model
 from jtrain.config.keys import to_settings
+from jtrain.data.batches import StepShape
 from jtrain.data.conversations import Conversation
-from jtrain.data.feed import StepShape
+from jtrain.jobs.dataset import DataSet
+from jtrain.jobs.model import read_model
 
 
 def data_set(model: str, template: str | None, path: Path) -> DataSet:
@@ -57,7 +57,7 @@ def first_batch(model: str, template: str | None, path: Path, step: int) -> tupl
     started = time.perf_counter()
     feed = data_set(model, template, path).feed(StepShape(8))
     epochs, steps = divmod(step, feed.steps_until(1))
-    feed.at(epochs * feed.epoch_length + steps * feed.rows_per_step)
+    feed.at(epochs * feed.epoch_length + steps * feed.sequences_per_step)
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

@@ -7,9 +7,9 @@ import time
 import jax
 import psutil
 
-from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.machine import Machine
-from jtrain.models.blueprint import size_in_bytes
+from jtrain.jobs.loaded import folder_model
+from jtrain.models.spec import size_in_bytes
+from jtrain.parallel.layout import Machine
 
 
 def main() -> None:

@@ -37,14 +37,14 @@ import jax
 import jax.numpy as jnp
 from jax._src.lib import cuda_path
 
-from jtrain.assemble.machine import Machine
+from jtrain.kernels.attention import mosaic_pipeline, pallas_mosaic
 from jtrain.kernels.attention import pallas_triton as triton_attention
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.pallas_mosaic import backward, forward, pipeline
-from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.cards import CARDS
+from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.gpus import GPUS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
+from jtrain.parallel.layout import Machine
 
 jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
 
@@ -133,7 +133,7 @@ class Stream(NamedTuple):
     @property
     def memory_cycles(self) -> float:
         """With an equal part of the bandwidth for each scheduler."""
-        card = CARDS[self.gpu]
+        card = GPUS[self.gpu]
         bytes_per_cycle = card.gigabytes_per_second * 1e9 / CLOCKS[self.gpu].hertz
         return self.moved_bytes * card.multiprocessors * _SCHEDULERS / bytes_per_cycle
 
@@ -144,7 +144,7 @@ class Stream(NamedTuple):
 
 
 def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
-    attention = load_attention(backend, Machine.absent(CARDS[gpu]).target)
+    attention = load_attention(backend, Machine.absent(GPUS[gpu]).target)
 
     def differentiate(positions: jax.Array, *qkv: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
@@ -154,8 +154,8 @@ def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
     qkv = [jax.ShapeDtypeStruct((*rows, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
     ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(rows, jnp.int32), *qkv])
     if backend == "mosaic":
-        tilings = forward._TILINGS, backward._DQ_TILINGS, backward._DKV_TILINGS
-        scores_per_warp = [pipeline.ROWS * tiling[head_dim].walked // 4 for tiling in tilings]
+        tilings = pallas_mosaic._TILINGS, pallas_mosaic._DQ_TILINGS, pallas_mosaic._DKV_TILINGS
+        scores_per_warp = [mosaic_pipeline.ROWS * tiling[head_dim].walked // 4 for tiling in tilings]
     else:
         scores_per_warp = [t.own * t.walked // t.warps for t in triton_attention._tilings(head_dim, _DTYPE)]
     return [
@@ -185,7 +185,7 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
 
 def compile_to_ptx(gpu: str, function: Callable[..., Any], shapes: list[Any]) -> list[str]:
     """The text of each module."""
-    plan = Machine.absent(CARDS[gpu]).plan
+    plan = Machine.absent(GPUS[gpu]).plan
     with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
         lowered = jax.jit(function).trace(*plan.placed(shapes)).lower(lowering_platforms=("cuda",))
     with tempfile.TemporaryDirectory() as folder:
@@ -290,7 +290,7 @@ def _shortest_cycle(instructions: list[Instruction], start: int) -> list[Instruc
 
 def attention_backends(gpu: str) -> tuple[str, ...]:
     """Ours, among which `auto` chooses."""
-    return ("mosaic", "pallas") if CARDS[gpu].capability == (9, 0) else ("pallas",)
+    return ("mosaic", "pallas") if GPUS[gpu].capability == (9, 0) else ("pallas",)
 
 
 def main() -> None:

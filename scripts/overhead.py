@@ -15,9 +15,9 @@ from unittest import mock
 from ml_collections import ConfigDict
 
 import jtrain
-from jtrain.assemble import routine
-from jtrain.optim.guards import Guards, Verdict
-from jtrain.train.listeners import Listeners
+from jtrain import api
+from jtrain.train.guards import Guards, Verdict
+from jtrain.train.hooks import Listeners
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -51,7 +51,7 @@ def main() -> None:
         usual = seconds_a_step(tiny, 3000, 1000)
         with (
             mock.patch.object(Guards, "judge", accept_all),
-            mock.patch.object(routine, "Listeners", lambda *_: Listeners([], [])),
+            mock.patch.object(api, "Listeners", lambda *_: Listeners([], [])),
         ):
             bare = seconds_a_step(tiny, 3000, 1000)
         extra.append((usual[0] - bare[0], usual[1] - bare[1]))

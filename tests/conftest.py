@@ -8,7 +8,7 @@ import pytest
 import support
 
 import jtrain
-from jtrain.assemble.machine import Machine
+from jtrain.parallel.layout import Machine
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -11,11 +11,10 @@ import safetensors.numpy
 import jtrain
 from jtrain.config.keys import KEYS, flatten
 from jtrain.config.loading import override
-from jtrain.data.corpus import load_corpus
+from jtrain.data.cache import load_corpus
 from jtrain.data.examples import Columns
-from jtrain.data.intake import Intake
-from jtrain.data.rows import Rows, SourceRows
-from jtrain.data.split import Spans
+from jtrain.data.packing import Sequences, SourceSequences, Spans
+from jtrain.data.preprocess import Intake
 from jtrain.data.tokenizer import byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -155,7 +154,7 @@ def corpus_of(path, tokenizer, columns=(), vocab_size=None, encoding=None, **opt
 
 
 def rows_of(corpus, seq_len, pack=None):
-    return Rows([SourceRows("data", corpus, Spans.of(corpus), seq_len, pack)], seq_len)
+    return Sequences([SourceSequences("data", corpus, Spans.of(corpus), seq_len, pack)], seq_len)
 
 
 def make_config(model, data, output_dir, **changes):

@@ -10,7 +10,7 @@ from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
 from jtrain.messages import gib, print_table
-from jtrain.trackers.wording import clock
+from jtrain.tracking.log import clock
 
 _MOST_TOKENS = 1e15
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if arguments.tokens is not None and not 1 <= arguments.tokens <= _MOST_TOKENS:
         raise UserError(f"--tokens must be from 1 to {_MOST_TOKENS:g}.")
 
-    from jtrain.assemble.benchmark import benchmark
+    from jtrain.commands.bench import benchmark
     from jtrain.parallel.processes import is_primary
 
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     require_only(overrides, (), "doctor")
 
-    from jtrain.assemble.diagnosis import diagnose
+    from jtrain.commands.doctor import diagnose
 
     report = diagnose()
     if arguments.json:

@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         require_only(overrides, (*BASE_KEYS, *VALIDATION_KEYS, *_HOW_KEYS), "evaluating a run")
     settings = None if arguments.run_dir else to_settings(read_config(arguments.config, overrides))
 
-    from jtrain.assemble.evaluation import evaluate
-    from jtrain.train.run_directory import RunDirectory
+    from jtrain.commands.evaluate import evaluate
+    from jtrain.run.directory import RunDirectory
 
     result = evaluate(settings or RunDirectory(arguments.run_dir), overrides)
     if arguments.json:

@@ -9,7 +9,7 @@ from typing import Any
 from jtrain import messages
 from jtrain.cli.overrides import BASE_KEYS, VALIDATION_KEYS, require_only
 from jtrain.errors import UserError, how_to_install
-from jtrain.paths import require_local
+from jtrain.files import require_local
 
 _HF_TYPES = ("float32", "bfloat16", "float16")
 _GGUF_TYPES = {None: "f16", "float16": "f16", "f16": "f16", "q8_0": "q8_0"}
@@ -57,14 +57,14 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     destination = Path(arguments.out_dir).expanduser().resolve()
     os.environ["JAX_PLATFORMS"] = "cpu"  # the card may be busy training
 
-    from jtrain.train.stamped_folders import is_vacant
+    from jtrain.run.model_folders import is_vacant
 
     if not is_vacant(destination):
         raise UserError(f"{destination} exists and is not empty. Choose another folder, or remove it.")
 
-    from jtrain.assemble.export import GGUF_NAME, Export
-    from jtrain.hf.tensors import FLOAT_TYPES
-    from jtrain.train.run_directory import RunDirectory
+    from jtrain.commands.export import GGUF_NAME, Export
+    from jtrain.hf.safetensors import FLOAT_TYPES
+    from jtrain.run.directory import RunDirectory
 
     export = Export(RunDirectory(arguments.run_dir), overrides, arguments.best)
     if arguments.original_base and not export.is_quantised:

@@ -38,11 +38,11 @@ def _check(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     _check(arguments)
 
-    from jtrain.assemble import answers, loaded
-    from jtrain.assemble.machine import Machine
-    from jtrain.models.generation import Sampling
+    from jtrain.jobs import answers, loaded
     from jtrain.parallel import launch
-    from jtrain.train.run_directory import RunDirectory
+    from jtrain.parallel.layout import Machine
+    from jtrain.run.directory import RunDirectory
+    from jtrain.sampling.sampler import Sampling
 
     launch.start(preallocate=False)
     directory = RunDirectory(arguments.model)

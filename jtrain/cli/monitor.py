@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     require_only(overrides, (), "monitor")
 
-    from jtrain.views.history import History
-    from jtrain.views.monitor import watch
+    from jtrain.tracking.history import History
+    from jtrain.tracking.terminal import watch
 
     watch(History(arguments.run_dir.expanduser()), arguments.once)
     return 0

@@ -8,7 +8,7 @@ from jtrain.cli.overrides import add_config_flag, read_config
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
-from jtrain.kernels.cards import CARDS
+from jtrain.kernels.gpus import GPUS
 from jtrain.messages import gib, print_table
 
 _DEVICES_IN_A_HOST = 8
@@ -17,7 +17,7 @@ _MOST_DEVICES = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flag(parser)
-    parser.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
     parser.add_argument("--devices", type=int, default=1, metavar="N", help="cards in all; default: 1")
     parser.add_argument("--hosts", type=int, metavar="N", help="default: one for each 8 cards")
     parser.add_argument("--json", action="store_true", help="print one JSON object: peak_bytes, fits, kernels, ...")
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # training must not get an executable that was never tuned
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs errors about a step that does not fit
 
-    from jtrain.assemble.planning import make_plan
+    from jtrain.commands.plan import make_plan
 
     plan = make_plan(settings, arguments.gpu, devices, hosts)
     if arguments.json:

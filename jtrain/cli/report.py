@@ -6,9 +6,8 @@ from typing import Any
 
 from jtrain.cli.overrides import require_only
 from jtrain.errors import UserError
-from jtrain.files import write_text
+from jtrain.files import require_local, write_text
 from jtrain.messages import printable
-from jtrain.paths import require_local
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +19,8 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     require_only(overrides, (), "report")
     require_local(str(arguments.output or ""), "--output")
 
-    from jtrain.views.history import History
-    from jtrain.views.report import MARK, render
+    from jtrain.tracking.history import History
+    from jtrain.tracking.report import MARK, render
 
     page = render([History(folder.expanduser()) for folder in arguments.run_dirs])
     output = (arguments.output or arguments.run_dirs[0] / "report.html").expanduser()

@@ -23,9 +23,8 @@ def run(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if min(len(names), 2) != ("list", "show", "compare").index(action) or (names and arguments.experiment):
         raise UserError(f"The forms are: {_USAGE}")
 
-    from jtrain.trackers.store import registry_path
-    from jtrain.views.runs import comparison, find_run, listing, read_runs
-    from jtrain.views.terminal import show
+    from jtrain.tracking.store import registry_path
+    from jtrain.tracking.terminal import comparison, find_run, listing, read_runs, show
 
     if names:
         runs = [find_run(name) for name in names]

@@ -9,7 +9,7 @@ import jtrain
 from jtrain.cli.overrides import add_config_flag, read_config
 from jtrain.config.keys import to_settings
 from jtrain.messages import printable
-from jtrain.trackers.log import read_events
+from jtrain.tracking.log import read_events
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,26 @@ from pathlib import Path, PurePosixPath
 
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA
-from jtrain.data.layouts import Subset, as_saved, converted_subsets, declared_subsets, default_subset
-from jtrain.data.listing import Listing, list_folder, list_hub, list_matches, matching, split_pattern
-from jtrain.data.records import JSON_SUFFIXES, TABLE_SUFFIXES, kind_suffix
-from jtrain.data.split_names import HELD_OUT, TRAIN, label_files, sharded_splits, split_of, splits_named
+from jtrain.data.folders import (
+    HELD_OUT,
+    TRAIN,
+    Listing,
+    Subset,
+    as_saved,
+    converted_subsets,
+    declared_subsets,
+    default_subset,
+    label_files,
+    list_folder,
+    list_hub,
+    list_matches,
+    matching,
+    sharded_splits,
+    split_of,
+    split_pattern,
+    splits_named,
+)
+from jtrain.data.readers.files import JSON_SUFFIXES, TABLE_SUFFIXES, kind_suffix
 from jtrain.errors import UserError
 
 _DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt", ".md", ".bin")

@@ -14,19 +14,20 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from jtrain.data.chat import ChatTemplate, Span
-from jtrain.data.conversations import Conversation
-from jtrain.data.record import MOST_AT_ONCE
-from jtrain.data.templates import (
+from jtrain.data.chat import (
     CHATML,
     CHATML_TOKENS,
     DEFAULT,
     TOOL_USE,
+    ChatTemplate,
+    Span,
     Templates,
     chosen_templates,
     stored_templates,
     write_templates,
 )
+from jtrain.data.conversations import Conversation
+from jtrain.data.record import MOST_AT_ONCE
 from jtrain.data.tokenizer_files import (
     CONFIG_FILE,
     USUAL_END_TOKENS,

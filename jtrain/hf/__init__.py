@@ -1,1 +1,1 @@
-"""Hugging Face's files, in and out."""
+"""Hugging Face's and llama.cpp's files, in and out."""

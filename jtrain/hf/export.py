@@ -1,13 +1,35 @@
-"""The two configs of a model folder, as transformers 4 and 5 both read them."""
+"""The two configs of a model folder, as transformers 4 and 5 both read them.
 
-from collections.abc import Iterable, Mapping
+Writing fp32 weights in fewer bits.
+
+Folding an adapter into its base, a tensor at a time.
+
+The README of an exported model.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import yaml
 
+from jtrain import messages
+from jtrain.config.schema import SAMPLE_DATA
+from jtrain.errors import TrainingError
 from jtrain.files import write_json
+from jtrain.hf import adapter
+from jtrain.hf.load import TABLES, Pretrained, file_shapes, file_tensors
+from jtrain.hf.safetensors import is_finite, require_finite
+from jtrain.kernels.nf4.format import dequantise
+from jtrain.messages import one_line
 from jtrain.models.architecture import FAMILIES, parse_architecture, rope_fields
+from jtrain.models.lora import LoraSpec
+from jtrain.models.spec import Blueprint
+from jtrain.parameters import Weights, is_projection
 
 
 def write_model_config(folder: Path, config: Mapping[str, Any], dtype: np.dtype) -> None:
@@ -30,3 +52,178 @@ def write_generation_config(folder: Path, base: Mapping[str, Any], stop_ids: Ite
     config = {"pad_token_id": pad_id, **base, "eos_token_id": list(dict.fromkeys([*stop_ids, *listed_stop_ids(base)]))}
     config.pop("_from_model_config", None)  # with it, transformers may prefer config.json's stop token
     write_json(folder / "generation_config.json", config)
+
+
+def rounded(name: str, tensor: np.ndarray, dtype: np.dtype, stochastic: bool) -> np.ndarray:
+    """`stochastic` rounds to either bf16 neighbour, the nearer the likelier, and the same way every time.
+
+    A fine-tune starts exactly on bf16 values and often moves by less than half the gap to the next. Rounding to the
+    nearest would take all such weights back to where they began.
+    """
+    if name == TABLES[0] and not is_finite(tensor) and any(map(is_finite, tensor)):
+        # A base may come with such rows, and works as long as their tokens do not occur.
+        messages.warn(f"Some rows of {name} are not finite, and are written as they are.")
+        return tensor.astype(dtype, copy=False)
+    require_finite(name, tensor)
+    if stochastic and dtype == ml_dtypes.bfloat16 and tensor.dtype == np.float32:
+        result = _to_either_neighbour(name, tensor).view(dtype)
+    else:
+        with np.errstate(over="ignore"):
+            result = tensor.astype(dtype, copy=False)
+    if result is not tensor and not is_finite(result):
+        raise TrainingError(f"{name} has values that {result.dtype} cannot hold. Export the run with --dtype=float32.")
+    return result
+
+
+def _to_either_neighbour(name: str, tensor: np.ndarray) -> np.ndarray:
+    noise = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 1 << 16, tensor.shape, np.uint16)
+    bits = tensor.view(np.uint32) + noise
+    bits >>= 16
+    return bits.astype(np.uint16)
+
+
+def merged_tensors(
+    blueprint: Blueprint, base: Pretrained, adapter: Weights, double_quantised: bool | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Unless `double_quantised` is None, projections go through NF4 first, to be the base that training saw."""
+    assert blueprint.lora is not None
+    changes = dict(file_tensors(adapter))
+    for name in file_shapes(blueprint.base):
+        slot = name.removesuffix("weight") + "adapter"
+        if double_quantised is not None and is_projection(name):
+            tensor = np.asarray(dequantise(base.read_nf4(name, double_quantised)))
+        else:
+            tensor = base.read(name)
+        if f"{slot}.a" in changes:
+            tensor = tensor.astype(np.float32) + blueprint.lora.scale * changes[f"{slot}.b"] @ changes[f"{slot}.a"]
+        if f"{slot}.rows" in changes:
+            tensor = tensor.astype(np.float32)
+            tensor[list(blueprint.lora.token_ids)] = changes[f"{slot}.rows"]
+        yield name, tensor
+
+
+def write_model_card(
+    folder: Path, config: Mapping[str, Any], facts: Mapping[str, Any], usage: str, is_adapter: bool
+) -> None:
+    """From a run's resolved `config`, and `facts` by their labels. Cards get published, so paths are cut to names."""
+    model, data, lora, training = (config[section] for section in ("model", "data", "lora", "training"))
+    from_scratch, on_hub = model["init"] == "random", model["revision"] is not None
+    header: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["jtrain"],
+    }
+    if on_hub and not from_scratch:
+        header["base_model"] = one_line(model["path"])
+    method = "from scratch" if from_scratch else "full fine-tune"
+    if lora["rank"]:
+        method = f"{'QLoRA (NF4)' if lora['quantize_base'] else 'LoRA'}, rank {lora['rank']}"
+    sources = [part["data"] for part in training["curriculum"] or data["mixture"]] or [data["train"]]
+    rows = {
+        "Base model": None if from_scratch else model["path"] if on_hub else Path(model["path"]).name,
+        "Revision": model["revision"],
+        "Method": method,
+        "Data": ", ".join(_data_name(name) for name in sources),
+        "Rows in a step": data["batch_size"] * training["gradient_accumulation"],
+        "Longest row": data["seq_len"],
+        "Optimiser": f"{config['optimizer']['name']}, rate {config['optimizer']['lr']:g}, {training['lr_scheduler']}",
+        **facts,
+    }
+    table = "".join(f"| {label} | {_cell(value)} |\n" for label, value in rows.items() if value is not None)
+    (folder / "README.md").write_text(
+        f"---\n{yaml.safe_dump(header)}---\n\n# {_cell(Path(training['output_dir']).name)}\n\n"
+        f"Trained with jtrain.\n\n| | |\n|---|---|\n{table}\n{usage}",
+        encoding="utf-8",
+    )
+
+
+def model_usage() -> str:
+    return _loading(
+        ["transformers"], ['model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")']
+    )
+
+
+def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mapping[str, Any], precision: str) -> str:
+    """How to load and serve an adapter. PEFT alone would take the base's config, precision and stop tokens.
+
+    Only numbers go into the code, and no text of the user's.
+    """
+    arch = parse_architecture(model_config, "config.json")
+    fields = rope_fields(arch)
+    if adapter.changes_base_config(config):
+        fields |= {
+            "num_hidden_layers": arch.layers,
+            "num_attention_heads": arch.heads,
+            "num_key_value_heads": arch.kv_heads,
+            "head_dim": arch.head_dim,
+            "max_position_embeddings": arch.max_positions,
+            "rms_norm_eps": arch.norm_eps,
+            "tie_word_embeddings": arch.tied,
+        }
+        if arch.family != "llama":
+            fields |= {"layer_types": ["full_attention"] * arch.layers}
+    elif arch.rope_scaling is None:
+        del fields["rope_scaling"]  # transformers 5 warns of the name
+    lines = [
+        "adapter = peft.PeftConfig.from_pretrained(folder)",
+        "name, revision = adapter.base_model_name_or_path, adapter.revision",
+        "config = transformers.AutoConfig.from_pretrained(name, revision=revision)",
+        "config.update({  # as in training, whichever version of transformers saved the base",
+        *(f"    {name!r}: {value!r}," for name, value in fields.items()),
+        "})",
+    ]
+    options = 'revision=revision, config=config, dtype="auto"'
+    if config["lora"]["quantize_base"]:
+        compute = precision if precision in ("float32", "float16") else "bfloat16"
+        lines += [
+            "nf4 = transformers.BitsAndBytesConfig(",
+            f'    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="{compute}",',
+            f"    bnb_4bit_use_double_quant={bool(config['lora']['double_quantize'])},",
+            ")",
+        ]
+        options += ", quantization_config=nf4"
+    lines.append(f"base = transformers.AutoModelForCausalLM.from_pretrained(name, {options})")
+    if spec.token_ids:
+        lines.append(f"base.resize_token_embeddings({arch.vocab_size}, mean_resizing=False)")
+    lines += [
+        "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)  # it has the stop tokens",
+        "model = peft.PeftModel.from_pretrained(base, folder)",
+    ]
+    return f"{_loading(['peft', 'transformers'], lines)}\n## vLLM\n\n{_serving(spec, config)}"
+
+
+def _loading(packages: list[str], lines: list[str]) -> str:
+    code = [
+        *(f"import {package}" for package in packages),
+        "",
+        'folder = "."  # this folder, or its Hub id',
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)",
+        *lines,
+    ]
+    return "## Loading\n\n```python\n" + "\n".join(code) + "\n```\n"
+
+
+def _serving(spec: LoraSpec, config: Mapping[str, Any]) -> str:
+    merge = "`jtrain export RUN_DIR OUT_DIR --merge`"
+    if obstacle := adapter.obstacle(spec, config):
+        return f"vLLM cannot serve this adapter, because {obstacle}. Serve the result of {merge} instead.\n"
+    text = f"In this folder, with the base model for `BASE`:\n\n```sh\n{adapter.serve_command(spec.rank)}\n```\n"
+    if config["lora"]["quantize_base"]:
+        text += f"\nThe adapter was trained on the base in NF4. For exactly that model, serve the result of {merge}.\n"
+    return text
+
+
+def _data_name(name: str) -> str:
+    return (
+        "jtrain's model-written sample"
+        if name == SAMPLE_DATA
+        else name
+        if name.startswith("hf://")
+        else Path(name).name
+    )
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    return re.sub(r"[\\`*_\[\]<>|&]", r"\\\g<0>", one_line(value))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jtrain import messages
-from jtrain.data.templates import TEMPLATE_FILES
+from jtrain.data.chat import TEMPLATE_FILES
 from jtrain.data.tokenizer_files import TOKENIZER_FILES
 from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError

@@ -1,1 +1,1 @@
-"""The decoder, and the records that make it a Qwen2, a Qwen3 or a Llama."""
+"""The decoder of Qwen2, Qwen3 and Llama, its layers, and the description of its parameters."""

@@ -1,4 +1,7 @@
-"""What a `config.json` says about a decoder."""
+"""What a `config.json` says about a decoder.
+
+The fields that a `config.json` may have. One that is not here might change what the model computes.
+"""
 
 import dataclasses
 import math
@@ -7,8 +10,54 @@ from dataclasses import dataclass
 from typing import Any
 
 from jtrain.errors import UserError
-from jtrain.models.config_fields import ONLY_VALUE, unsupported_fields
-from jtrain.nn.rope import Llama3Scaling
+from jtrain.models.layers import Llama3Scaling
+
+_READ = """
+    model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
+    head_dim max_position_embeddings rms_norm_eps initializer_range tie_word_embeddings attention_bias mlp_bias
+    rope_theta rope_scaling rope_parameters layer_types use_sliding_window sliding_window max_window_layers
+    hidden_act attention_dropout partial_rotary_factor quantization_config dtype torch_dtype
+"""
+_BOOKKEEPING = """
+    architectures name_or_path model_name tokenizer_class prefix finetuning_task task_specific_params problem_type
+    id2label label2id num_labels transformers.js_config transformers_weights is_llama_config max_sequence_length
+    seq_length model_max_length tokenizer_padding_side tokenizer_model_max_length
+"""
+_HOW_IT_RUNS = """
+    use_cache return_dict output_attentions output_hidden_states torchscript use_bfloat16 tf_legacy_loss pretraining_tp
+    chunk_size_feed_forward gradient_checkpointing attn_implementation use_flash_attn use_flash_attention_2 is_decoder
+    tie_encoder_decoder
+"""
+_GENERATION = """
+    max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups diversity_penalty
+    temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size bad_words_ids
+    encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate remove_invalid_values
+    exponential_decay_length_penalty suppress_tokens begin_suppress_tokens
+"""
+# In official releases of Qwen2.5 and SmolLM2, and not read by transformers.
+_LEFT_OVER = "use_mrope dual_chunk_attention_config rope_interleaved"
+_KNOWN = frozenset(f"{_READ} {_BOOKKEEPING} {_HOW_IT_RUNS} {_GENERATION} {_LEFT_OVER}".split())
+
+ONLY_VALUE = {
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+}
+"""Fields that transformers follows, and the one value of each that is supported."""
+
+
+def unsupported_fields(config: Mapping[str, Any]) -> list[str]:
+    """Those that are set, and are neither understood nor known to be harmless."""
+
+    def is_supported(name: str, value: Any) -> bool:
+        if name in ONLY_VALUE:
+            return value == ONLY_VALUE[name]
+        return name in _KNOWN or name.startswith(("_", "unsloth")) or name.endswith(("_token_id", "_version"))
+
+    return [name for name, value in config.items() if value not in (None, {}, []) and not is_supported(name, value)]
 
 
 @dataclass(frozen=True)
@@ -38,8 +87,8 @@ _ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", *_SC
 class Architecture:
     family: str
     vocab_size: int
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     layers: int
     heads: int
     kv_heads: int
@@ -59,11 +108,11 @@ class Architecture:
     def layer_matrix_parameters(self) -> int:
         """In the projections of all layers."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.width * (attention + 3 * self.mlp_width)
+        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
 
     def training_flops(self, tokens: int, targets: int, attended_pairs: int, weights_train: bool) -> int:
         """Model FLOPs of a step. Padding, recompute, adapters and logits that are not needed do not count."""
-        matmuls = tokens * self.layer_matrix_parameters + targets * self.vocab_size * self.width
+        matmuls = tokens * self.layer_matrix_parameters + targets * self.vocab_size * self.hidden_size
         return (6 if weights_train else 4) * matmuls + 12 * attended_pairs * self.layers * self.heads * self.head_dim
 
 
@@ -148,8 +197,8 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
         family=name,
         vocab_size=_positive(config, "vocab_size"),
-        width=width,
-        mlp_width=_positive(config, "intermediate_size"),
+        hidden_size=width,
+        intermediate_size=_positive(config, "intermediate_size"),
         layers=_positive(config, "num_hidden_layers"),
         heads=heads,
         kv_heads=kv_heads,

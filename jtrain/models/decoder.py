@@ -14,14 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
 from jtrain.models.architecture import Architecture
-from jtrain.models.recompute import LAYER_INPUT, NO_GRADIENT, Recompute
-from jtrain.nn.embedding import Embedding, Head
-from jtrain.nn.linear import Linear
-from jtrain.nn.norm import RMSNorm
-from jtrain.nn.rope import Rotation
-from jtrain.nn.tiles import in_tiles
-from jtrain.parallel.prefetch import scan_layers
-from jtrain.parallel.zero import fetch, fetch_for
+from jtrain.models.layers import Embedding, Head, Linear, RMSNorm, Rotation
+from jtrain.models.remat import LAYER_INPUT, NO_GRADIENT, Remat, in_tiles
+from jtrain.parallel.zero import all_gather, all_gather_for, scan_layers
 
 Attend = Callable[[Array, Array, Array], Array]
 
@@ -30,10 +25,10 @@ class SelfAttention(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         keys, std = jax.random.split(key, 4), arch.init_std
         queries, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-        self.q_proj = Linear(arch.width, queries, bias=arch.qkv_bias, std=std, key=keys[0])
-        self.k_proj = Linear(arch.width, kv, bias=arch.qkv_bias, std=std, key=keys[1])
-        self.v_proj = Linear(arch.width, kv, bias=arch.qkv_bias, std=std, key=keys[2])
-        self.o_proj = Linear(queries, arch.width, bias=arch.output_bias, std=std, key=keys[3])
+        self.q_proj = Linear(arch.hidden_size, queries, bias=arch.qkv_bias, std=std, key=keys[0])
+        self.k_proj = Linear(arch.hidden_size, kv, bias=arch.qkv_bias, std=std, key=keys[1])
+        self.v_proj = Linear(arch.hidden_size, kv, bias=arch.qkv_bias, std=std, key=keys[2])
+        self.o_proj = Linear(queries, arch.hidden_size, bias=arch.output_bias, std=std, key=keys[3])
         self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
         self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
         self.head_dim = arch.head_dim
@@ -55,9 +50,9 @@ class SelfAttention(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         keys, std = jax.random.split(key, 3), arch.init_std
-        self.gate_proj = Linear(arch.width, arch.mlp_width, bias=arch.mlp_bias, std=std, key=keys[0])
-        self.up_proj = Linear(arch.width, arch.mlp_width, bias=arch.mlp_bias, std=std, key=keys[1])
-        self.down_proj = Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias, std=std, key=keys[2])
+        self.gate_proj = Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias, std=std, key=keys[0])
+        self.up_proj = Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias, std=std, key=keys[1])
+        self.down_proj = Linear(arch.intermediate_size, arch.hidden_size, bias=arch.mlp_bias, std=std, key=keys[2])
 
     @jax.named_scope("mlp")
     def __call__(self, x_btd: Array) -> Array:
@@ -70,20 +65,20 @@ class Mlp(nnx.Module):
 class Layer(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         attention_key, mlp_key = jax.random.split(key)
-        self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
+        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.self_attn = SelfAttention(arch, attention_key)
-        self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
+        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.mlp = Mlp(arch, mlp_key)
 
     def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend, dtype: jnp.dtype, mlp_tiles: int) -> Array:
         x_btd = checkpoint_name(x_btd, LAYER_INPUT)
-        x_btd += fetch(self.self_attn)(self.input_layernorm(x_btd, dtype), rotation, attend)
+        x_btd += all_gather(self.self_attn)(self.input_layernorm(x_btd, dtype), rotation, attend)
 
         def add_mlp(modules: tuple[RMSNorm, Mlp], x_btd: Array) -> Array:
             norm, mlp = modules
             return x_btd + mlp(norm(x_btd, dtype))
 
-        mlp, x_btd = fetch_for(self.mlp, checkpoint_name(x_btd, "residual"))
+        mlp, x_btd = all_gather_for(self.mlp, checkpoint_name(x_btd, "residual"))
         return in_tiles(add_mlp, (self.post_attention_layernorm, mlp), x_btd, mlp_tiles)
 
 
@@ -92,20 +87,22 @@ class Decoder(nnx.Module):
 
     def __init__(self, arch: Architecture, key: Array) -> None:
         embedding_key, layers_key, head_key = jax.random.split(key, 3)
-        self.embed_tokens = Embedding(arch.vocab_size, arch.width, std=arch.init_std, key=embedding_key)
+        self.embed_tokens = Embedding(arch.vocab_size, arch.hidden_size, std=arch.init_std, key=embedding_key)
         # One layer whose arrays have a leading axis, so that compile time does not grow with depth.
         self.layers = jax.vmap(lambda key: Layer(arch, key))(jax.random.split(layers_key, arch.layers))
-        self.norm = RMSNorm(arch.width, arch.norm_eps)
-        self.lm_head = None if arch.tied else Embedding(arch.vocab_size, arch.width, std=arch.init_std, key=head_key)
+        self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.lm_head = (
+            None if arch.tied else Embedding(arch.vocab_size, arch.hidden_size, std=arch.init_std, key=head_key)
+        )
         self.arch = arch
 
     def head(self, dtype: jnp.dtype) -> Head:
-        return fetch(self.embed_tokens if self.lm_head is None else self.lm_head).as_head(dtype)
+        return all_gather(self.embed_tokens if self.lm_head is None else self.lm_head).as_head(dtype)
 
     def embed(self, tokens_bt: Array, dtype: jnp.dtype, looked_up_btd: Array | None = None) -> Array:
         # Qwen2's residual stream has values that fp16 cannot hold.
         stream_dtype = jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype
-        return fetch(self.embed_tokens)(tokens_bt, stream_dtype, looked_up_btd)
+        return all_gather(self.embed_tokens)(tokens_bt, stream_dtype, looked_up_btd)
 
     def __call__(
         self,
@@ -113,7 +110,7 @@ class Decoder(nnx.Module):
         positions_bt: Array,
         attend: Partial,
         dtype: jnp.dtype,
-        recompute: Recompute = NO_GRADIENT,
+        recompute: Remat = NO_GRADIENT,
     ) -> Array:
         """`x_btd` comes from `embed`. `attend` takes the layer's number, then `q`, `k` and `v`."""
         rotation = Rotation.at(positions_bt, self.arch.head_dim, self.arch.rope_theta, self.arch.rope_scaling)

@@ -1,1 +1,1 @@
-"""The mesh, and everything that crosses it."""
+"""The device mesh, ZeRO, and runs of several processes."""

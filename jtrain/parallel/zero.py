@@ -6,12 +6,17 @@
 | 1     | whole   | scattered once a step                      |
 | 2     | whole   | scattered as each layer's appears          |
 | 3     | sharded | the same; a layer is gathered one ahead    |
+
+A scan over layers that, at ZeRO stage 3, gathers the next layer's weights while it computes with this one's.
+
+Going forward, the scan's carry brings each layer its gathered weights. Going backward, the carry's cotangent does: the
+weights' gradient leaves through their sinks, so that place is free. No gathered weight is kept between the two passes.
 """
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,9 +24,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jtrain.nn.names import Weights, is_stacked
-from jtrain.nn.rounding import needs_rounding, round_master
-from jtrain.parallel.plan import AXES, REPLICA, SHARD, Role, ShardingPlan
+from jtrain.kernels.rounding import needs_rounding, round_master
+from jtrain.parallel.layout import AXES, REPLICA, SHARD, Role, ShardingPlan
+from jtrain.parameters import Weights, is_stacked
 
 Tree = TypeVar("Tree")
 Input = TypeVar("Input", Array, None)
@@ -30,7 +35,7 @@ Input = TypeVar("Input", Array, None)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Deferred:
-    """Stands in for a weight until `fetch`, so that a scan over layers can slice it first."""
+    """Stands in for a weight until `all_gather`, so that a scan over layers can slice it first."""
 
     value: Array
     sink: Array | None
@@ -60,13 +65,13 @@ def is_deferred(leaf: Any) -> bool:
     return isinstance(leaf, Deferred)
 
 
-def fetch(module: Tree) -> Tree:
+def all_gather(module: Tree) -> Tree:
     """`module` with whole weights."""
-    return fetch_for(module, None)[0]
+    return all_gather_for(module, None)[0]
 
 
-def fetch_for(module: Tree, x: Input) -> tuple[Tree, Input]:
-    """`fetch`, for a module that is about to take `x`.
+def all_gather_for(module: Tree, x: Input) -> tuple[Tree, Input]:
+    """`all_gather`, for a module that is about to take `x`.
 
     Its gradients are then ready with that of `x`, and travel while the backward pass goes on. XLA would make them last.
     """
@@ -108,7 +113,7 @@ _gradients_together.defvjp(lambda arrays: (arrays, None), lambda _, gradients: (
 
 
 def deferred(plan: ShardingPlan, shapes: Weights, local: Weights, dtype: jnp.dtype) -> Weights:
-    """A device's `local` weights, ready for `fetch` and for arithmetic in `dtype`. `shapes` has the global ones."""
+    """A device's `local` weights, ready for `all_gather` and for arithmetic in `dtype`. `shapes` has the global ones."""
 
     def defer(name: str, shape: Any, value: Array) -> Any:
         axis = plan.split_axis(name, shape.shape, Role.WEIGHT)
@@ -212,3 +217,86 @@ def sum_over_devices(values: Tree) -> Tree:
 
 def largest_of_devices(value: Array) -> Array:
     return lax.pmax(value, AXES)
+
+
+Body = Callable[[Array, Array, Any, Any], Array]
+"""Takes a layer's input, its number, its weights and what all layers share. It may close over no traced array."""
+
+Shards = dict[int, Deferred]
+"""The stacks of sharded weights, by their places among a layer's leaves."""
+
+Wholes = dict[int, Array]
+"""One layer of each, gathered."""
+
+
+def scan_layers(
+    body: Body, x: Array, layers: Any, shared: Any, checkpoint: Callable[[Any], Any], unroll: bool
+) -> Array:
+    """Applies each of the stacked `layers` in turn. `checkpoint` wraps the part that a backward pass recomputes."""
+    leaves, structure = jax.tree.flatten(layers, is_deferred)
+    numbers = jnp.arange(len(jax.tree.leaves(layers)[0]))
+    sharded = {place: leaf for place, leaf in enumerate(leaves) if is_deferred(leaf) and not leaf.is_whole}
+    if not sharded:
+        apply = checkpoint(lambda x, number, layer: body(x, number, layer, shared))
+        return lax.scan(lambda x, each: (apply(x, *each), None), x, (numbers, layers), unroll=unroll)[0]
+
+    # What is scanned of a sharded weight is its sink. Its shards are read a layer ahead, so they stay outside.
+    rest = [leaf.sink if place in sharded else leaf for place, leaf in enumerate(leaves)]
+    shards = {place: dataclasses.replace(leaf, sink=None) for place, leaf in sharded.items()}
+
+    @checkpoint
+    def apply_gathered(wholes: Wholes, x: Array, rest: list[Any], number: Array, shared: Any) -> Array:
+        own = list(rest)
+        for place, whole in wholes.items():
+            value = whole.astype(shards[place].dtype)
+            own[place] = dataclasses.replace(shards[place], value=value, sink=rest[place], is_whole=True)
+        return body(x, number, jax.tree.unflatten(structure, own), shared)
+
+    def scanned(carry: tuple[Wholes, Array], each: tuple[list[Any], Array]) -> tuple[tuple[Wholes, Array], None]:
+        return _layer(apply_gathered, *carry, *each, shared, shards), None
+
+    carry, _ = lax.scan(scanned, (_gather_layer(shards, 0), x), (rest, numbers))
+    return _turn_around(*carry, shards)
+
+
+def _gather_layer(shards: Shards, number: Array | int) -> Wholes:
+    """Past either end, it gathers that end's layer again."""
+    wholes = {place: leaf.gather(jnp.clip(number, 0, len(leaf.value) - 1)) for place, leaf in shards.items()}
+    # Only floats have a cotangent to travel in. bf16 holds NF4's bytes exactly.
+    return {place: x.astype(jnp.bfloat16) if x.dtype == jnp.uint8 else x for place, x in wholes.items()}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(
+    apply: Callable[..., Array], wholes: Wholes, x: Array, rest: Any, number: Array, shared: Any, shards: Shards
+) -> tuple[Wholes, Array]:
+    return _gather_layer(shards, number + 1), apply(wholes, x, rest, number, shared)
+
+
+def _layer_forward(
+    apply: Callable[..., Array], wholes: Wholes, x: Array, rest: Any, number: Array, shared: Any, shards: Shards
+) -> tuple[tuple[Wholes, Array], Any]:
+    y, pull_back = jax.vjp(lambda *inputs: apply(*inputs, number, shared), wholes, x, rest)
+    pull_back.args_res[0] = None  # type: ignore[attr-defined]
+    return (_gather_layer(shards, number + 1), y), (pull_back, number, shards)
+
+
+def _layer_backward(apply: Callable[..., Array], saved: Any, cotangents: tuple[Wholes, Array]) -> tuple[Any, ...]:
+    (pull_back, number, shards), (wholes, d_y) = saved, cotangents
+    pull_back.args_res[0] = wholes
+    _, d_x, d_rest = pull_back(d_y)
+    return _gather_layer(shards, number - 1), d_x, d_rest, None, None, None
+
+
+@jax.custom_vjp
+def _turn_around(wholes: Wholes, x: Array, shards: Shards) -> Array:
+    """Starts the backward pass with the last layer's weights."""
+    return x
+
+
+def _turn_around_backward(shards: Shards, d_x: Array) -> tuple[Wholes, Array, None]:
+    return _gather_layer(shards, len(next(iter(shards.values())).value) - 1), d_x, None
+
+
+_layer.defvjp(_layer_forward, _layer_backward)
+_turn_around.defvjp(lambda wholes, x, shards: (x, shards), _turn_around_backward)

@@ -1,1 +1,1 @@
-"""The step, the loop, and what they keep on disk."""
+"""The training step, and the loop around it."""

@@ -10,11 +10,11 @@ from typing import cast
 import jax
 import numpy as np
 
-from jtrain.data.feed import Feed, StepData
-from jtrain.data.rows import Work
-from jtrain.parallel.plan import put
-from jtrain.train.checkpoints import Checkpoint
-from jtrain.train.reports import Evaluation
+from jtrain.data.batches import BatchSource, StepData
+from jtrain.data.packing import Work
+from jtrain.parallel.layout import put
+from jtrain.run.checkpoints import Checkpoint
+from jtrain.train.metrics import Evaluation
 from jtrain.train.step import Metrics, TrainState
 
 Stepped = tuple[TrainState, Metrics]
@@ -22,7 +22,7 @@ Stepped = tuple[TrainState, Metrics]
 
 @dataclass(frozen=True)
 class Job:
-    feed: Feed
+    feed: BatchSource
     total_steps: int
     first_state: Callable[[], TrainState]
     step: Callable[[TrainState, StepData], Stepped]

@@ -1,5 +1,9 @@
-"""What a run writes besides its events."""
+"""What a run writes besides its events.
 
+Starting a run that has no step left, or whose `final/` or `best/` is damaged.
+"""
+
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Callable, Collection
@@ -16,11 +20,11 @@ from jtrain.events import Event, make_event
 from jtrain.files import digest, unused_name
 from jtrain.messages import gib
 from jtrain.parallel import processes
-from jtrain.train import stamps
-from jtrain.train.checkpoints import Checkpoint, Checkpoints
-from jtrain.train.progress import Progress
-from jtrain.train.run_directory import FORMAT_VERSION, RunDirectory
-from jtrain.train.stamped_folders import copy_own_files, remove_own_files
+from jtrain.run import checkpoint_files, model_folders
+from jtrain.run.checkpoints import Checkpoint, Checkpoints
+from jtrain.run.directory import FORMAT_VERSION, RunDirectory
+from jtrain.run.model_folders import copy_own_files, remove_own_files
+from jtrain.run.resume import LENGTH_KEYS, Progress, changed_training
 from jtrain.train.step import TrainState
 
 
@@ -82,7 +86,9 @@ class Outputs:
     def begin(self, step: int) -> Event:
         def tidy() -> None:
             self.checkpoints.tidy()
-            if step == 0 and stamps.holds_model(self.directory.best):  # of a run that ended before its first checkpoint
+            if step == 0 and model_folders.holds_model(
+                self.directory.best
+            ):  # of a run that ended before its first checkpoint
                 messages.note(
                     f"The run starts anew. An earlier start's best/ is kept as {self._keep_best('abandoned')}."
                 )
@@ -116,7 +122,7 @@ class Outputs:
 
     def is_complete(self, step: int, is_over: bool) -> bool:
         """A hook's stop holds until the run is given another length."""
-        stamp = processes.on_primary(lambda: stamps.readable_stamp(self.directory.final))
+        stamp = processes.on_primary(lambda: model_folders.readable_stamp(self.directory.final))
         has_ended = is_over or stamp.get("stopped_short_of") == self.facts["total_steps"]
         return stamp.get("step") == step and has_ended and not self.awaits_final
 
@@ -140,12 +146,12 @@ class Outputs:
         """Whether this step is to be `best/`. A model there that it has not beaten is first kept under another name."""
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.
         best = self.directory.best
-        if not stamps.holds_model(best):
+        if not model_folders.holds_model(best):
             return True
-        stamp, faults = stamps.readable_stamp(best), stamps.find_faults(best)
-        if stamps.is_broken(faults):
+        stamp, faults = model_folders.readable_stamp(best), model_folders.find_faults(best)
+        if model_folders.is_broken(faults):
             messages.warn(
-                f"In {best}, {stamps.in_words(faults)}. What is left is kept as {self._keep_best('damaged')}, and "
+                f"In {best}, {model_folders.in_words(faults)}. What is left is kept as {self._keep_best('damaged')}, and "
                 f"best/ starts again from step {progress.step}."
             )
         elif stamp.get("val_data") != progress.val_data or stamp.get("val_loss") is None:
@@ -161,8 +167,11 @@ class Outputs:
         """A copy, so that `best/` is never missing and the user's files stay in it."""
         best = self.directory.best
         for kept in self.path.glob(f"best.{why}*/"):  # a crash may have followed the copy
-            is_alike = stamps.readable_stamp(kept) == stamps.readable_stamp(best)
-            if is_alike and stamps.describe_own_files(best).items() <= stamps.describe_own_files(kept).items():
+            is_alike = model_folders.readable_stamp(kept) == model_folders.readable_stamp(best)
+            if (
+                is_alike
+                and model_folders.describe_own_files(best).items() <= model_folders.describe_own_files(kept).items()
+            ):
                 return kept
         copy_own_files(best, kept := unused_name(self.path / f"best.{why}"))
         return kept
@@ -179,3 +188,110 @@ class Outputs:
             return self.exporter.named(on_host["weights"] | on_host["variables"])
 
         return read
+
+
+def final_stamp(directory: RunDirectory, progress: Progress) -> dict[str, Any]:
+    """Empty unless `final/` is of this step."""
+    stamp = processes.on_primary(lambda: model_folders.readable_stamp(directory.final))
+    return stamp if stamp.get("step") == progress.step else {}
+
+
+def settle_validations(progress: Progress, val_data: str | None, final: dict[str, Any]) -> None:
+    """Losses on other data are forgotten. Only `final/` has the one that was measured after the last checkpoint."""
+    if progress.val_data != val_data:
+        progress.val_data, progress.validations = val_data, []
+    if val_data and final.get("val_data") == val_data and progress.val_loss_at(progress.step) is None:
+        progress.validations.append([progress.step, progress.tokens, final.get("val_loss")])
+
+
+def require_unchanged(
+    directory: RunDirectory,
+    checkpoint: Checkpoint,
+    config: dict[str, Any],
+    inputs: list[str],
+    is_shorter: bool,
+    why: str,
+) -> None:
+    """For a run with no step left. `inputs` are those that have changed; `is_shorter`, it is past its new end.
+
+    `why` explains a change that the user did not make.
+    """
+    changes = changed_training(checkpoint.metadata["config"], config, same_identity=not inputs)
+    ended_with = changed_training(directory.read_config(), config, same_identity=True)
+    for name in LENGTH_KEYS:  # a shorter length may end a run early, but cannot take steps back once it has ended
+        if not (is_shorter and name in ended_with):
+            changes.pop(name, None)
+    if news := [*(f"{name} (was {old}, is now {new})" for name, (old, new) in changes.items()), *inputs]:
+        raise UserError(
+            f"The run in {directory.path} has no step left after step {checkpoint.metadata['progress']['step']}, so "
+            f"its model would not show these changes: {'; '.join(news)}.{why} To train with them from the start, "
+            "choose another training.output_dir; to go on with them, raise training.max_steps, epochs or patience"
+            f"{', and set training.allow_changed_inputs=true' if inputs else ''}."
+        )
+
+
+def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress: Progress, over: bool) -> None:
+    """Sees to it that what a finished run reports is on disk, and true. Unless it is `over`, a hook has stopped it."""
+    directory, final = outputs.directory, final_stamp(outputs.directory, progress)
+    if not final:
+        messages.note(f"{directory.final} does not hold the model of step {progress.step}, so it is written now.")
+        return
+    if progress.val_data and progress.val_loss_at(progress.step) is None:
+        if over:
+            messages.note("The run is complete, but not validated on this data. That is done now.")
+            outputs.awaits_final = True
+            return
+        messages.note(f"The run is not validated on this data. Use `jtrain eval {directory.path}` with data.val.")
+
+    def find_faults() -> dict[str, str]:
+        if final.get("train_loss", progress.loss) != progress.loss:  # the run went back, and came here another way
+            return {model_folders.STAMP: "of other weights"}
+        return model_folders.find_faults(directory.final)
+
+    def is_stale() -> bool:
+        was_tried_otherwise = changed_training(directory.read_config(), outputs.config, same_identity=True)
+        has_bad_assets = "architecture" in outputs.identity and not directory.assets.are_intact()
+        return has_bad_assets or bool(was_tried_otherwise.keys() - {*LENGTH_KEYS})
+
+    if processes.on_primary(is_stale):
+        messages.note(f"config.json or assets/ in {directory.path} is not the finished run's, and is written again.")
+        outputs.prepare()
+    if faults := processes.on_primary(find_faults):
+        messages.warn(
+            f"In {directory.final}, {model_folders.in_words(faults)}. It is written again from the checkpoint."
+        )
+        outputs.write_final(state, progress, by_hook=not over)
+        processes.on_primary(directory.note_saved_end)
+    saved = {name: checkpoint.metadata[name] for name in ("config", "total_steps", "precision")}
+    outputs.ended_as = processes.on_primary(lambda: directory.start_before("complete", step=progress.step)) or saved
+
+
+def mend_best(outputs: Outputs, progress: Progress) -> None:
+    """Writes a broken `best/` again, if its step still has a checkpoint that means the same under this config."""
+    best = outputs.directory.best
+    faults = processes.on_primary(lambda: model_folders.find_faults(best) if model_folders.holds_model(best) else {})
+    if not model_folders.is_broken(faults):
+        return
+    if found := processes.on_primary(lambda: _best_checkpoint(outputs, progress)):
+        checkpoint = Checkpoint(outputs.checkpoints.folder / str(found["progress"]["step"]), found)
+        version = outputs.prepare()
+        if found.get("assets", version) == version:
+            messages.warn(f"In {best}, {model_folders.in_words(faults)}. It is written again from {checkpoint.folder}.")
+            arrays = checkpoint.restore({"weights": outputs.shapes.weights, "variables": outputs.shapes.variables})
+            outputs.write_best(outputs.shapes._replace(**arrays), Progress(**found["progress"]))
+            return
+    messages.warn(f"In {best}, {model_folders.in_words(faults)}, and no checkpoint has its weights. Do not use it.")
+
+
+def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | None:
+    """The metadata of the one with the weights of `best/`."""
+    stamp = model_folders.readable_stamp(outputs.directory.best)
+    seen = [(loss, step) for step, _, loss in progress.validations if step and loss is not None]
+    loss, step = (stamp.get("val_loss"), stamp["step"]) if "step" in stamp else min(seen, default=(None, None))
+    with contextlib.suppress(checkpoint_files.Damaged):
+        saved = checkpoint_files.verify(outputs.checkpoints.folder / str(step))
+        changes = changed_training(saved["config"], outputs.config, same_identity=True)
+        has_same_inputs = all(outputs.identity.get(name) == value for name, value in saved["identity"].items())
+        if saved["val_loss"] == loss and has_same_inputs and changes.keys() <= {*LENGTH_KEYS}:
+            return saved
+    return None

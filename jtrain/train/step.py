@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jtrain.nn.names import Weights
-from jtrain.optim.guards import Guards, GuardState, Verdict, select
-from jtrain.optim.loss_scale import LossScale
-from jtrain.optim.narrow import narrowed, widened
-from jtrain.optim.optimizer import updates_applied
-from jtrain.parallel.plan import Role, ShardingPlan, in_host_memory
+from jtrain.kernels.rounding import round_stochastically, to_fp32
+from jtrain.parallel.layout import Role, ShardingPlan, in_host_memory
 from jtrain.parallel.zero import write_back
+from jtrain.parameters import Weights
+from jtrain.train.guards import Guards, GuardState, LossScale, Verdict, select
+from jtrain.train.optimizer import updates_applied
 
 
 class TrainState(NamedTuple):
@@ -122,6 +121,6 @@ class Updater(NamedTuple):
         if not self.rounds_stochastically:
             updates, moments = self.optimizer.update(gradient, moments, weights)
             return optax.apply_updates(weights, optax.tree.scale(rate_factor, updates)), moments
-        updates, exact_moments = self.optimizer.update(gradient, *widened((moments, weights)))
-        exact = optax.apply_updates(widened(weights), optax.tree.scale(rate_factor, updates)), exact_moments
-        return narrowed(exact, (weights, moments), updates_applied(moments))
+        updates, exact_moments = self.optimizer.update(gradient, *to_fp32((moments, weights)))
+        exact = optax.apply_updates(to_fp32(weights), optax.tree.scale(rate_factor, updates)), exact_moments
+        return round_stochastically(exact, (weights, moments), updates_applied(moments))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpu_parts.part import Results, require
-from jtrain.hf.tensors import TensorFiles
+from jtrain.hf.safetensors import TensorFiles
 from jtrain.kernels.nf4.format import dequantise, quantise
-from jtrain.train.stamps import read_stamp
+from jtrain.run.model_folders import read_stamp
 
 _LOSS_TOLERANCE = 0.05  # a GPU's 16-bit arithmetic against fp32
 

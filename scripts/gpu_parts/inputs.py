@@ -18,10 +18,10 @@ from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.files import write_json
 from jtrain.hf.hub import find_model
-from jtrain.hf.tensors import write_sharded
-from jtrain.hf.weights import file_shapes
+from jtrain.hf.load import file_shapes
+from jtrain.hf.safetensors import write_sharded
 from jtrain.models.architecture import parse_architecture
-from jtrain.models.blueprint import blueprint_of
+from jtrain.models.spec import blueprint_of
 
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _SPACE = "Ġ"  # as a byte-level tokenizer spells it

@@ -11,10 +11,9 @@ import numpy as np
 import jtrain
 from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, attention_seconds
-from jtrain.kernels.dispatch import obstacle
+from jtrain.kernels.dispatch import least_seconds, obstacle
+from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds
-from jtrain.kernels.target import Target
-from jtrain.kernels.tuning import least_seconds
 
 # The MLP's matrices in the 0.5B and the 7B, as outputs and inputs.
 _MATRICES = [(4864, 896), (18944, 3584)]

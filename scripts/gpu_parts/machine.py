@@ -11,7 +11,7 @@ import pynvml
 
 import jtrain
 from gpu_parts.part import GIB, ROOT, Results, Setup, require
-from jtrain.kernels.target import Target
+from jtrain.kernels.gpus import Target
 
 
 def machine(setup: Setup) -> Results:

@@ -6,7 +6,7 @@ import statistics
 import time
 
 from gpu_parts.part import GIB, Results, Setup, Skipped, attention_sizes, model_sizes, step_shape
-from jtrain.kernels.tuning import least_seconds
+from jtrain.kernels.dispatch import least_seconds
 
 _TIMED_STEPS = 3
 

@@ -11,11 +11,10 @@ from ml_collections import ConfigDict
 import jtrain
 from gpu_parts import trace
 from gpu_parts.part import GIB, TINY, Results, Setup, Skipped, model_sizes, require, step_shape
-from jtrain.assemble.benchmark import benchmark
-from jtrain.assemble.planning import make_plan
+from jtrain.commands.bench import benchmark
+from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
-from jtrain.kernels.cards import CARDS
-from jtrain.kernels.target import Target
+from jtrain.kernels.gpus import GPUS, Target
 
 _LONG_RUN_STEPS = 10_000  # so that the step is compiled for speed, as that of a long run is
 _TIMED_STEPS, _TRACED_STEP = 3, 2
@@ -60,7 +59,7 @@ def profile(setup: Setup) -> Results:
 def plan(setup: Setup) -> Results:
     """What `jtrain plan` says of the step that the part `step` measures."""
     kind = setup.results_of("machine")["device"]
-    card = next((name for name, known in CARDS.items() if known.kind == kind), None)
+    card = next((name for name, known in GPUS.items() if known.kind == kind), None)
     if card is None:
         raise Skipped(f"plan does not know the {kind}")
     jax.config.update("jax_platforms", "cpu")

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import support
 
-from jtrain.assemble.fitting import Workload
-from jtrain.assemble.machine import Machine
 from jtrain.config.keys import to_settings
-from jtrain.kernels.cards import CARDS
+from jtrain.jobs.language_step import Workload
+from jtrain.kernels.gpus import GPUS
 from jtrain.models.architecture import parse_architecture
+from jtrain.parallel.layout import Machine
 
 jax.config.update("jax_enable_compilation_cache", False)  # it cannot load what was compiled for an absent card
 
@@ -16,7 +16,7 @@ NO_SPILLS = {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
 
 
 def machine(card, count=1, hosts=1):
-    return Machine.absent(CARDS[card], count, hosts)
+    return Machine.absent(GPUS[card], count, hosts)
 
 
 def compile_function(card, function, shapes, options=None):

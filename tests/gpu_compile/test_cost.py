@@ -7,13 +7,13 @@ import pytest
 import support
 
 import jtrain
-from jtrain.assemble.fitting import Fitted, compile_step
-from jtrain.assemble.speed import best_case, expected
-from jtrain.executable.cost import Rates, kernel_costs
-from jtrain.kernels import hints, instruction_mix
+from jtrain.commands.plan import best_case, expected
+from jtrain.jobs.language_step import Fitted, compile_step
+from jtrain.kernels import gpus, hints
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.cards import CARDS
+from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.gpus import GPUS
+from jtrain.memory.cost import Rates, kernel_costs
 
 RATES = Rates(lambda matmul: 1e14, 1e12, 0)
 N = 2048
@@ -42,8 +42,8 @@ def test_a_slice_of_a_stack_costs_only_its_own_bytes():
 def test_the_small_qwen_wastes_no_flops_and_meets_its_goal_on_an_h100():
     shape = {"data__batch_size": 32, "training__gradient_accumulation": 16, "memory__remat": "none"}
     fitted = compile_step(cards.workload(cards.machine("h100"), steps=10_000, **shape))
-    best = best_case(fitted, CARDS["h100"])
-    assert 130_000 < expected(fitted, CARDS["h100"])["tokens_per_second"] < 150_000
+    best = best_case(fitted, GPUS["h100"])
+    assert 130_000 < expected(fitted, GPUS["h100"])["tokens_per_second"] < 150_000
     assert best["model_flops"] == pytest.approx(3.10e9 * 524_288, rel=2e-3)
     assert 1.02 < best["executed_flops"] / best["model_flops"] <= 1.05  # attention recomputes its scores
     assert 170_000 <= best["tokens_per_second"] < 258_000 and len(best["slowest_kernels"]) == 10
@@ -54,7 +54,7 @@ def expected_seconds(card, function, *shapes, **kernels):
     workload = cards.workload(cards.machine(card))
     compiled = cards.compile_function(card, function, [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes])
     fitted = Fitted(workload, types.SimpleNamespace(kernels=kernels), compiled, 0, 0)
-    return expected(fitted, CARDS[card])["step_seconds"]
+    return expected(fitted, GPUS[card])["step_seconds"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_attention_is_expected_at_its_rate_unless_its_instructions_allow_less(ce
         segments = Segments.from_positions(jnp.arange(8192)[None])
         return load_attention("pallas", cards.machine("h100").target)(q, k, v, segments)
 
-    monkeypatch.setitem(instruction_mix._SHARES, ("pallas attention_forward", 64), (ceiling,) * 3)
+    monkeypatch.setitem(gpus._SHARES, ("pallas attention_forward", 64), (ceiling,) * 3)
     seconds = expected_seconds("h100", attend, *[(1, 8192, 64, 64)] * 3, attention="pallas")
     assert seconds == pytest.approx(2 * 64 * 64 * 8192**2 / (teraflops * 1e12), rel=0.05)
 

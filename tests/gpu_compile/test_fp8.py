@@ -4,8 +4,8 @@ import cards
 import jax
 import pytest
 
-from jtrain.executable.hlo import Module
 from jtrain.kernels import fp8
+from jtrain.memory.hlo import Module
 
 X, WEIGHT, OUT = (8192, 3584), (4608, 3584), (8192, 4608)
 # On an H100, XLA chooses between cuBLASLt and its own Triton matmul by timing them. Here it can only be told.

@@ -5,11 +5,11 @@ import jax
 import pytest
 import support
 
-from jtrain.executable.footprint import memory_use
 from jtrain.kernels.attention import pallas_triton
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
+from jtrain.memory.hlo import memory_use
 
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 

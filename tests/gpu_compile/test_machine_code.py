@@ -5,8 +5,7 @@ import pytest
 from support import ROOT
 
 from jtrain.kernels.attention import pallas_triton
-from jtrain.kernels.cards import CARDS
-from jtrain.kernels.instruction_mix import ceiling
+from jtrain.kernels.gpus import GPUS, ceiling
 
 script = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "machine_code.py")))
 
@@ -16,7 +15,7 @@ ATTENTION = [(gpu, backend) for gpu in script.CLOCKS for backend in script.atten
 def check(loop):
     assert loop.share >= 0.5, loop
     assert loop.matrix_flops == loop.useful_flops and not loop.spilled_bytes, loop
-    assert ceiling(loop.kernel, CARDS[loop.gpu].capability, loop.head_dim) == pytest.approx(loop.share, abs=0.04), loop
+    assert ceiling(loop.kernel, GPUS[loop.gpu].capability, loop.head_dim) == pytest.approx(loop.share, abs=0.04), loop
 
 
 def code_of(*lines):

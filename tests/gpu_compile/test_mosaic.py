@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
 from jax.sharding import PartitionSpec
-from test_attention import inputs, positions_of
+from kernels.test_attention import inputs, positions_of
 
-from jtrain.kernels.attention import flash, reference
-from jtrain.kernels.attention.pallas_mosaic import MosaicAttention, backward, pipeline
-from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention import flash, mosaic_pipeline, pallas_mosaic, reference
+from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
 KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 TOLERANCES = {"bfloat16": 0.04, "float16": 0.005}
@@ -108,7 +108,7 @@ def expected_from(positions, arrays):
 def test_values_and_gradients_match_the_reference_without_a_race(
     rows, heads, kv_heads, head_dim, dtype, enough_programs, race_detector, monkeypatch
 ):
-    monkeypatch.setattr(backward, "_ENOUGH_PROGRAMS", enough_programs)
+    monkeypatch.setattr(pallas_mosaic, "_ENOUGH_PROGRAMS", enough_programs)
     positions = positions_of(*rows)
     arrays = inputs(positions, heads, kv_heads, head_dim, dtype)
     actual = differentiate(INTERPRETED, positions, *arrays)
@@ -129,9 +129,11 @@ def test_blocks_of_other_documents_are_never_read(race_detector):
 
 
 def test_a_stage_released_before_its_wgmma_would_be_noticed(race_detector, monkeypatch):
-    acquire, release = pipeline.Ring.acquire, pipeline.Ring.release
-    monkeypatch.setattr(pipeline.Ring, "acquire", lambda ring, step: (acquire(ring, step), release(ring, step))[0])
-    monkeypatch.setattr(pipeline.Ring, "release", lambda ring, step: None)
+    acquire, release = mosaic_pipeline.Ring.acquire, mosaic_pipeline.Ring.release
+    monkeypatch.setattr(
+        mosaic_pipeline.Ring, "acquire", lambda ring, step: (acquire(ring, step), release(ring, step))[0]
+    )
+    monkeypatch.setattr(mosaic_pipeline.Ring, "release", lambda ring, step: None)
     positions = positions_of([384])
     q, k, v, _ = inputs(positions, 1, 1, 128, "float16")
     with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):

@@ -5,13 +5,12 @@ import cards
 import pytest
 import support
 
-from jtrain.assemble.advice import require_fit
-from jtrain.assemble.fitting import compile_step
-from jtrain.assemble.host_memory import require_host_memory, saves_in_background
-from jtrain.assemble.planning import make_plan
-from jtrain.assemble.recipe import Prepared
+from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
+from jtrain.jobs.language_step import compile_step
+from jtrain.jobs.memory_checks import require_fit, require_host_memory, saves_in_background
+from jtrain.jobs.recipe import Prepared
 from jtrain.main import main
 
 GIB = 2**30
@@ -122,7 +121,7 @@ def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monke
     fitted = compile_step(cards.workload(machine, deep, data__batch_size=64, memory__remat="auto"))
     assert fitted.fits and fitted.workload.settings.memory.offload == "activations"
     require_host_memory(fitted)
-    monkeypatch.setattr("jtrain.assemble.host_memory.host_memory", lambda: GIB)
+    monkeypatch.setattr("jtrain.jobs.memory_checks.host_memory", lambda: GIB)
     with pytest.raises(UserError, match=r"offloading 2\.00 GiB"):
         require_host_memory(fitted)
 
@@ -131,7 +130,7 @@ def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monke
     ("host_gib", "offload", "in_background"), [(12, "none", False), (128, "none", True), (128, "all", False)]
 )
 def test_only_a_large_host_holds_a_whole_checkpoint(host_gib, offload, in_background, monkeypatch):
-    monkeypatch.setattr("jtrain.assemble.host_memory.host_memory", lambda: host_gib * GIB)
+    monkeypatch.setattr("jtrain.jobs.memory_checks.host_memory", lambda: host_gib * GIB)
     workload = cards.workload(cards.machine("t4"), memory__offload=offload)
     prepared = Prepared(None, workload.program().state, None, {"host_peak_bytes": 7 * GIB})
     assert saves_in_background(prepared, workload.machine) == in_background

@@ -7,9 +7,9 @@ import cards
 import pytest
 import support
 
-from jtrain.assemble.fitting import compile_step
-from jtrain.executable.footprint import collectives
-from jtrain.executable.overlap import exposed_collective_share
+from jtrain.jobs.language_step import compile_step
+from jtrain.memory.cost import exposed_collective_share
+from jtrain.memory.hlo import collectives
 
 GIB = 2**30
 STEP, MICRO_STEP, LAYER = range(3)

@@ -11,12 +11,12 @@ import support
 import torch
 import transformers
 
-from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.machine import Machine
 from jtrain.data.tokenizer import byte_tokenizer
+from jtrain.jobs.loaded import folder_model
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.target import Target
+from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.gpus import Target
+from jtrain.parallel.layout import Machine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

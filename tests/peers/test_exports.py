@@ -18,16 +18,16 @@ import transformers
 from export_support import LLAMA3_ROPE, SPECIAL, TEXT, decoder_entry, edit_json, store_in_format_1, write_tokenizer
 
 import jtrain
-from jtrain.assemble.loaded import trained_model
-from jtrain.assemble.model import read_model
 from jtrain.config.keys import to_settings
+from jtrain.data.chat import CHATML
 from jtrain.data.conversations import Conversation
-from jtrain.data.templates import CHATML
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.hf.adapter import Adapter
+from jtrain.jobs.loaded import trained_model
+from jtrain.jobs.model import read_model
 from jtrain.main import main
 from jtrain.models.architecture import parse_architecture, with_default_sizes
-from jtrain.train.run_directory import RunDirectory
+from jtrain.run.directory import RunDirectory
 
 VERSIONS = (4, 5)
 QUESTION = [{"role": "user", "content": "<tide>?"}]

@@ -14,9 +14,9 @@ import psutil
 import pytest
 from support import ROOT
 
-from jtrain.data.records import Reader
+from jtrain.data.readers.files import Reader
 from jtrain.errors import UserError
-from jtrain.hf.tensors import TensorFiles, write_file
+from jtrain.hf.safetensors import TensorFiles, write_file
 
 SCRIPT = ROOT / "scripts" / "gpu_check.py"
 

@@ -11,11 +11,11 @@ import transformers
 from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
-from jtrain.assemble.loaded import folder_model
-from jtrain.assemble.machine import Machine
+from jtrain.jobs.loaded import folder_model
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
-from jtrain.models.generation import Generator, Sampling
+from jtrain.parallel.layout import Machine
+from jtrain.sampling.sampler import Generator, Sampling
 
 
 def through_bitsandbytes(weight, double):

@@ -14,13 +14,11 @@ from support import chat
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from jtrain.data.conversations import Conversation
-from jtrain.data.encoding import encode
 from jtrain.data.examples import Columns
-from jtrain.data.intake import Intake
-from jtrain.data.plain_chats import plain_example
+from jtrain.data.preprocess import Intake, encode
 from jtrain.data.record import Record
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
-from jtrain.data.turns import chat_examples
+from jtrain.data.turns import chat_examples, plain_example
 from jtrain.errors import UserError
 
 CONVERSATIONS = 40

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.target import Target
+from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.gpus import Target
 
 LONGEST_MASKED_ROW = 4096
 """The mask grows with the square of the length."""

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtrain.kernels import dispatch, triton_gpus
+from jtrain.kernels import dispatch, triton
 from jtrain.kernels.attention import cudnn, flash, reference
-from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.attention.xla import XlaAttention
-from jtrain.kernels.target import Target
-from jtrain.kernels.tuning import least_seconds
+from jtrain.kernels.dispatch import least_seconds
+from jtrain.kernels.gpus import Target
 
 Passes = Literal["forward", "saved", "recomputed"]
 """The forward pass alone; or with a backward pass, for which what `flash` names is saved, or nothing is."""
@@ -50,7 +50,7 @@ def load_attention(name: str, target: Target, documents: int | None = None) -> A
         return functools.partial(flash.attention, MosaicAttention(interpret=not target.is_gpu))
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
-    triton_gpus.register(target)
+    triton.register(target)
     return functools.partial(flash.attention, TritonAttention(interpret=not target.is_gpu))
 
 

@@ -17,9 +17,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jtrain.kernels.attention.flash import MASKED_MAXIMUM, counting_flops
-from jtrain.kernels.attention.segments import Segments
-from jtrain.kernels.triton_dot import dot
+from jtrain.kernels.attention.flash import MASKED_MAXIMUM, Segments, counting_flops
+from jtrain.kernels.triton import dot
 
 Carry = TypeVar("Carry")
 Ref = Any

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention.flash import Segments
 
 
 def attention(q_bthd: jax.Array, k_btgd: jax.Array, v_btgd: jax.Array, segments: Segments) -> jax.Array:

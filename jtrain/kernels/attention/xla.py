@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jtrain.kernels import hints
-from jtrain.kernels.attention.flash import MASKED_MAXIMUM
-from jtrain.kernels.attention.segments import Segments
+from jtrain.kernels.attention.flash import MASKED_MAXIMUM, Segments
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 

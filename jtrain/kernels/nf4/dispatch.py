@@ -12,12 +12,11 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.errors import first_line
-from jtrain.kernels import dispatch, triton_gpus
+from jtrain.kernels import dispatch, triton
+from jtrain.kernels.dispatch import Race, least_seconds, winner
+from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4.format import BLOCK, Nf4, dequantise
-from jtrain.kernels.nf4.matmul import Backend, project
-from jtrain.kernels.nf4.xla import XlaNf4
-from jtrain.kernels.target import Target
-from jtrain.kernels.tuning import Race, least_seconds, winner
+from jtrain.kernels.nf4.matmul import Backend, XlaNf4, project
 
 Product = tuple[int, int, int]
 """Tokens, and the weight's outputs and inputs."""
@@ -29,9 +28,9 @@ _TIMED_LAYERS = 4  # in one call, or starting it would take longer than a small 
 def load_nf4(name: str, target: Target) -> Backend:
     if name == "xla":
         return XlaNf4()
-    from jtrain.kernels.nf4.pallas_triton import TritonNf4  # fails once JAX drops the lowering
+    from jtrain.kernels.nf4.pallas_triton import TritonNf4
 
-    triton_gpus.register(target)
+    triton.register(target)
     return TritonNf4(interpret=not target.is_gpu)
 
 

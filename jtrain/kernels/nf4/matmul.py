@@ -1,15 +1,18 @@
 """What the backends share: a gradient that dequantises again, so that no dense weight is kept for it.
 
 Axes: n tokens, i inputs, o outputs.
+
+NF4 products in plain XLA, for any device.
 """
 
 import functools
+from dataclasses import dataclass
 from typing import Protocol
 
 import jax
 from jax import Array, lax
 
-from jtrain.kernels.nf4.format import Nf4
+from jtrain.kernels.nf4.format import Nf4, decode
 
 
 class Backend(Protocol):
@@ -47,3 +50,12 @@ def _backward(backend: Backend, saved: tuple[Array, Array], d_no: Array) -> tupl
 
 
 _project.defvjp(_forward, _backward)
+
+
+@dataclass(frozen=True)
+class XlaNf4:
+    def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
+        return x_ni @ decode(codes, scales).astype(x_ni.dtype).T
+
+    def backward(self, d_no: Array, codes: Array, scales: Array) -> Array:
+        return d_no @ decode(codes, scales).astype(d_no.dtype)

@@ -19,7 +19,7 @@ from jax.experimental.pallas import triton
 
 from jtrain.kernels import hints
 from jtrain.kernels.nf4.format import BLOCK, LEVELS
-from jtrain.kernels.triton_dot import dot
+from jtrain.kernels.triton import dot
 
 Ref = Any
 

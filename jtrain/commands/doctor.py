@@ -1,0 +1,69 @@
+"""What is installed, what JAX sees, and which kernels work on it."""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+
+import jtrain
+from jtrain.config.schema import Settings
+from jtrain.errors import UserError, first_line, how_to_install
+from jtrain.jobs.language_step import compute_dtype
+from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends
+from jtrain.kernels.dispatch import Backends, obstacle
+from jtrain.kernels.gpus import Target
+from jtrain.kernels.nf4.dispatch import nf4_backends
+from jtrain.nvml import find_gpus, read_gpu
+from jtrain.parallel import launch
+
+PASSED = "passed"
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+_OPTIONAL = ("jax-cuda12-plugin", "jax-cuda13-plugin", "gguf", "wandb")
+
+
+def versions() -> dict[str, str]:
+    return {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
+def diagnose() -> dict[str, Any]:
+    found = versions() | {"python": platform.python_version()} | {name: _version(name) for name in _OPTIONAL}
+    try:
+        launch.start(preallocate=False)
+    except (RuntimeError, AssertionError, UserError) as error:  # JAX asserts if it knows no platform that is asked for
+        return {"versions": found, "devices": [], "kernels": {}, "problem": f"JAX cannot start: {first_line(error)}"}
+    target = Target.of(jax.devices()[0])
+    dtype = compute_dtype(Settings(), target)
+    # Qwen2.5-0.5B's heads, and one of its matrices.
+    shape = AttentionShape(1, 256, 14, 2, 64, dtype, documents=4)
+    attention, nf4 = attention_backends(target, shape), nf4_backends(target, [(128, 896)], dtype)
+    kernels = {
+        "attention": {name: _outcome(attention, name) for name in ("mosaic", "pallas", "cudnn", "xla")},
+        "nf4": {name: _outcome(nf4, name) for name in nf4.names},
+    }
+    problem = None
+    if not target.is_gpu and (unused := find_gpus()):
+        problem = f"JAX does not see the {read_gpu(unused[0])['name']}. Check JAX_PLATFORMS. {how_to_install('cuda12')}"
+    elif any(outcomes["xla"] != PASSED for outcomes in kernels.values()):
+        problem = "Even XLA's own kernels fail. Check the driver and the JAX install."
+    devices = [device.device_kind for device in jax.devices()]
+    return {"versions": found, "devices": devices, "precision": dtype.name, "kernels": kernels, "problem": problem}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _outcome(backends: Backends, name: str) -> str:
+    if reason := obstacle(name, backends.target):
+        return reason
+    try:
+        kernel = backends.verified(name)
+        if backends.check and not backends.target.is_gpu:  # training takes XLA on a CPU on trust
+            backends.check(kernel)
+    except Exception as error:  # a compiler or a driver can raise anything
+        return f"failed: {first_line(error)}"
+    return PASSED

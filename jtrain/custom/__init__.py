@@ -1,1 +1,0 @@
-"""Training a Flax model of your own, and the tabular example that is built on it."""

@@ -1,1 +1,0 @@
-"""What a compiled step needs and does, read from the executable."""

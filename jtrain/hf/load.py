@@ -1,0 +1,204 @@
+"""Between our stacked arrays and Hugging Face's tensor for each layer.
+
+A pretrained model's tensors, checked against its config and read one at a time.
+
+Checkpoints that bitsandbytes has quantised.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jtrain import messages
+from jtrain.errors import UserError
+from jtrain.hf.safetensors import FLOAT_TYPES, TensorFiles
+from jtrain.kernels.nf4.format import BLOCK, GROUP, LEVELS, SCALE_LEVELS, Nf4, dequantise, quantise, quantise_scales
+from jtrain.parallel.layout import put, short_lived
+from jtrain.parameters import Weights, is_projection, is_stacked
+
+TABLES = ("model.embed_tokens.weight", "lm_head.weight")
+
+Reader = Callable[[str, Any], Any]
+"""Given a tensor's name in a model file and the spec of the array that it goes into, returns the tensor."""
+
+
+def file_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The names in a model file of one of our arrays."""
+    if is_stacked(name):
+        return [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in range(shape[0])]
+    return [name if name.startswith("lm_head.") else f"model.{name}"]
+
+
+def file_shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
+    return {
+        file_name: array.shape[1:] if is_stacked(name) else array.shape
+        for name, array in weights.items()
+        for file_name in file_names(name, array.shape)
+    }
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _set_layer(stack: jax.Array, layer: int, tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
+    stack = jax.lax.dynamic_update_index_in_dim(stack, tensor.astype(stack.dtype), layer, 0)
+    return jax.lax.with_sharding_constraint(stack, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _whole(array: jax.Array, layer: int | None, replicated: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
+
+
+def load_weights(read: Reader, wanted: Weights) -> Weights:
+    """Fills arrays of the `wanted` shapes, types and shardings, with one tensor on the host at a time."""
+    weights = {}
+    for name, spec in wanted.items():
+        sources = file_names(name, spec.shape)
+        if not is_stacked(name):
+            weights[name] = put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
+            continue
+        parts, structure = jax.tree.flatten(spec)  # a quantised matrix has several
+        stacks = [jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts]
+        for layer, source in enumerate(sources):
+            for index, (part, tensor) in enumerate(zip(parts, jax.tree.leaves(read(source, spec)), strict=True)):
+                shard = put(tensor, NamedSharding(part.sharding.mesh, P(*list(part.sharding.spec)[1:])))
+                stacks[index] = _set_layer(stacks[index], layer, shard, part.sharding).block_until_ready()
+        weights[name] = jax.tree.unflatten(structure, stacks)
+    return weights
+
+
+def file_tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    """Gathers a tensor at a time, so every process must run through it."""
+    for name, array in sorted(weights.items()):
+        for layer, file_name in enumerate(file_names(name, array.shape)):
+            yield file_name, on_host(array, layer if is_stacked(name) else None)
+
+
+def on_host(array: Any, layer: int | None = None) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array if layer is None else array[layer]
+    if layer is None and array.is_fully_addressable:
+        return np.asarray(short_lived(array))  # joined on the host: a device may have no room for a whole table
+    return np.asarray(_whole(array, layer, NamedSharding(array.sharding.mesh, P())))
+
+
+_REMEDY = "Check that config.json, model.config and model.architecture belong to these weights."
+
+
+class Pretrained:
+    def __init__(
+        self, folder: Path, shapes: Weights, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
+    ) -> None:
+        """The files' tables may stop short of `own_rows`. `new_tokens` gives the pieces that each was made of."""
+        self.files, self._new_tokens = TensorFiles(folder, expects_finite=True), new_tokens
+        self._shapes = file_shapes(shapes)
+        for name, shape in self._shapes.items():
+            table = self.files.entries.get(name) if name in TABLES else None
+            grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
+            self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
+        self._check_unused(layers=next(array.shape[0] for name, array in shapes.items() if is_stacked(name)))
+        self.dtype = FLOAT_TYPES[self.files.entries[TABLES[0]].dtype]
+
+    def read(self, name: str) -> np.ndarray:
+        if is_quantised(self.files, name):
+            return np.asarray(dequantise(read_nf4(self.files, name)))
+        tensor = self.files.read(name)
+        if name in TABLES and (self._new_tokens or tensor.shape != self._shapes[name]):
+            tensor = np.pad(tensor, ((0, self._shapes[name][0] - len(tensor)), (0, 0)))
+            for token, pieces in self._new_tokens.items():
+                tensor[token] = tensor[list(pieces)].astype(np.float32).mean(0)
+        return tensor
+
+    def read_nf4(self, name: str, double: bool) -> Nf4:
+        if not is_quantised(self.files, name):
+            return quantise(self.files.read(name), double)
+        stored = read_nf4(self.files, name)
+        if stored.is_double == double:
+            return stored
+        return quantise_scales(stored) if double else Nf4(stored.codes, stored.block_scales())
+
+    def dense_projections(self) -> list[str]:
+        return [name for name in self._shapes if is_projection(name) and not is_quantised(self.files, name)]
+
+    def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
+        entry = self.files.entries.get(name)
+        if entry is None:
+            raise UserError(f"{self.files.folder} has no tensor {name}. {_REMEDY}")
+        if is_quantised(self.files, name):
+            entry = entry._replace(shape=read_state(self.files, name)["shape"])
+        elif entry.dtype not in FLOAT_TYPES:
+            raise UserError(f"{entry.file}: {name} has type {entry.dtype}. Use the model's 16-bit release.")
+        if entry.shape != shape:
+            raise UserError(f"{entry.file}: {name} has shape {entry.shape}, but the config needs {shape}. {_REMEDY}")
+
+    def _check_unused(self, layers: int) -> None:
+        files, ignored = self.files, ("rotary_emb.inv_freq", *SIDE_TENSORS)
+        unused = {name for name in files.entries if name not in self._shapes and not name.endswith(ignored)}
+        if TABLES[1] in unused:
+            if not np.array_equal(files.read(TABLES[0]), files.read(TABLES[1])):
+                raise UserError(
+                    f"{files.folder}: the config ties the head to the embedding, but the files hold a different head. "
+                    "Set model.architecture.tie_word_embeddings=false."
+                )
+            unused.remove(TABLES[1])
+        beyond = {name for name in unused if (m := re.match(r"model\.layers\.(\d+)\.", name)) and int(m[1]) >= layers}
+        if strays := unused - beyond:
+            raise UserError(f"{files.folder} has a tensor {min(strays)} that the model has no place for. {_REMEDY}")
+        if beyond:
+            messages.warn(f"{files.folder} has more than the config's {layers} layers. The rest are left out.")
+
+
+_STATE = ".quant_state.bitsandbytes__nf4"
+SIDE_TENSORS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+_NF4_REMEDY = "Use the model's 16-bit release, with lora.quantize_base=true."
+
+
+def is_double_quantised(config: Mapping[str, Any], source: str) -> bool | None:
+    """What a `config.json` says about its weights; None if they are dense."""
+    quantisation = config.get("quantization_config")
+    if not quantisation:
+        return None
+    if not (
+        isinstance(quantisation, dict)
+        and quantisation.get("load_in_4bit")
+        and quantisation.get("bnb_4bit_quant_type") == "nf4"
+    ):
+        raise UserError(f"{source}: the weights are quantised, and not as bitsandbytes' NF4. {_NF4_REMEDY}")
+    return bool(quantisation.get("bnb_4bit_use_double_quant"))
+
+
+def is_quantised(files: TensorFiles, name: str) -> bool:
+    return name + _STATE in files.entries
+
+
+def read_state(files: TensorFiles, name: str) -> dict[str, Any]:
+    try:
+        state = json.loads(files.read(name + _STATE).tobytes())
+        blocks = state["blocksize"], state.get("nested_blocksize", GROUP)
+        state["shape"] = tuple(state["shape"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{files.folder}: the quantisation state of {name} is damaged. Download it again.") from None
+    if blocks != (BLOCK, GROUP) or state["shape"][-1] % BLOCK:
+        raise UserError(f"{files.folder}: the rows of {name} are not in blocks of {BLOCK}. {_NF4_REMEDY}")
+    return state
+
+
+def read_nf4(files: TensorFiles, name: str) -> Nf4:
+    state = read_state(files, name)
+    outputs, is_double = state["shape"][0], "nested_offset" in state
+    tables = {".quant_map": LEVELS} | ({".nested_quant_map": SCALE_LEVELS} if is_double else {})
+    if not all(np.allclose(files.read(name + suffix), levels, atol=1e-6) for suffix, levels in tables.items()):
+        raise UserError(f"{files.folder}: {name} is quantised to other levels than NF4's. {_NF4_REMEDY}")
+    # The codes may be stored under a wider type, for PyTorch's sharding.
+    arrays = files.read(name).view(np.uint8).reshape(outputs, -1), files.read(name + ".absmax").reshape(outputs, -1)
+    if not is_double:
+        return Nf4(*arrays)
+    return Nf4(*arrays, files.read(name + ".nested_absmax"), np.float32(state["nested_offset"]))

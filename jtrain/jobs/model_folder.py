@@ -1,0 +1,151 @@
+"""A trained model as a folder: `final/`, `best/`, or what `export` makes."""
+
+import collections
+import contextlib
+import functools
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import jtrain
+from jtrain import messages
+from jtrain.data.tokenizer import load_tokenizer
+from jtrain.errors import TrainingError
+from jtrain.files import read_json_object
+from jtrain.hf import adapter as vllm
+from jtrain.hf import safetensors as tensors
+from jtrain.hf.adapter import peft_name, write_adapter
+from jtrain.hf.export import (
+    adapter_usage,
+    model_usage,
+    rounded,
+    write_generation_config,
+    write_model_card,
+    write_model_config,
+)
+from jtrain.hf.load import file_tensors
+from jtrain.jobs.model import ModelFiles
+from jtrain.kernels.rounding import round_master
+from jtrain.models.lora import LoraSpec
+from jtrain.models.spec import Blueprint, count
+from jtrain.parallel import processes
+from jtrain.run.directory import RunDirectory
+from jtrain.run.model_folders import stamped_folder
+from jtrain.train.step import TrainState
+
+_LABELS = {
+    "step": "Steps",
+    "tokens": "Tokens",
+    "initial_val_loss": "Validation loss before",
+    "val_loss": "Validation loss",
+}
+
+
+def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool, check: bool = True) -> None:
+    """The tokenizer and the configs that go into every folder. To `check` the tokenizer is to read it back."""
+    tokenizer = model.tokenizer
+    tokenizer.save(folder, model.arch.family)
+    write_model_config(folder, model.config, dtype)
+    stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
+    write_generation_config(folder, model.generation_config, stop_ids, tokenizer.pad_id)
+    if check and (difference := tokenizer.difference_from(load_tokenizer(folder))):
+        messages.warn(
+            f"Read as transformers reads it, the exported tokenizer differs from training's in {difference}. Train "
+            "with a tokenizer.json that has each token of its config among its added_tokens, and no BPE dropout."
+        )
+
+
+def note_vllm_limits(run: Path, config: Mapping[str, Any], spec: LoraSpec) -> None:
+    """For the adapter of the run in `run`, whose resolved config is `config`."""
+    if obstacle := vllm.obstacle(spec, config):
+        command = f"jtrain export {shlex.quote(str(run))} OUT_DIR --merge"
+        messages.note(f"vLLM cannot serve this adapter, because {obstacle}. Serve the result of `{command}` instead.")
+    elif flag := vllm.rank_flag(spec.rank):
+        messages.note(f"vLLM needs {flag} for this adapter. Its README.md has the whole command.")
+
+
+@dataclass(frozen=True)
+class FolderWriter:
+    write_assets: Callable[[Path], None]
+    config: Mapping[str, Any]
+    """The run's, resolved."""
+    base_fingerprint: str | None
+    precision: str
+    """Of the run's arithmetic."""
+    rounds_to_nearest: bool = False
+    """How that arithmetic took the weights."""
+
+    def write_model(
+        self, destination: Path, named: Iterable[tuple[str, np.ndarray]], dtype: np.dtype, facts: Mapping[str, Any]
+    ) -> None:
+        # A full run in bf16 is written as it computed, so that this is the model that was validated.
+        # A dequantised base lies between bf16's values anyway.
+        lora, in_bf16 = self.config["lora"], self.precision in ("bfloat16", "float8")
+        stochastic = not lora["quantize_base"] if lora["rank"] else not in_bf16
+        if in_bf16 and dtype == jnp.bfloat16 and not (lora["rank"] or self.rounds_to_nearest):
+            named = ((name, round_master(x, dtype) if x.ndim == 2 and tensors.is_finite(x) else x) for name, x in named)
+        with self._folder(destination, facts, adapter=None) as folder:
+            write_model_config(folder, read_json_object(folder / "config.json"), dtype)
+            tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))
+
+    def write_adapter(
+        self, destination: Path, named: Iterable[tuple[str, np.ndarray]], spec: LoraSpec, facts: Mapping[str, Any]
+    ) -> None:
+        model, lora = self.config["model"], self.config["lora"]
+        base = {"base": self.base_fingerprint} | {key: lora[key] for key in ("quantize_base", "double_quantize")}
+        with self._folder(destination, {**facts, **base}, adapter=spec) as folder:
+            (folder / "config.json").unlink()  # transformers would take the folder for a whole model
+            write_adapter(folder, dict(named), spec, model["path"], model["revision"])
+
+    @contextlib.contextmanager
+    def _folder(self, destination: Path, facts: Mapping[str, Any], adapter: LoraSpec | None) -> Iterator[Path]:
+        shown = {label: facts.get(name) for name, label in _LABELS.items()} | {"jtrain": jtrain.__version__}
+        with stamped_folder(destination, **facts) as folder:
+            self.write_assets(folder)
+            usage = model_usage()
+            if adapter:
+                usage = adapter_usage(adapter, self.config, read_json_object(folder / "config.json"), self.precision)
+            write_model_card(folder, self.config, shown, usage, is_adapter=adapter is not None)
+            yield folder
+
+
+@dataclass(frozen=True)
+class LanguageExporter:
+    directory: RunDirectory
+    writer: FolderWriter
+    model: ModelFiles
+    blueprint: Blueprint
+    dtype: np.dtype
+    is_chat: bool
+
+    @property
+    def size_in_bytes(self) -> int:
+        return count(self.blueprint.trainable) * (4 if self.blueprint.lora else self.dtype.itemsize)
+
+    def prepare(self, assets_in_use: Collection[str | None] | None) -> str:
+        write = functools.partial(write_assets, model=self.model, dtype=self.dtype, is_chat=self.is_chat)
+        return self.directory.assets.update(write, self.writer.base_fingerprint, assets_in_use)
+
+    def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
+        named = file_tensors(state.weights)
+        if not processes.is_primary():
+            collections.deque(named, maxlen=0)  # takes part in the gathers
+            return
+        try:
+            if self.blueprint.lora:
+                self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
+                if destination == self.directory.final:
+                    note_vllm_limits(self.directory.path, self.writer.config, self.blueprint.lora)
+            else:
+                self.writer.write_model(destination, named, self.dtype, facts)
+        except TrainingError:
+            collections.deque(named, maxlen=0)  # the other processes are still gathering
+            raise
+
+    def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {peft_name(name) if self.blueprint.lora else name: tensor for name, tensor in file_tensors(weights)}

@@ -1,1 +1,0 @@
-"""Layers that know no model."""

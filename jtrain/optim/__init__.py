@@ -1,1 +1,0 @@
-"""Optax chains and learning-rate schedules."""

@@ -1,0 +1,251 @@
+"""`assets/`: the model's config and tokenizer as the latest start had them, and those that older weights still need.
+
+The layout of a run on disk, and who may write there.
+"""
+
+import contextlib
+import datetime
+import fcntl
+import json
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jtrain import messages
+from jtrain.errors import UserError
+from jtrain.files import digest, read_json_object, remove_partials, write_json
+from jtrain.parallel import processes
+from jtrain.run import checkpoint_files, model_folders
+from jtrain.run.model_folders import copy_own_files, readable_stamp, recover, remove_own_files, stamped_folder
+from jtrain.run.resume import changed_training
+from jtrain.tracking.log import read_events
+
+_FIRST = "first"
+"""Stands for the version of what the first release wrote, which names none."""
+
+
+class Assets:
+    """A version is a hash of the files. Each checkpoint, and `best/`, names the one that it was trained with."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._earlier = folder, folder.with_name(f"{folder.name}.earlier")
+
+    def find(self, version: str | None) -> Path:
+        """The folder that has this version."""
+        recover(self.folder)
+        version = version or _FIRST
+        is_latest = version in (_version_of(self.folder), self._stamped_version())
+        found = self.folder if is_latest or not (self._earlier / version).is_dir() else self._earlier / version
+        if not model_folders.own_names(found):
+            raise UserError(
+                f"{found} has lost the model's tokenizer and config. Restore it, or run the run's training command."
+            )
+        if found == self.folder and not is_latest:
+            messages.warn(f"The tokenizer and config of these weights are gone. Using those in {found} instead.")
+        return found
+
+    def base(self) -> str | None:
+        """The fingerprint of the latest start's base model."""
+        return model_folders.readable_stamp(self.folder).get("base")
+
+    def are_intact(self) -> bool:
+        if (listed := model_folders.listed_files(self.folder)) is not None:
+            return not model_folders.listed_faults(self.folder, listed)
+        return bool(model_folders.own_names(self.folder)) and not (self.folder / model_folders.STAMP).exists()
+
+    def update(self, write: Callable[[Path], None], base: str | None, in_use: Collection[str | None] | None) -> str:
+        """Has `write` make the files, and returns their version. Others are kept if `in_use`, or if that is unknown."""
+        needed = None if in_use is None else {version or _FIRST for version in in_use}
+        with tempfile.TemporaryDirectory() as scratch:
+            write(Path(scratch))
+            version = _version_of(Path(scratch))
+            if (self._stamped_version(), self.base()) != (version, base) or not self.are_intact():
+                self._keep_latest(version, needed)
+                with stamped_folder(self.folder, version=version, base=base) as folder:
+                    shutil.copytree(scratch, folder, dirs_exist_ok=True)
+        for folder in self._earlier.glob("*") if needed is not None else ():
+            if folder.name not in (needed or ()) and model_folders.readable_stamp(folder).get("version") == folder.name:
+                remove_own_files(folder)
+        return version
+
+    def _keep_latest(self, new: str, needed: set[str] | None) -> None:
+        if not model_folders.own_names(self.folder):
+            return
+        if not (self.folder / model_folders.STAMP).exists():  # the first release wrote none, and the files are its own
+            write_json(self.folder / model_folders.STAMP, {"format_version": model_folders.FORMAT_VERSION})
+        for version in {_version_of(self.folder), self._stamped_version()} - {new}:
+            if (needed is None or version in needed) and not (self._earlier / version).exists():
+                copy_own_files(self.folder, self._earlier / version)
+
+    def _stamped_version(self) -> str:
+        return str(model_folders.readable_stamp(self.folder).get("version", _FIRST))
+
+
+def _version_of(folder: Path) -> str:
+    return digest(model_folders.describe_own_files(folder))[:12]
+
+
+FORMAT_VERSION = 1
+_SHARING_SECONDS = 10
+_TRACKERS_FILES = ("training_state.json", "heartbeat", "metrics.sqlite")
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.json"
+        self.log = self.path / "training_log.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.assets = Assets(self.path / "assets")
+        self.final, self.best = self.path / "final", self.path / "best"
+        self._unsaved_end = self.path / ".unsaved-end"
+        self._date = self.path / "template_date.json"
+
+    def holds_run(self) -> bool:
+        return self.config.is_file() and "format_version" in read_json_object(self.config)
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.holds_run():
+            raise UserError(f"{self.path} is not a run directory. Give the training.output_dir of a run.")
+        config = read_json_object(self.config)
+        if (version := config.pop("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{self.path} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        if unsaved := self._read_unsaved_end():  # it may refer to the config that is about to go
+            write_json(self._unsaved_end, unsaved)
+        write_json(self.config, {"format_version": FORMAT_VERSION, **config})
+
+    def start_before(self, kind: str, **fields: Any) -> dict[str, Any] | None:
+        """The fields of the `config` event under which the last such event was logged."""
+        start = found = None
+        for event in (event for event in read_events(self.log) if isinstance(event, dict)):
+            if event.get("type") == "config":
+                start = {name: value for name, value in event.items() if name not in ("type", "timestamp", "step")}
+            elif event.get("type") == kind and all(event.get(name) == value for name, value in fields.items()):
+                found = start
+        return found
+
+    def assets_in_use(self) -> set[str | None] | None:
+        """The versions that checkpoints and `best/` name. None if a checkpoint's cannot be read."""
+        best = readable_stamp(self.best)
+        versions = {best.get("assets")} if best else set()
+        for folder in self.checkpoints.glob("[0-9]*/"):
+            try:
+                versions.add(read_json_object(folder / checkpoint_files.NAME)["metadata"].get("assets"))
+            except (UserError, KeyError, AttributeError):
+                return None
+        return versions
+
+    def date(self) -> datetime.date:
+        """The day on which the run began, or else today. Some chat templates write it into every record."""
+        if self._date.is_file():
+            try:
+                return datetime.date.fromisoformat(str(read_json_object(self._date).get("date")))
+            except ValueError:
+                raise UserError(f'{self._date} must hold the first day of the run: {{"date": "YYYY-MM-DD"}}.') from None
+        # A run without the file has its first day in the log.
+        with contextlib.suppress(OSError, KeyError, TypeError, ValueError), self.log.open(encoding="utf-8") as log:
+            return datetime.date.fromtimestamp(json.loads(log.readline())["timestamp"] / 1000)
+        return datetime.date.today()
+
+    def write_date(self, date: datetime.date) -> None:
+        write_json(self._date, {"date": date.isoformat()})
+
+    def note_unsaved_end(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+        """`final/` is written before the last checkpoint. If that never follows, the same config may train again."""
+        with contextlib.suppress(OSError):  # no reason not to try final/
+            write_json(self._unsaved_end, {"config": config, "identity": identity})
+
+    def note_saved_end(self) -> None:
+        self._unsaved_end.unlink(missing_ok=True)
+
+    def has_unsaved_end(self, config: dict[str, Any], identity: dict[str, Any]) -> bool:
+        """Whether training anew would make the model that `final/` holds."""
+        if not (unsaved := self._read_unsaved_end()):
+            return False
+        trained = unsaved.get("identity", {})
+        is_same = all(identity.get(name) == value for name, value in trained.items())
+        return is_same and not changed_training(unsaved["config"], config, same_identity=bool(trained))
+
+    def _read_unsaved_end(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, UserError):
+            if self._unsaved_end.read_bytes() == digest(config := self.read_config()).encode():  # its earlier form
+                return {"config": config}
+            unsaved = read_json_object(self._unsaved_end)
+            return unsaved if "config" in unsaved else None
+        return None
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Takes the directory for this run, whose processes must all see the same one."""
+        with contextlib.ExitStack() as held:
+            processes.on_primary(lambda: held.enter_context(self._lock()))
+            processes.on_primary(self._recover)
+            if jax.process_count() > 1:
+                self._require_shared()
+            yield
+
+    def _own_paths(self) -> list[Path]:
+        of_trackers = (self.path / name for name in _TRACKERS_FILES)
+        return [self.config, self.log, self.checkpoints, self.assets.folder, self.final, self.best, *of_trackers]
+
+    def _recover(self) -> None:
+        """From a kill in the middle of a write."""
+        for path in (*self._own_paths(), self._unsaved_end, self._date):  # an export into the run may be under way
+            remove_partials(self.path, of=path)
+        for folder in (self.assets.folder, self.final, self.best):
+            recover(folder)
+            remove_partials(folder)
+            if self.holds_run():
+                shutil.rmtree(self.path / f".{folder.name}.partial", ignore_errors=True)  # the first release's
+
+    def _require_shared(self) -> None:
+        probe = self.path / f".shared-{processes.on_primary(lambda: uuid.uuid4().hex)}"
+        processes.on_primary(probe.touch)
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+            with contextlib.suppress(OSError):
+                next(self.path.iterdir(), None)  # makes a network file system forget that it was missing
+        seen = processes.gather(probe.exists())
+        processes.on_primary(probe.unlink)
+        if not all(seen):
+            raise UserError(
+                f"The storage is not shared: process {seen.index(False)} does not see what process 0 writes to "
+                "training.output_dir. Put it on a file system that all hosts mount."
+            )
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Creates the directory and locks it. Refuses one where we would overwrite what is not ours."""
+        if self.holds_run():
+            self.read_config()
+        elif taken := [path.name for path in self._own_paths() if path.is_file() or any(path.glob("*"))]:
+            raise UserError(
+                f"{self.path} has a {taken[0]}, but no config.json of a jtrain run. Choose another training.output_dir."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another training.output_dir."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another trainer is using {self.path}. Stop or close it, or choose another training.output_dir."
+                ) from None
+            except OSError:
+                messages.warn(f"{self.path} cannot be locked, so nothing stops a second trainer from using it.")
+            yield

@@ -1,1 +1,0 @@
-"""A model as llama.cpp and Ollama take it."""

@@ -1,0 +1,1 @@
+"""Recording a run's events, and showing them. Nothing here imports JAX."""

@@ -1,0 +1,178 @@
+"""What a trainer hands back to its caller.
+
+The events that follow from a step's report: what the guards did, and where epochs begin and end.
+
+Where the time goes.
+"""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtrain import messages
+from jtrain.errors import first_line
+from jtrain.events import Event, make_event
+from jtrain.run.resume import Progress
+from jtrain.train.guards import Verdict
+from jtrain.train.hooks import Listeners
+
+
+@dataclass(frozen=True)
+class StepReport:
+    step: int
+    total_steps: int
+    epoch: int
+    loss: float
+    lr: float | None
+    grad_norm: float
+    tokens: int
+    targets: int
+    tok_s: float
+    mfu: float | None
+    elapsed_s: float
+    skipped: bool
+    """A guard rejected the step, so nothing was updated."""
+    scalars: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    targets: int
+    perplexity: float | None
+    """None unless the loss is a language model's."""
+    scalars: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str
+    """`complete` or `interrupted`."""
+    step: int
+    final_loss: float | None
+    initial_val_loss: float | None
+    val_loss: float | None
+    output_dir: Path
+    tokens: int
+    elapsed_s: float
+    facts: dict[str, Any]
+    """The fields of the `config` event."""
+    signal: int | None
+    """The one that interrupted the run."""
+    _read_weights: Callable[[], dict[str, np.ndarray]] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        """What trained, in fp32. It is read from the last checkpoint, so that a result holds no device memory."""
+        return self._read_weights()
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def guard_event(report: StepReport, verdict: Verdict) -> Event | None:
+    values = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
+    allowed_norm = float(verdict.factor) * report.grad_norm
+    if not verdict.finite:
+        return make_event("skip", **values, reason="the loss or the gradient is not finite")
+    if verdict.outlier:
+        loss_z, norm_z = verdict.outlier_z.tolist()
+        scores = {"loss_z": loss_z, "grad_norm_z": norm_z, "relearning": bool(verdict.relearning)}
+        return make_event("outlier", **values, **scores, damped_to=None if report.skipped else allowed_norm)
+    if verdict.factor < 1:
+        return make_event("zclip", **values, z=float(verdict.zclip_z), clipped_to=allowed_norm)
+    return None
+
+
+def count_guarded_step(progress: Progress, event: Event) -> None:
+    name = "clipped" if event["type"] == "zclip" else "skipped" if event.get("damped_to") is None else "damped"
+    progress.guarded_steps[name] = progress.guarded_steps.get(name, 0) + 1
+
+
+class EpochTally:
+    """The sums live in `Progress`, so that an epoch's mean survives a resume."""
+
+    def __init__(self, listeners: Listeners, is_language: bool) -> None:
+        self._listeners, self._is_language = listeners, is_language
+
+    def enter(self, progress: Progress, epoch: int, now: float) -> None:
+        if progress.epoch and progress.epoch["number"] != epoch:
+            self.leave(progress, now, is_whole=False)
+        if progress.epoch is None:
+            progress.epoch = {"number": epoch, "loss": 0.0, "targets": 0, "began": now}
+            self._listeners.emit("epoch_start", step=progress.step, epoch=epoch)
+
+    def add(self, progress: Progress, report: StepReport, is_last: bool) -> None:
+        if progress.epoch and not report.skipped:
+            progress.epoch["loss"] += report.loss * report.targets
+            progress.epoch["targets"] += report.targets
+        if is_last:
+            self.leave(progress, report.elapsed_s, is_whole=True)
+
+    def leave(self, progress: Progress, now: float, is_whole: bool) -> None:
+        sums, progress.epoch = progress.epoch, None
+        if sums:
+            mean = sums["loss"] / sums["targets"] if sums["targets"] else float("nan")
+            fields = {"mean_loss": mean, "perplexity": perplexity(mean) if self._is_language else None}
+            times = {"time_s": now - sums["began"], "whole": is_whole}
+            self._listeners.emit("epoch_end", step=progress.step, epoch=sums["number"], **fields, **times)
+
+
+_PARTS = ("data", "step", "validation", "saving")
+
+
+class Profile:
+    def __init__(self, interval: int, folder: Path) -> None:
+        """An `interval` of 0 means never."""
+        self._interval, self._folder, self._has_traced = interval, folder, False
+        self.restart()
+
+    def restart(self) -> None:
+        self._seconds, self._since = dict.fromkeys(_PARTS, 0.0), time.perf_counter()
+
+    @contextlib.contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[part] += time.perf_counter() - started
+
+    def is_due(self, step: int) -> bool:
+        return bool(self._interval) and step % self._interval == 0
+
+    def take_split(self) -> dict[str, float]:
+        """Seconds since the last call."""
+        split = self._seconds | {"other": time.perf_counter() - self._since - sum(self._seconds.values())}
+        self.restart()
+        return {f"{part}_s": seconds for part, seconds in split.items()}
+
+    @contextlib.contextmanager
+    def tracing(self, step: int) -> Iterator[None]:
+        """Traces the first step that is due, and no other: traces are large, and take seconds to write."""
+        if self._has_traced or not self.is_due(step):
+            yield
+            return
+        self._has_traced = True
+        with _or_warn():
+            jax.profiler.start_trace(self._folder)
+        try:
+            yield
+        finally:
+            with _or_warn():
+                jax.profiler.stop_trace()
+
+
+@contextlib.contextmanager
+def _or_warn() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        messages.warn(f"The profiler failed: {first_line(error)}")

@@ -1,0 +1,362 @@
+"""The loop. It owns the order of things; hooks decide when to validate, save, roll back and stop."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import jax
+
+from jtrain import messages
+from jtrain.data.batches import StepData
+from jtrain.errors import TrainingError, UserError, first_line
+from jtrain.events import Action
+from jtrain.parallel import processes
+from jtrain.run.checkpoints import Checkpoint
+from jtrain.run.resume import Progress, finite
+from jtrain.train.hooks import Listeners, StopSignals, scalars_event
+from jtrain.train.job import Job
+from jtrain.train.metrics import EpochTally, Evaluation, Profile, Result, StepReport, count_guarded_step, guard_event
+from jtrain.train.outputs import Outputs
+from jtrain.train.rollback import Rollbacks, validation_loss
+from jtrain.train.step import Metrics, TrainState
+
+
+@dataclass(frozen=True)
+class Routine:
+    """How the run is looked after."""
+
+    listeners: Listeners
+    rollbacks: Rollbacks
+    profile: Profile
+    patience: int
+    runs_ahead: bool
+    """The next step starts before trackers hear of this one. No code of the user's may run between the two."""
+
+
+class Trainer:
+    """Made by `jtrain.build`. Use it in a `with` block, or call `close`."""
+
+    def __init__(
+        self,
+        job: Job,
+        state: TrainState,
+        progress: Progress,
+        outputs: Outputs,
+        routine: Routine,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._job, self._state, self._progress, self._outputs = job, state, progress, outputs
+        self._listeners, self._rollbacks, self._profile = routine.listeners, routine.rollbacks, routine.profile
+        self._patience, self._runs_ahead, self._resources = routine.patience, routine.runs_ahead, resources
+        self._epochs = EpochTally(self._listeners, job.is_language)
+        self._listeners.restore(progress.hooks)
+        self._saved_step = progress.step if outputs.checkpoints.has(progress.step) else None
+        self._upcoming: StepData | None = None
+        self._evaluated: tuple[int, Evaluation] | None = None
+        self._clock_zero: float | None = None
+        self._closed = self._has_stepped = False
+        self.result: Result | None = None
+        """Set when `steps` has run out or was interrupted."""
+
+    def steps(self) -> Iterator[StepReport]:
+        """Trains, yielding after each step. By the last yield, `final/` is written. Call it again to go on."""
+        if self._outputs.is_complete(self._progress.step, bool(self._why_over())):
+            messages.note(
+                f"The run in {self._outputs.path} is complete, at step {self._progress.step}. To train further, raise "
+                "training.max_steps, epochs or patience; to start anew, choose another training.output_dir."
+            )
+            self.result = self._result("complete")
+            return
+        self.result = None
+        with StopSignals() as signals, self._job.explaining_memory():
+            self._begin()
+            if self._progress.step == 0 and self._job.validate:
+                self.evaluate()
+            self._act(signals)
+            while self.result is None:
+                report = self._step()
+                self._act(signals)
+                if self._profile.is_due(report.step) and self.result is None:
+                    self._listeners.emit("profile", step=report.step, **self._profile.take_split())
+                yield report
+
+    def evaluate(self) -> Evaluation:
+        """The loss on the validation data with the present weights."""
+        progress, step = self._progress, self._progress.step
+        if self._job.validate is None:
+            raise UserError("There is nothing to validate on. Set data.val.")
+        if self._evaluated and self._evaluated[0] == step:
+            return self._evaluated[1]
+        self._begin()
+        self._listeners.release()
+        with self._profile.timing("validation"):
+            evaluation = self._job.validate(self._state)
+            samples = list(self._job.sample(self._state))
+        self._evaluated = step, evaluation
+        progress.validations = [entry for entry in progress.validations if entry[0] != step]
+        progress.validations.append([step, progress.tokens, finite(evaluation.loss)])
+        if step and progress.val_loss_at(step) is not None:
+            with self._profile.timing("saving"):
+                self._outputs.offer_best(self._state, progress)
+        fields = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity, "cumulative_tokens": progress.tokens}
+        if (predicted := progress.predicted_final_loss(self._job.total_steps)) is not None:
+            fields["predicted_final_loss"] = predicted
+        self._listeners.emit("eval", step=step, **fields, scalars=evaluation.scalars)
+        for prompt, text in samples:
+            self._listeners.emit("sample", step=step, prompt=prompt, text=text)
+        return evaluation
+
+    def save(self) -> None:
+        """Writes a checkpoint, and waits until it is safe on disk."""
+        self._begin()
+        self._outputs.checkpoints.wait_for_pruning()
+        self._save_and_wait()
+        self._outputs.checkpoints.wait_for_pruning()
+
+    def log(self, **scalars: float) -> None:
+        """Records numbers of your own at the present step."""
+        self._begin()
+        self._listeners.send(scalars_event(self._progress.step, scalars))
+
+    def close(self) -> None:
+        """Waits for a checkpoint that is being written, and frees the run directory and the device's memory."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with self._resources:
+            try:
+                self._listeners.release()
+                self._collect_checkpoint(wait=not isinstance(error, KeyboardInterrupt))
+                if not isinstance(error, KeyboardInterrupt):
+                    self._outputs.checkpoints.wait_for_pruning()
+            except Exception as failure:
+                error = failure
+                raise
+            finally:
+                if self._clock_zero is not None and self.result is None:
+                    status = "failed" if isinstance(error, Exception) else "interrupted"
+                    self._end(status, first_line(error) if error else "the caller left the loop")
+                self._listeners.close()
+                del self._state, self._job
+
+    def _begin(self) -> None:
+        if self._clock_zero is not None:
+            return
+        self._clock_zero = time.perf_counter() - self._progress.elapsed_s
+        self._profile.restart()
+        self._listeners.send(self._outputs.begin(self._progress.step))
+        if self._progress.step:
+            self._listeners.emit("resume", step=self._progress.step)
+
+    def _step(self) -> StepReport:
+        progress, job = self._progress, self._job
+        with self._profile.timing("data"):
+            data = self._upcoming or job.feed.at(progress.cursor)
+        if data.new_stage:
+            self._listeners.emit("curriculum_transition", step=progress.step + 1, **data.new_stage)
+        self._epochs.enter(progress, data.epoch, self._elapsed())
+        with self._profile.tracing(progress.step + 1):
+            metrics, seconds = self._run(data) if self._has_stepped else self._run_first(data)
+        assert self._upcoming is not None
+        if self._runs_ahead:
+            self._listeners.hold()
+        progress.step, progress.cursor = progress.step + 1, data.next_cursor
+        progress.tokens += data.work.tokens
+        progress.loss = finite(float(metrics.loss))
+        report = StepReport(
+            step=progress.step,
+            total_steps=job.total_steps,
+            epoch=data.epoch,
+            loss=float(metrics.loss),
+            lr=None if metrics.lr is None else float(metrics.lr),
+            grad_norm=float(metrics.grad_norm),
+            tokens=data.work.tokens,
+            targets=int(metrics.targets),
+            tok_s=data.work.tokens / seconds,
+            mfu=job.utilisation(data.work, int(metrics.targets), seconds),
+            elapsed_s=self._elapsed(),
+            skipped=bool(metrics.verdict.skipped),
+            scalars={name: value.tolist() for name, value in metrics.scalars.items()},
+        )
+        if event := guard_event(report, metrics.verdict):
+            count_guarded_step(progress, event)
+            self._listeners.send(event)
+        self._listeners.emit("step", **vars(report))
+        self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
+        return report
+
+    def _run(self, data: StepData) -> tuple[Metrics, float]:
+        """One step, and its seconds. The host does its own work while the device is busy."""
+        self._state = self._rollbacks.before_step(self._state, self._progress, data)
+        started = time.perf_counter()
+        with self._profile.timing("step"):
+            wait = self._job.start_step(self._state, data)
+        self._listeners.release()
+        try:
+            with self._profile.timing("data"):
+                self._upcoming = self._job.feed.at(data.next_cursor)
+        except Exception:
+            wait()  # Python must not exit under a running step
+            raise
+        with self._profile.timing("step"):
+            self._state, metrics = wait()
+        self._has_stepped = True
+        return metrics, time.perf_counter() - started
+
+    def _run_first(self, data: StepData) -> tuple[Metrics, float]:
+        """Nothing has been learnt since the start, so if it runs out of memory, a smaller one can take its place."""
+        while True:
+            try:
+                return self._run(data)
+            except jax.errors.JaxRuntimeError as error:
+                if not self._job.step_down(error):
+                    raise
+            self._collect_checkpoint(wait=True)
+            self._reload(self._outputs.checkpoints.newest())  # the failed step may have taken the state with it
+
+    def _act(self, signals: StopSignals) -> None:
+        """Does what hooks asked for, and ends the run if it is over."""
+        listeners, failed_save = self._listeners, self._failed_save(wait=False)
+        signal = listeners.agree(signals.received)
+        if listeners.take(Action.ROLL_BACK):
+            self._roll_back()
+        self._steer_around_spikes()
+        if listeners.take(Action.EVALUATE) and self._job.validate:
+            self.evaluate()
+            signal = listeners.agree(signals.received)
+        if reason := self._why_over() or (listeners.take(Action.STOP) and "a hook stopped the run"):
+            self._finish(reason, failed_save)
+        elif failed_save:
+            raise failed_save
+        elif signal:
+            if self._progress.step:
+                self._save_and_wait()
+            self._end("interrupted", f"signal {signal}", signal)
+        elif not self._rollbacks.is_suspect() and listeners.take(Action.SAVE):
+            self._start_saving(after_pruning=True)
+
+    def _why_over(self) -> str | None:
+        return self._progress.why_over(self._job.total_steps, self._patience)
+
+    def _finish(self, reason: str, failed_save: TrainingError | None) -> None:
+        progress = self._progress
+        self._epochs.leave(progress, self._elapsed(), is_whole=False)
+        if progress.step < self._job.total_steps:
+            self._listeners.emit("early_stop", step=progress.step, reason=reason)
+        if self._job.validate:
+            self.evaluate()
+        self._rollbacks.require_sound_end(progress, is_validated=bool(self._job.validate))
+        self._listeners.release()
+        if failed_save := failed_save or self._failed_save(wait=True):  # no reason to go without final/
+            messages.warn(first_line(failed_save))
+        self._write_final_and_save()
+        self._end("complete", reason)
+
+    def _write_final_and_save(self) -> None:
+        """The model comes first: a checkpoint is several times its size, and needs more memory to write."""
+        try:
+            self._outputs.write_final(self._state, self._progress, by_hook=not self._why_over())
+        except TrainingError:
+            with contextlib.suppress(TrainingError):  # with a checkpoint, the same command has only final/ to write
+                self.save()
+            raise
+        try:
+            self.save()
+        except TrainingError as failure:
+            raise TrainingError(
+                f"The model is trained, and {self._outputs.directory.final} is whole. But its last checkpoint, which "
+                f"only serves to train further, is missing. {failure}"
+            ) from failure
+        processes.on_primary(self._outputs.directory.note_saved_end)
+
+    def _roll_back(self) -> None:
+        self._listeners.release()
+        self._collect_checkpoint(wait=True)
+        checkpoint, self._progress, event = self._rollbacks.go_back(
+            self._progress, self._outputs.checkpoints, lambda: validation_loss(self._job, self._state)
+        )
+        self._reload(checkpoint)
+        self._saved_step, self._upcoming, self._evaluated = self._progress.step if checkpoint else None, None, None
+        self._listeners.restore(self._progress.hooks)
+        self._listeners.requested = Action(0)
+        self._listeners.send(event)
+
+    def _steer_around_spikes(self) -> None:
+        self._pass_over()  # an earlier rollback's steps may lie before the place of the latest
+        self._state, remedy = self._rollbacks.mend(self._job, self._state, self._progress)
+        if remedy:
+            self._listeners.send(remedy)
+        self._pass_over()
+
+    def _pass_over(self) -> None:
+        if event := self._rollbacks.pass_over(self._progress, self._job.feed, self._job.total_steps):
+            self._upcoming = None
+            self._listeners.send(event)
+
+    def _reload(self, checkpoint: Checkpoint | None) -> None:
+        for array in jax.tree.leaves(self._state):  # there may be no room for two
+            array.delete()
+        self._state = self._job.state_at(checkpoint, self._outputs.shapes)
+
+    def _save_and_wait(self) -> None:
+        self._start_saving(after_pruning=False)
+        processes.failing_together(lambda: self._collect_checkpoint(wait=True))
+
+    def _start_saving(self, after_pruning: bool) -> None:
+        """`after_pruning`, the disk never holds more checkpoints than were reckoned with."""
+        self._listeners.release()
+        with self._profile.timing("saving"):
+            self._collect_checkpoint(wait=True)
+            if after_pruning:
+                self._outputs.checkpoints.wait_for_pruning()
+            if self._saved_step != self._progress.step:
+                self._progress.elapsed_s, self._progress.hooks = self._elapsed(), self._listeners.hook_states()
+                self._outputs.start_saving(self._state, self._progress, prune=not self._rollbacks.is_suspect())
+
+    def _collect_checkpoint(self, wait: bool) -> None:
+        if (step := self._outputs.checkpoints.collect(wait)) is not None:
+            self._saved_step = step
+            self._listeners.emit("checkpoint", step=step, path=str(self._outputs.checkpoints.folder / str(step)))
+
+    def _failed_save(self, wait: bool) -> TrainingError | None:
+        try:
+            self._collect_checkpoint(wait)
+        except TrainingError as failure:
+            return failure
+        return None
+
+    def _end(self, status: str, reason: str, signal: int | None = None) -> None:
+        progress = self._progress
+        self._listeners.release()
+        progress.elapsed_s = self._elapsed()
+        self.result = self._result(status, signal)
+        fields = {"final_loss": progress.loss, "total_time_s": progress.elapsed_s, "reason": reason}
+        self._listeners.emit(status, step=progress.step, **fields, guards=self._rollbacks.totals(progress))
+
+    def _result(self, status: str, signal: int | None = None) -> Result:
+        at, outputs = self._progress, self._outputs
+        return Result(
+            status=status,
+            step=at.step,
+            final_loss=at.loss,
+            initial_val_loss=at.val_loss_at(0),
+            val_loss=at.validations[-1][2] if at.validations else None,
+            output_dir=outputs.path,
+            tokens=at.tokens,
+            elapsed_s=at.elapsed_s,
+            facts=outputs.header,
+            signal=signal,
+            _read_weights=outputs.weights_reader(at.step),
+        )
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - (self._clock_zero or 0.0)

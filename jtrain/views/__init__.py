@@ -1,1 +1,0 @@
-"""Looking at runs: in the terminal, and as a page. Nothing here imports JAX."""

@@ -1,0 +1,65 @@
+"""What can be checked of a GGUF export without llama.cpp, and `doctor`."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import support
+import tokenizers
+
+import jtrain
+from jtrain.commands import doctor
+from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
+from jtrain.hf.gguf import Vocabulary, modelfile
+from jtrain.main import main
+
+
+def test_an_adapter_is_merged_as_for_transformers(one_device_run, tmp_path):
+    run = one_device_run("qlora").training.output_dir
+    assert main(["export", run, str(tmp_path / "hf"), "--merge", "--dtype=float32", "--val-rows=0"]) == 0
+    assert main(["export", run, str(tmp_path / "gguf"), "--format=gguf", "--dtype=q8_0"]) == 0
+    merged, file = support.read_tensors(tmp_path / "hf"), gguf.GGUFReader(tmp_path / "gguf/model.gguf")
+    stored = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in file.tensors}
+    assert len(stored) == len(merged)
+    np.testing.assert_allclose(
+        stored["blk.1.ffn_down.weight"], merged["model.layers.1.mlp.down_proj.weight"], atol=2e-3
+    )
+    np.testing.assert_array_equal(stored["blk.0.attn_k.bias"], merged["model.layers.0.self_attn.k_proj.bias"])
+    assert "<|im_start|>" in file.get_field("tokenizer.chat_template").contents()
+    assert (tmp_path / "gguf/Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE ")
+
+
+@pytest.mark.parametrize("flags", ["--dtype=q8_0", "--format=gguf --dtype=bfloat16", "--format=gguf --val-rows=1"])
+def test_flags_of_the_other_format_are_refused(flags, tmp_path, capsys):
+    assert main(["export", "run", str(tmp_path / "out"), *flags.split()]) == 2
+    assert flags.split()[-1].partition("=")[0] in capsys.readouterr().err
+
+
+def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "aa": 1, "</s>": 2}, [("a", "a")]))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Whitespace(), tokenizers.decoders.ByteLevel()
+    with pytest.raises(jtrain.UserError, match="this is another"):
+        Vocabulary(Tokenizer(backend.to_str(), {}, "", {}), 3, [2])
+
+
+def test_a_templates_text_cannot_break_out_of_the_modelfile():
+    turn = '{% raw %}"""\nPARAMETER {{ .x }}\\{% endraw %}{{ m.content }}<|im_end|>'
+    tokenizer = byte_tokenizer("{% for m in messages %}" + turn + "{% endfor %}")
+    _, template, stop = modelfile("m.gguf", tokenizer, [258], is_chat=True).splitlines()
+    assert template.count('"""') == 2 and r'{{ "\x22\x22\x22\nPARAMETER {{ .x }}\x5c" }}' in template
+    assert stop == 'PARAMETER stop "<|im_end|>"'
+
+
+def test_doctor_says_what_passes_and_why_the_rest_does_not(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "find_gpus", lambda: [])
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["jtrain"] == jtrain.__version__ and set(report["devices"]) == {"cpu"}
+    attention = report["kernels"]["attention"]
+    assert attention["xla"] == report["kernels"]["nf4"]["xla"] == "passed" and "capability 9.0" in attention["mosaic"]
+
+    monkeypatch.setattr(doctor, "find_gpus", lambda: ["a card"])
+    monkeypatch.setattr(doctor, "read_gpu", lambda card: {"name": "Tesla T4"})
+    assert main(["doctor"]) == 1
+    assert "does not see the Tesla T4" in capsys.readouterr().err

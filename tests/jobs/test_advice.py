@@ -1,0 +1,71 @@
+"""Remedies that work when they are followed, and that say when they train another model."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import support
+
+import jtrain
+from jtrain.config.keys import to_settings
+from jtrain.jobs import memory_checks
+from jtrain.jobs.language_step import Fitted, Workload
+from jtrain.kernels.gpus import Target
+from jtrain.models.architecture import parse_architecture
+from jtrain.parallel import devices
+from jtrain.parallel.layout import Machine
+
+
+def estimated(workload):
+    """As if it had been compiled."""
+    return Fitted(workload, None, None, workload.estimate(), 0)
+
+
+@pytest.fixture
+def too_large(make_config, monkeypatch):
+    monkeypatch.setattr(Machine, "target", Target("NVIDIA L4", (8, 9), 58))
+
+    def too_large(gib):
+        settings = to_settings(make_config(memory__remat="full", memory__offload="none", data__seq_len=4096))
+        machine = dataclasses.replace(Machine.local(), device_bytes=gib << 30)
+        arch = parse_architecture(support.QWEN_15B, "")
+        return estimated(Workload(settings, arch, (), machine, 4096, 1, np.dtype(np.float16)))
+
+    return too_large
+
+
+def test_offloading_is_not_advised_on_a_host_that_would_refuse_it(too_large, monkeypatch):
+    monkeypatch.setattr(memory_checks, "compile_step", estimated)
+    monkeypatch.setattr(memory_checks, "fits_this_host", lambda trial: True)
+    said = memory_checks.advise(too_large(20))
+    assert said.startswith("It fits") and "--config.memory.offload=" in said
+    monkeypatch.setattr(memory_checks, "fits_this_host", lambda trial: False)
+    said = memory_checks.advise(too_large(20))
+    assert "offload" not in said and said.endswith("--config.lora.rank=16")
+
+
+def test_a_change_of_the_model_is_said(too_large):
+    fitted = too_large(2)
+    said = memory_checks.advise(fitted, budget=fitted.workload.budget)
+    assert "--config.lora.rank=16" in said and "--config.lora.quantize_base=true" in said
+    assert all(words in said for words in ("trains another model", "ten times the optimizer.lr", "to 4 bits"))
+
+
+@pytest.mark.parametrize("init", ["pretrained", "random"])
+def test_only_a_new_model_is_advised_to_have_more_positions(init, make_config):
+    with pytest.raises(jtrain.UserError, match="4096 positions") as refused:
+        jtrain.build(make_config(model__init=init, data__seq_len=8192))
+    assert ("max_position_embeddings" in str(refused.value)) == (init == "random")
+
+
+@pytest.mark.parametrize("init", ["pretrained", "random"])
+def test_only_a_pretrained_model_is_advised_to_take_lora(init, make_config, monkeypatch, capsys):
+    monkeypatch.setattr(memory_checks, "host_memory", lambda: 1 << 30)
+    with jtrain.build(make_config(model__init=init)):
+        said = capsys.readouterr().err
+    assert "Use a larger host" in said and ("lora.rank" in said) == (init == "pretrained")
+
+
+def test_a_smaller_share_is_below_the_users_own_and_in_the_same_variable(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.8")
+    assert devices.smaller_share() == "XLA_CLIENT_MEM_FRACTION=0.72"

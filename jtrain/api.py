@@ -1,6 +1,6 @@
-"""From a config to a trainer. Every input is checked before anything is compiled or overwritten.
+"""`fit`, `build` and `start`: from a config to a job to a trainer.
 
-The hooks and trackers that a config asks for.
+Every input is checked before anything is compiled or overwritten.
 """
 
 import contextlib
@@ -13,22 +13,21 @@ from ml_collections import ConfigDict
 
 from jtrain.config.keys import KEYS, flatten, to_settings
 from jtrain.config.schema import Settings, TrainingSettings
-from jtrain.data.batches import BatchSource, StepShape
+from jtrain.data.batches import BatchSource
 from jtrain.data.preprocess import Transform
 from jtrain.errors import UserError, how_to_install
 from jtrain.events import Action, Hook, Tracker
 from jtrain.files import require_run_path
-from jtrain.jobs import resume
-from jtrain.jobs.language import LanguageRecipe, run_facts
+from jtrain.jobs.language import LanguageJob
 from jtrain.jobs.memory_checks import saves_in_background
-from jtrain.jobs.recipe import Recipe
 from jtrain.jobs.tabular import tabular_task
 from jtrain.jobs.task import Task
-from jtrain.jobs.task_job import CustomRecipe
+from jtrain.jobs.task_job import TaskJob
 from jtrain.jobs.too_little import Outlook, warn_of_too_little
+from jtrain.objectives.token_loss import LossFunction
 from jtrain.parallel import launch, processes
-from jtrain.parallel.layout import Machine
-from jtrain.run import model_folders
+from jtrain.parallel.layout import Layout
+from jtrain.run import model_folders, resume
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import Progress
@@ -37,10 +36,11 @@ from jtrain.tracking.store import Registry, RunStore, StateFile, registry_path
 from jtrain.tracking.trackers import Background, ConsoleProgress, SlowTracker, TensorBoard, WeightsAndBiases
 from jtrain.train import outputs as finished
 from jtrain.train.hooks import Listeners, NoiseScale, every, save_after
-from jtrain.train.metrics import Profile, Result
+from jtrain.train.job import Job
+from jtrain.train.metrics import Result
 from jtrain.train.outputs import Outputs
 from jtrain.train.rollback import EndWhenNotFinite, Rollbacks, SpikeGuard
-from jtrain.train.trainer import Routine, Trainer
+from jtrain.train.trainer import Trainer
 
 
 def fit(
@@ -48,11 +48,12 @@ def fit(
     *,
     task: Task | None = None,
     transform: Transform | None = None,
+    loss: LossFunction | None = None,
     hooks: Sequence[Hook] = (),
     trackers: Sequence[Tracker] = (),
 ) -> Result:
     """Trains to the end, resuming the run in `training.output_dir` if there is one."""
-    with _build(config, task, transform, hooks, trackers, owns_loop=True) as trainer:
+    with _build(config, task, transform, loss, hooks, trackers, owns_loop=True) as trainer:
         for _ in trainer.steps():
             pass
     assert trainer.result is not None
@@ -64,57 +65,93 @@ def build(
     *,
     task: Task | None = None,
     transform: Transform | None = None,
+    loss: LossFunction | None = None,
     hooks: Sequence[Hook] = (),
     trackers: Sequence[Tracker] = (),
 ) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
-    return _build(config, task, transform, hooks, trackers, owns_loop=False)
+    return _build(config, task, transform, loss, hooks, trackers, owns_loop=False)
+
+
+def start(config: ConfigDict) -> None:
+    """Starts JAX as the config and the launcher ask. `build` does it too, but too late for a task's model."""
+    launch.start(to_settings(config).training.distributed)
 
 
 def _build(
     config: ConfigDict,
     task: Task | None,
     transform: Transform | None,
+    loss: LossFunction | None,
     hooks: Sequence[Hook],
     trackers: Sequence[Tracker],
     owns_loop: bool,
 ) -> Trainer:
+    """`owns_loop` is false when the caller gets each step's report, and may do anything before the next."""
     settings = to_settings(config)
-    require_trackers(settings)
-    machine, recipe, feed = read_inputs(settings, task, transform)
-    settings, training = recipe.settings, recipe.settings.training
+    _require_trackers(settings)
+    job = make_job(settings, task, transform, loss)
+    settings, training = job.settings, job.settings.training
 
     with contextlib.ExitStack() as resources:
         directory = RunDirectory(training.output_dir)
         resources.enter_context(directory.claim())
         checkpoints = Checkpoints(directory.checkpoints, training.max_checkpoints, training.keep_interval)
         checkpoint = checkpoints.newest()
-        identity = resume.run_identity(recipe, feed, checkpoint)
-        progress, total_steps, has_ended = _starting_point(recipe, feed, directory, checkpoint, identity)
-        rows = recipe.rows if isinstance(recipe, LanguageRecipe) else None
+        identity = job.identity(checkpoint)
+        progress, total_steps, has_ended = _starting_point(job, directory, checkpoint, identity)
+        sequences = job.sequences if isinstance(job, LanguageJob) else None
         has_own_optimizer = task is not None and task.optimizer is not None
-        planned_steps = checkpoint.metadata["total_steps"] if checkpoint else None
-        warn_of_too_little(Outlook(settings, feed, rows, has_own_optimizer, progress, total_steps, planned_steps))
+        planned = checkpoint.metadata["total_steps"] if checkpoint else None
+        warn_of_too_little(Outlook(settings, job.batches, sequences, has_own_optimizer, progress, total_steps, planned))
 
-        prepared = recipe.prepare(machine, feed, total_steps, directory, identity)
-        job, facts = prepared.job, prepared.facts | run_facts(machine, feed, total_steps)
-        in_background = saves_in_background(prepared, machine)
-        outputs = Outputs(
-            directory, checkpoints, prepared.exporter, prepared.shapes, recipe.resolved, identity, facts, in_background
-        )
+        job.compile(total_steps, directory, identity)
+        in_background = saves_in_background(job.step.state, job.devices, job.facts)
+        outputs = Outputs(directory, checkpoints, job, identity, in_background)
         processes.on_primary(checkpoints.remove_partial)
         if not has_ended:
-            kept, exports = _most_checkpoints(training, total_steps), 3 if job.validate else 1
+            kept, exports = _most_checkpoints(training, total_steps), 3 if job.has_validation else 1
             processes.on_primary(lambda: outputs.require_space(kept, exports))
         with job.explaining_memory():
             if checkpoint:
                 finished.mend_best(outputs, progress)  # before the state, which may leave no room for more weights
-            state = job.state_at(checkpoint, prepared.shapes)
+            state = job.state_at(checkpoint)
         if checkpoint and has_ended:
             is_over = bool(progress.why_over(total_steps, training.patience))
             finished.reopen(outputs, checkpoint, state, progress, is_over)
-        routine = make_routine(settings, directory, hooks, trackers, owns_loop)
-        return Trainer(job, state, progress, outputs, routine, resources.pop_all())
+
+        trackers = [*_default_trackers(settings, directory), *trackers] if processes.is_primary() else []
+        listeners, rollbacks = make_listeners(settings, hooks, trackers)
+        runs_ahead = owns_loop and not hooks
+        return Trainer(job, state, progress, outputs, listeners, rollbacks, resources.pop_all(), runs_ahead=runs_ahead)
+
+
+def make_job(
+    settings: Settings, task: Task | None = None, transform: Transform | None = None, loss: LossFunction | None = None
+) -> Job:
+    """Starts JAX, and checks all that the run will read."""
+    is_tabular = task is None and settings.model.mode == "tabular"
+    if transform and (task is not None or is_tabular):
+        raise UserError("transform is for a language model's records. Give a Task its own augment instead.")
+    if loss is not None and (task is not None or is_tabular):
+        raise UserError("loss is for a language model's log-probabilities. A Task has a loss of its own.")
+    require_run_path(settings.training.output_dir)
+    launch.start(settings.training.distributed)
+    devices = Layout.local()
+    day = processes.on_primary(RunDirectory(settings.training.output_dir).date().isoformat)  # hosts' clocks may differ
+
+    def read_inputs() -> Job:
+        if task is not None or is_tabular:
+            return TaskJob(settings, devices, task or tabular_task(settings), is_tabular=is_tabular)
+        return LanguageJob(settings, devices, datetime.date.fromisoformat(day), transform, loss)
+
+    job = processes.primary_first(read_inputs)
+    # Paths may differ between hosts; what they hold may not.
+    keys = {name: value for name, value in flatten(job.resolved) if not KEYS[name].rules.is_path}
+    processes.require_same(keys | job.fingerprints._asdict(), "Give all processes the same config and files.")
+    if settings.training.patience and not job.has_validation:
+        raise UserError("training.patience needs validation data. Set data.val.")
+    return job
 
 
 class _StartingPoint(NamedTuple):
@@ -125,17 +162,17 @@ class _StartingPoint(NamedTuple):
 
 
 def _starting_point(
-    recipe: Recipe, feed: BatchSource, directory: RunDirectory, checkpoint: Checkpoint | None, identity: dict[str, Any]
+    job: Job, directory: RunDirectory, checkpoint: Checkpoint | None, identity: dict[str, Any]
 ) -> _StartingPoint:
     """Refuses a config under which the run cannot go on, or would only seem to."""
-    settings, training, val_data = recipe.settings, recipe.settings.training, recipe.fingerprints.validation_data
-    length = count_steps(training, feed, Progress())
+    settings, training, val_data = job.settings, job.settings.training, job.fingerprints.validation_data
+    length = count_steps(training, job.batches, Progress())
+
+    def has_only_final() -> bool:
+        return model_folders.holds_model(directory.final) and not directory.has_unsaved_end(job.resolved, identity)
+
     if checkpoint is None:
-        if processes.on_primary(
-            lambda: (
-                model_folders.holds_model(directory.final) and not directory.has_unsaved_end(recipe.resolved, identity)
-            )
-        ):
+        if processes.on_primary(has_only_final):
             raise UserError(
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
@@ -146,55 +183,21 @@ def _starting_point(
     progress = resume.resumed_progress(checkpoint, identity, changed, settings)
     final = finished.final_stamp(directory, progress)
     finished.settle_validations(progress, val_data, final)
-    total_steps = count_steps(training, feed, progress)
+    total_steps = count_steps(training, job.batches, progress)
     has_ended = bool(progress.why_over(total_steps, training.patience)) or final.get("stopped_short_of") == total_steps
     if has_ended:
         is_shorter, why = bool(final) and length < progress.step, resume.explain_reading(checkpoint, identity, changed)
-        finished.require_unchanged(directory, checkpoint, recipe.resolved, [*changed.values()], is_shorter, why)
+        finished.require_unchanged(directory, checkpoint, job.resolved, [*changed.values()], is_shorter, why)
     if changed:
         resume.require_consent(checkpoint, identity, changed, settings, progress)
-    resume.announce_changes(checkpoint, recipe.resolved, total_steps)
+    resume.announce_changes(checkpoint, job.resolved, total_steps)
     return _StartingPoint(progress, total_steps, has_ended)
 
 
-def start(config: ConfigDict) -> None:
-    """Starts JAX as the config and the launcher ask. `build` does it too, but too late for a task's model."""
-    launch.start(to_settings(config).training.distributed)
-
-
-def read_inputs(
-    settings: Settings, task: Task | None = None, transform: Transform | None = None
-) -> tuple[Machine, Recipe, BatchSource]:
-    """Starts JAX, and checks all that the run will read."""
-    require_run_path(settings.training.output_dir)
-    launch.start(settings.training.distributed)
-    machine = Machine.local().sharded(settings.sharding)
-    day = processes.on_primary(RunDirectory(settings.training.output_dir).date().isoformat)  # hosts' clocks may differ
-    recipe = processes.primary_first(lambda: _read_recipe(settings, task, transform, datetime.date.fromisoformat(day)))
-    settings, training, plan = recipe.settings, recipe.settings.training, machine.plan
-    # Paths may differ between hosts; what they hold may not.
-    keys = {name: value for name, value in flatten(recipe.resolved) if not KEYS[name].rules.is_path}
-    processes.require_same(keys | recipe.fingerprints._asdict(), "Give all processes the same config and files.")
-    if training.patience and not recipe.fingerprints.validation_data:
-        raise UserError("training.patience needs validation data. Set data.val.")
-    shape = StepShape(settings.data.batch_size, training.gradient_accumulation, len(plan.devices), plan.own_devices())
-    return machine, recipe, recipe.feed(shape)
-
-
-def _read_recipe(settings: Settings, task: Task | None, transform: Transform | None, date: datetime.date) -> Recipe:
-    if transform and (task is not None or settings.model.mode == "tabular"):
-        raise UserError("transform is for a language model's records. Give a Task its own augment instead.")
-    if task is not None:
-        return CustomRecipe(settings, task, is_tabular=False)
-    if settings.model.mode == "tabular":
-        return CustomRecipe(settings, tabular_task(settings), is_tabular=True)
-    return LanguageRecipe(settings, transform, date)
-
-
-def count_steps(training: TrainingSettings, feed: BatchSource, progress: Progress) -> int:
+def count_steps(training: TrainingSettings, batches: BatchSource, progress: Progress) -> int:
     if training.max_steps and not training.epochs:
         return training.max_steps
-    by_epochs = progress.step + feed.steps_until(training.epochs or 1, progress.cursor)
+    by_epochs = progress.step + batches.steps_until(training.epochs or 1, progress.cursor)
     return min(by_epochs, training.max_steps or by_epochs)
 
 
@@ -205,16 +208,16 @@ def _most_checkpoints(training: TrainingSettings, total_steps: int) -> int:
     return lasting + min(saves, training.max_checkpoints + 1 if training.max_checkpoints else saves) - 1
 
 
-def require_trackers(settings: Settings) -> None:
+def _require_trackers(settings: Settings) -> None:
     registry_path()  # refuses a URL
     if settings.tracking.wandb_project and importlib.util.find_spec("wandb") is None:
         raise UserError(f"tracking.wandb_project needs the extra wandb. {how_to_install('wandb')}")
 
 
-def make_routine(
-    settings: Settings, directory: RunDirectory, hooks: Sequence[Hook], trackers: Sequence[Tracker], owns_loop: bool
-) -> Routine:
-    """`owns_loop` is false when the caller gets each step's report, and may do anything before the next."""
+def make_listeners(
+    settings: Settings, hooks: Sequence[Hook], trackers: Sequence[Tracker]
+) -> tuple[Listeners, Rollbacks]:
+    """The built-in hooks and the user's, and the rollbacks that two of the built-in ones ask for."""
     training, spikes = settings.training, SpikeGuard(settings.guards.spike_factor)
     non_finite = EndWhenNotFinite(settings.guards.max_non_finite)
     own: list[Hook] = [
@@ -226,17 +229,11 @@ def make_routine(
         spikes,
         NoiseScale(),
     ]
-    trackers = [*default_trackers(settings, directory), *trackers] if processes.is_primary() else []
-    return Routine(
-        Listeners([*own, *hooks], trackers),
-        Rollbacks(settings.guards.max_rollbacks, settings.optimizer.lr, spikes, non_finite),
-        Profile(training.profile_interval, directory.path / "profile"),
-        training.patience,
-        runs_ahead=owns_loop and not hooks,
-    )
+    rollbacks = Rollbacks(settings.guards.max_rollbacks, settings.optimizer.lr, spikes, non_finite)
+    return Listeners([*own, *hooks], trackers), rollbacks
 
 
-def default_trackers(settings: Settings, directory: RunDirectory) -> list[Tracker]:
+def _default_trackers(settings: Settings, directory: RunDirectory) -> list[Tracker]:
     interval, tracking = settings.training.log_interval, settings.tracking
     slow: list[SlowTracker] = [StateFile(directory.path), RunStore(directory.path, interval), Registry(directory.path)]
     if tracking.tensorboard:

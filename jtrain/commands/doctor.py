@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-import jtrain
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.jobs.language_step import compute_dtype
@@ -16,14 +15,10 @@ from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4.dispatch import nf4_backends
 from jtrain.nvml import find_gpus, read_gpu
 from jtrain.parallel import launch
+from jtrain.train.job import versions
 
 PASSED = "passed"
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
 _OPTIONAL = ("jax-cuda12-plugin", "jax-cuda13-plugin", "gguf", "wandb")
-
-
-def versions() -> dict[str, str]:
-    return {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
 
 
 def diagnose() -> dict[str, Any]:
@@ -41,8 +36,8 @@ def diagnose() -> dict[str, Any]:
         "attention": {name: _outcome(attention, name) for name in ("mosaic", "pallas", "cudnn", "xla")},
         "nf4": {name: _outcome(nf4, name) for name in nf4.names},
     }
-    problem = None
-    if not target.is_gpu and (unused := find_gpus()):
+    problem, unused = None, [] if target.is_gpu else find_gpus()
+    if unused:
         problem = f"JAX does not see the {read_gpu(unused[0])['name']}. Check JAX_PLATFORMS. {how_to_install('cuda12')}"
     elif any(outcomes["xla"] != PASSED for outcomes in kernels.values()):
         problem = "Even XLA's own kernels fail. Check the driver and the JAX install."
@@ -58,7 +53,8 @@ def _version(package: str) -> str | None:
 
 
 def _outcome(backends: Backends, name: str) -> str:
-    if reason := obstacle(name, backends.target):
+    reason = obstacle(name, backends.target)
+    if reason:
         return reason
     try:
         kernel = backends.verified(name)

@@ -15,12 +15,12 @@ from jtrain.config.schema import ModelSettings, Settings
 from jtrain.errors import UserError
 from jtrain.hf.adapter import Adapter
 from jtrain.hf.export import merged_tensors
-from jtrain.hf.load import file_shapes, file_tensors
-from jtrain.jobs.loaded import folder_model, newest_checkpoint, trained_model
-from jtrain.jobs.model import read_model
+from jtrain.hf.load import file_tensors
+from jtrain.jobs.model import folder_model, newest_checkpoint, trained_model
+from jtrain.jobs.model_files import read_model
 from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_assets
-from jtrain.models.spec import count, size_in_bytes
-from jtrain.parallel.layout import ShardingPlan
+from jtrain.parallel.layout import Layout
+from jtrain.parameters import count, file_shapes, size_in_bytes
 from jtrain.run import model_folders
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
@@ -36,7 +36,7 @@ _ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "ker
 class Export:
     def __init__(self, directory: RunDirectory, overrides: Mapping[str, Any], best: bool) -> None:
         checkpoint = newest_checkpoint(directory)
-        self._facts = Progress(**checkpoint.metadata["progress"]).facts()
+        self._facts = Progress.of(checkpoint.metadata).facts()
         self._best = _sound_best(directory) if best else None
         if self._best:
             checkpoint = _as_of_best(directory, checkpoint, self._best)
@@ -44,7 +44,7 @@ class Export:
         self._run = self._model = trained_model(directory, _ON_CPU | dict(overrides), checkpoint)
         saved, base = checkpoint.metadata, self._run.settings.model
         if best:
-            where = {"model.path": base.path, "model.revision": base.revision} if self._run.blueprint.lora else {}
+            where = {"model.path": base.path, "model.revision": base.revision} if self._run.spec.lora else {}
             where |= {name: value for name, value in overrides.items() if name.startswith("model.")}
             self._model = folder_model(str(directory.best), where)
         self._directory, self._is_chat = directory, saved["identity"]["chat"]
@@ -58,13 +58,13 @@ class Export:
         assets = functools.partial(write_assets, model=self._files, dtype=self._run.dtype, is_chat=self._is_chat)
         arithmetic = saved["precision"], checkpoint.rounds_to_nearest
         self._writer = FolderWriter(assets, config, saved["identity"]["base"], *arithmetic)
-        self._shapes = ShardingPlan(jax.devices()[:1]).placed(self._model.blueprint.trainable)
-        self.lora, self.step = self._run.blueprint.lora, self._facts["step"]
+        self._shapes = Layout.of(jax.devices()[:1]).placed(self._model.spec.trainable)
+        self.lora, self.step = self._run.spec.lora, self._facts["step"]
         self.is_quantised = self._run.settings.lora.quantize_base
 
     def write_adapter(self, destination: Path) -> None:
         assert self.lora is not None
-        named = self._of_one_step(file_tensors(self._model.weights(self._shapes)))
+        named = self._of_one_step(file_tensors(self._model.weights(self._shapes), self._model.spec.parameters))
         self._writer.write_adapter(destination, named, self.lora, self._facts)
         note_vllm_limits(self._directory.path, self._writer.config, self.lora)
 
@@ -83,48 +83,51 @@ class Export:
             yield pair
 
     def write_gguf(self, destination: Path, file_type: str, dequantised: bool) -> None:
-        from jtrain.hf import gguf as gguf_file
-        from jtrain.hf import gguf as ollama
-        from jtrain.hf import gguf as vocabulary
+        from jtrain.hf import gguf  # it needs an optional package
 
-        files, shapes = self._files, file_shapes(self._model.blueprint.base)
-        gguf_file.require_supported(files.arch)
+        files, shapes = self._files, file_shapes(self._model.spec.base)
+        gguf.require_supported(files.arch)
         stop_ids = list(dict.fromkeys([*(files.tokenizer.end_of_turn_ids() if self._is_chat else ()), *files.stop_ids]))
-        tokens = vocabulary.Vocabulary(files.tokenizer, files.arch.vocab_size, stop_ids)
-        modelfile = ollama.modelfile(GGUF_NAME, files.tokenizer, stop_ids, self._run.is_for_chat)
+        tokens = gguf.Vocabulary(files.tokenizer, files.arch.vocab_size, stop_ids)
+        modelfile = gguf.modelfile(GGUF_NAME, files.tokenizer, stop_ids, self._run.is_for_chat)
         with stamped_folder(destination, **self._facts) as folder:
             named = self._of_one_step(self._whole_model(dequantised))
-            gguf_file.write_gguf(folder / GGUF_NAME, destination.name, files.arch, tokens, shapes, named, file_type)
+            gguf.write_gguf(folder / GGUF_NAME, destination.name, files.arch, tokens, shapes, named, file_type)
             (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
 
     def _whole_model(self, dequantised: bool) -> Iterator[tuple[str, np.ndarray]]:
-        """In the order of the blueprint."""
+        """In the order of the model's parameters."""
         model = self._model
         if self.lora and model.base:
             double = model.settings.lora.double_quantize if self.is_quantised and dequantised else None
-            return merged_tensors(model.blueprint, model.base, model.weights(self._shapes), double)
-        arrays = (model.weights({name: self._shapes[name]}) for name in model.blueprint.base)
-        return (pair for array in arrays for pair in file_tensors(array))
+            return merged_tensors(model.spec, model.base, model.weights(self._shapes), double)
+        arrays = (model.weights({name: self._shapes[name]}) for name in model.spec.base)
+        return (pair for array in arrays for pair in file_tensors(array, model.spec.parameters))
 
-    def losses_around_merge(self, merged: Path, most_rows: int | None) -> tuple[Evaluation, Evaluation] | None:
-        """On the first rows of the validation data: by default, as many as a CPU manages in a few minutes."""
+    def losses_around_merge(self, merged: Path, most: int | None) -> tuple[Evaluation, Evaluation] | None:
+        """On the first sequences of the validation data: by default, as many as a CPU manages in a few minutes."""
         try:
-            rows = self._run.validation_rows()
+            sequences = self._run.validation_sequences()
         except UserError as error:
             messages.warn(f"The merge is not checked. {error}")
             return None
-        if rows is None:
+        if sequences is None:
             messages.note("The merge is not checked, because the run has no validation data. Pass --config.data.val.")
             return None
-        size = size_in_bytes(self._run.blueprint.base)
+        size = size_in_bytes(self._run.spec.base)
         if 1.25 * size > psutil.virtual_memory().available:
             messages.warn(f"The merge is not checked, because its {size / 2**30:.1f} GiB in fp32 do not fit in memory.")
             return None
-        affordable = int(_CHECK_FLOPS / (2 * count(self._run.blueprint.base) * rows.seq_len))
-        if (limit := most_rows or max(affordable, 1)) < len(rows):
-            messages.note(f"Checking the merge on {limit} of the {len(rows)} validation rows; see --val-rows.")
-            rows = rows.first(limit)
-        return self._model.evaluate(rows, batch_size=1), folder_model(str(merged), {}).evaluate(rows, batch_size=1)
+        affordable = int(_CHECK_FLOPS / (2 * count(self._run.spec.base) * sequences.seq_len))
+        limit = most or max(affordable, 1)
+        if limit < len(sequences):
+            messages.note(
+                f"Checking the merge on {limit} of the {len(sequences)} validation sequences; see --val-rows."
+            )
+            sequences = sequences.first(limit)
+        return self._model.evaluate(sequences, batch_size=1), folder_model(str(merged), {}).evaluate(
+            sequences, batch_size=1
+        )
 
 
 def _sound_best(directory: RunDirectory) -> dict[str, Any]:
@@ -132,10 +135,11 @@ def _sound_best(directory: RunDirectory) -> dict[str, Any]:
     recover(directory.best)
     if not model_folders.holds_model(directory.best):
         raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
-    if model_folders.is_broken(faults := model_folders.find_faults(directory.best)):
+    faults = model_folders.find_faults(directory.best)
+    if model_folders.is_broken(faults):
         raise UserError(
-            f"In {directory.best}, {model_folders.in_words(faults)}. Restore it, or leave out --best. The run's training "
-            "command writes it again if its step still has a checkpoint."
+            f"In {directory.best}, {model_folders.in_words(faults)}. Restore it, or leave out --best. "
+            "The run's training command writes it again if its step still has a checkpoint."
         )
     return model_folders.read_stamp(directory.best)
 
@@ -143,7 +147,8 @@ def _sound_best(directory: RunDirectory) -> dict[str, Any]:
 def _as_of_best(directory: RunDirectory, newest: Checkpoint, stamp: dict[str, Any]) -> Checkpoint:
     """`newest` with the meaning of `best/`, which an earlier or a later start may have written. Not for its arrays."""
     saved: dict[str, Any] = newest.metadata | {"assets": stamp.get("assets")}
-    if start := directory.start_before("eval", step=stamp["step"], val_loss=stamp.get("val_loss")):
+    start = directory.start_before("eval", step=stamp["step"], val_loss=stamp.get("val_loss"))
+    if start:
         saved |= {name: start[name] for name in ("config", "precision")}
     if "base" in stamp:  # an adapter says what matters itself, even if the log is lost
         adapter, config = Adapter(directory.best), saved["config"]

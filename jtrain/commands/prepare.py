@@ -10,7 +10,7 @@ from jtrain.data.batches import StepShape
 from jtrain.data.packing import Sequences, SourceSequences
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.jobs.dataset import DataSet
-from jtrain.jobs.model import read_model
+from jtrain.jobs.model_files import read_model
 from jtrain.run.directory import RunDirectory
 
 _BINS = 10

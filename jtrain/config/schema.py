@@ -8,6 +8,7 @@ from jtrain.errors import UserError
 
 SAMPLE_DATA = "jtrain:sample"
 BYTE_TOKENIZER = "jtrain:bytes"
+MUON_MOMENTUM = 0.95
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ def key(default: Any, doc: str, **rules: Any) -> Any:
 
 @dataclass(frozen=True)
 class ArchitectureOverrides:
-    hidden_size: int | None = key(None, "Width of the residual stream.", at_least=1)
+    hidden_size: int | None = key(None, "Size of the residual stream.", at_least=1)
     num_hidden_layers: int | None = key(None, "Number of layers.", at_least=1, aliases=("num_layers",))
     num_attention_heads: int | None = key(None, "Number of query heads.", at_least=1, aliases=("num_heads",))
     num_kv_heads: int | None = key(None, "Number of key and value heads.", at_least=1, aliases=("num_key_value_heads",))
-    head_dim: int | None = key(None, "Width of a head.", at_least=2)
-    intermediate_size: int | None = key(None, "Width of the MLP.", at_least=1)
+    head_dim: int | None = key(None, "Size of an attention head.", at_least=2)
+    intermediate_size: int | None = key(None, "Inner size of the MLP.", at_least=1)
     vocab_size: int | None = key(None, "Rows of the embedding table.", at_least=2)
-    max_position_embeddings: int | None = key(None, "Longest row.", at_least=2, aliases=("max_seq_length",))
+    max_position_embeddings: int | None = key(None, "Longest sequence.", at_least=2, aliases=("max_seq_length",))
     rms_norm_eps: float | None = key(None, "Epsilon of the norms.", above=0)
     rope_theta: float | None = key(None, "Base of the rotary frequencies.", above=0)
     use_bias: bool | None = key(None, "Give the attention's projections biases. A Qwen2 without them is a Llama.")
@@ -62,7 +63,7 @@ class _Source:
 
 @dataclass(frozen=True)
 class MixturePart(_Source):
-    weight: float = key(1.0, "Its share of the rows, relative to the others'.", above=0)
+    weight: float = key(1.0, "Its share of the sequences, relative to the others'.", above=0)
 
 
 @dataclass(frozen=True)
@@ -106,12 +107,12 @@ class DataSettings:
     encoding: str | None = key(None, "Of the text files, such as `cp1251`. Unset: Unicode or Windows-1252.")
     skip_bad_records: bool = key(False, "Leave out and count a bad record, instead of stopping at it.")
     max_records: int | None = key(None, "Train on only the first so many records of each source.", at_least=1)
-    batch_size: int = key(8, "Rows in a micro-step, over all devices.", at_least=1)
-    seq_len: int = key(1024, "The most tokens in a row.", at_least=2, aliases=("max_length",))
+    batch_size: int = key(8, "Sequences in a micro-batch, over all devices.", at_least=1)
+    seq_len: int = key(1024, "The most tokens in a sequence.", at_least=2, aliases=("max_length",))
     overlong: str = key(
         "drop", "Leave out a conversation longer than `seq_len`, or cut it between turns.", choices=("drop", "split")
     )
-    packing: bool = key(True, "Fill each row with several records, which cannot see each other.")
+    packing: bool = key(True, "Sequence packing: fill each sequence with several records, which cannot see each other.")
 
     def __post_init__(self) -> None:
         if self.output_column and not self.input_column:
@@ -135,29 +136,39 @@ _OPTIMIZER_KEYS = {
     "sgd": ("momentum",),
     "rmsprop": ("beta2", "eps", "momentum"),
     "adagrad": ("eps",),
+    "muon": (*_ADAM_KEYS, "momentum"),
 }
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = key("adamw", "The update rule.", choices=tuple(_OPTIMIZER_KEYS))
+    name: str = key(
+        "adamw", "The update rule. `muon` leaves embeddings, norms and biases to AdamW.", choices=tuple(_OPTIMIZER_KEYS)
+    )
     lr: float = key(2e-5, "Peak learning rate.", at_least=0)
     beta1: float = key(0.9, "Decay of Adam's mean.", at_least=0, below=1)
     beta2: float = key(0.999, "Decay of the mean square, in Adam and `rmsprop`.", at_least=0, below=1)
     eps: float = key(1e-8, "Added to the denominator.", above=0)
-    weight_decay: float = key(0.0, "Decoupled in `adamw` and `lamb`, else L2. Not on norms or biases.", at_least=0)
-    momentum: float = key(0.0, "Momentum of `sgd` and `rmsprop`.", at_least=0, below=1)
+    weight_decay: float = key(
+        0.0, "Decoupled in `adamw`, `lamb` and `muon`, else L2. Not on norms or biases.", at_least=0
+    )
+    momentum: float = key(
+        0.0, f"Momentum of `sgd`, `rmsprop` and `muon`, which takes {MUON_MOMENTUM} in place of 0.", at_least=0, below=1
+    )
 
     @property
     def moments(self) -> int:
-        """Arrays of state for each weight."""
+        """Arrays of state for each matrix."""
+        if self.name == "muon":
+            return 1
         return sum(name in _OPTIMIZER_KEYS[self.name] for name in ("beta1", "eps")) + bool(self.momentum)
 
     @property
     def kind_of_state(self) -> str:
-        return (
-            "adam" if _OPTIMIZER_KEYS[self.name] == _ADAM_KEYS else self.name + " with momentum" * bool(self.momentum)
-        )
+        """Checkpoints hold it: a run resumes under any optimiser with the same kind."""
+        if _OPTIMIZER_KEYS[self.name] == _ADAM_KEYS:
+            return "adam"
+        return f"{self.name} with momentum" if self.momentum and self.name != "muon" else self.name
 
     def __post_init__(self) -> None:
         for name in (*_ADAM_KEYS, "momentum"):
@@ -186,15 +197,15 @@ class TrainingSettings:
         choices=("cosine", "linear", "constant", "wsd"),
     )
     grad_clip: float = key(1.0, "Largest global gradient norm; 0 turns clipping off.", at_least=0)
-    gradient_accumulation: int = key(1, "Micro-steps in a step.", at_least=1)
+    gradient_accumulation: int = key(1, "Micro-batches in a step.", at_least=1)
     mixed_precision: str = key(
         "auto",
         "Type of the arithmetic; `auto` is bf16 on a GPU that has it, fp16 on others, and fp32 on a CPU.",
         choices=("auto", "fp32", "bf16", "fp16", "fp8"),
     )
     z_loss: float = key(0.0, "Weight of the squared log-sum-exp of the logits.", at_least=0)
-    seed: int = key(0, "Seeds new weights and the order of rows.", at_least=0, below=2**32)
-    shuffle: bool = key(True, "Shuffle the rows in each epoch. Off: the file's order.")
+    seed: int = key(0, "Seeds new weights and the order of sequences.", at_least=0, below=2**32)
+    shuffle: bool = key(True, "Shuffle the sequences in each epoch. Off: the file's order.")
     deterministic: bool = key(False, "Make a GPU repeat its results bit for bit, at some cost in speed. A CPU does.")
     log_interval: int = key(1, "Steps between logged steps.", at_least=1)
     save_interval: int = key(500, "Steps between checkpoints; 0 means none by step.", at_least=0)
@@ -202,7 +213,9 @@ class TrainingSettings:
     max_checkpoints: int = key(2, "Newest checkpoints to keep, besides the best; 0 keeps all.", at_least=0)
     keep_interval: int = key(0, "Steps between checkpoints that are kept for good; 0 means none.", at_least=0)
     eval_interval: int = key(0, "Steps between validations; 0 means `save_interval`.", at_least=0)
-    patience: int = key(0, "Stop after this many validations with no new best; 0 never does.", at_least=0)
+    patience: int = key(
+        0, "Early stopping: end after this many validations with no new best; 0 never does.", at_least=0
+    )
     profile_interval: int = key(0, "Steps between splits of the time; the first also writes a trace.", at_least=0)
     allow_changed_inputs: bool = key(False, "Resume although the data, its order or the base model has changed.")
     curriculum: tuple[Stage, ...] = key((), "In place of `data.train`: a list of `{data, until_step}`.", is_path=True)
@@ -236,7 +249,7 @@ class LoraSettings:
 @dataclass(frozen=True)
 class ShardingSettings:
     zero_stage: int = key(
-        0, "Shard the optimiser's state (1), gradients too (2), weights too (3).", at_least=0, below=4
+        0, "ZeRO, or FSDP: shard the optimiser's state (1), gradients too (2), weights too (3).", at_least=0, below=4
     )
     within_host: bool = key(False, "Shard within each host and replicate between hosts: less traffic, more memory.")
 
@@ -245,12 +258,12 @@ class ShardingSettings:
 class MemorySettings:
     remat: str = key(
         "auto",
-        "What the backward pass recomputes: no matmul, the MLP's, or all. `auto` takes the fastest that fits.",
+        "Gradient checkpointing: recompute no matmul, the MLP's, or all. `auto` takes the fastest that fits.",
         choices=("auto", "none", "selective", "full"),
     )
     offload: str = key(
         "auto",
-        "What waits in the host's memory: layers' inputs, the optimiser's state, or both and a frozen embedding table. "
+        "CPU offload of layers' inputs, the optimiser's state, or both and a frozen embedding table. "
         "`auto` offloads only if full recompute does not fit.",
         choices=("auto", "none", "activations", "optimizer", "all"),
     )
@@ -263,7 +276,7 @@ class MemorySettings:
 class KernelSettings:
     attention: str = key(
         "auto",
-        "`auto` takes the fastest of those that pass their check on the card.",
+        "`auto` takes the fastest of those that pass their check on the GPU.",
         choices=("auto", "xla", "pallas", "mosaic", "cudnn"),
     )
     nf4: str = key(

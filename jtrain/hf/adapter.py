@@ -1,7 +1,4 @@
-"""PEFT's LoRA adapters, in and out.
-
-What vLLM's LoRA loader asks of an adapter.
-"""
+"""Reading and writing PEFT's LoRA adapters, and what vLLM asks of one."""
 
 import re
 from collections.abc import Mapping
@@ -13,17 +10,13 @@ import numpy as np
 from jtrain.errors import UserError
 from jtrain.files import read_json_object, write_json
 from jtrain.hf import safetensors as tensors
-from jtrain.hf.load import file_shapes
 from jtrain.models.lora import LoraSpec, expand_targets
-from jtrain.parameters import Weights
+from jtrain.models.spec import PEFT_NAMES
+from jtrain.parameters import Kind, Parameters, file_shapes
 
 CONFIG_FILE = "adapter_config.json"
 
-_SUFFIXES = {
-    ".adapter.a": ".lora_A.weight",
-    ".adapter.b": ".lora_B.weight",
-    ".adapter.rows": ".token_adapter.trainable_tokens_delta",  # whole rows, despite the name
-}
+_TOKEN_ROWS = PEFT_NAMES[Kind.TOKEN_ROWS]
 _READ = ("r", "lora_alpha", "use_rslora", "trainable_token_indices", "base_model_name_or_path", "revision")
 _HARMLESS = (
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "merge_weights", "lora_dtype"),
@@ -40,11 +33,7 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),  # these leave the base
 }
-
-
-def peft_name(file_name: str) -> str:
-    ours = next(suffix for suffix in _SUFFIXES if file_name.endswith(suffix))
-    return f"base_model.model.{file_name.removesuffix(ours)}{_SUFFIXES[ours]}"
+_MAX_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's --max-lora-rank takes, from its default up
 
 
 def write_adapter(
@@ -52,8 +41,7 @@ def write_adapter(
 ) -> None:
     for name, tensor in trained.items():
         tensors.require_finite(name, tensor)
-    named = {peft_name(name): tensor for name, tensor in trained.items()}
-    tensors.write_file(folder / "adapter_model.safetensors", named)
+    tensors.write_file(folder / "adapter_model.safetensors", dict(trained))
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -67,7 +55,8 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    if tables := [name.split(".")[-3] for name in trained if name.endswith(".adapter.rows")]:
+    tables = [name.split(".")[-3] for name in trained if name.endswith(_TOKEN_ROWS)]
+    if tables:
         config["trainable_token_indices"] = dict.fromkeys(tables, spec.token_ids)
     write_json(folder / CONFIG_FILE, config)
 
@@ -83,7 +72,7 @@ class Adapter:
         self.base: str | None = config.get("base_model_name_or_path")
         self.revision: str | None = config.get("revision")
         # From the tensors, because the config may name them with a pattern.
-        targets = {match[1] for name in self.files.entries if (match := re.search(r"\.(\w+_proj)\.lora_A\.", name))}
+        targets = {target for name in self.files.entries for target in re.findall(r"\.(\w+_proj)\.lora_A\.", name)}
         try:
             rank, alpha, token_ids = int(config["r"]), float(config["lora_alpha"]), _token_ids(config)
             self.spec = LoraSpec(rank, alpha, expand_targets(targets), bool(config.get("use_rslora")), 0.0, token_ids)
@@ -93,26 +82,18 @@ class Adapter:
                 "LoRA weights for a layer's projections. Merge it with PEFT, and give the result as the model."
             ) from None
 
-    def check(self, shapes: Weights) -> None:
+    def check(self, parameters: Parameters) -> None:
         """Refuses an adapter whose tensors are not exactly these."""
-        wanted = {peft_name(name): shape for name, shape in file_shapes(shapes).items()}
         found = {name: entry.shape for name, entry in self.files.entries.items()}
         # Rows may train in one table and not in the other.
-        wanted = {
-            name: s for name, s in wanted.items() if name in found or not name.endswith(_SUFFIXES[".adapter.rows"])
-        }
-        if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        wanted = {name: x for name, x in file_shapes(parameters).items() if name in found or _TOKEN_ROWS not in name}
+        differing = sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
+        if differing:
             name = differing[0]
             raise UserError(
                 f"The adapter in {self.folder} does not fit this model: its {name} is {found.get(name, 'missing')}, "
                 f"where the model needs {wanted.get(name, 'none')}. It names {self.base} as its base: check model.path."
             )
-
-    def has(self, file_name: str) -> bool:
-        return peft_name(file_name) in self.files.entries
-
-    def read(self, file_name: str) -> np.ndarray:
-        return self.files.read(peft_name(file_name))
 
 
 def _require_plain_lora(config: dict[str, Any], folder: Path) -> None:
@@ -140,17 +121,13 @@ def _token_ids(config: dict[str, Any]) -> tuple[int, ...]:
     return ids
 
 
-# The values that --max-lora-rank takes, from its default up.
-_MAX_RANKS = (16, 32, 64, 128, 256, 320, 512)
-
-
 def changes_base_config(config: Mapping[str, Any]) -> bool:
     """Whether a run's resolved config may have made another model of the base than its own `config.json` does."""
     model = config["model"]
     return bool(model["config"]) or any(value is not None for value in model["architecture"].values())
 
 
-def obstacle(spec: LoraSpec, config: Mapping[str, Any]) -> str | None:
+def vllm_obstacle(spec: LoraSpec, config: Mapping[str, Any]) -> str | None:
     """Why vLLM would refuse the adapter of a run, or compute another model with it."""
     if spec.token_ids:
         return "it has trained rows for special tokens (trainable_tokens_delta)"
@@ -161,14 +138,14 @@ def obstacle(spec: LoraSpec, config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def rank_flag(rank: int) -> str | None:
+def vllm_rank_flag(rank: int) -> str | None:
     """None if the default will do."""
     allowed = next(limit for limit in _MAX_RANKS if limit >= rank)
     return None if allowed == _MAX_RANKS[0] else f"--max-lora-rank={allowed}"
 
 
-def serve_command(rank: int) -> str:
+def vllm_command(rank: int) -> str:
     """To run in the adapter's folder. Unless told, vLLM takes the base's chat template and stop tokens."""
     command = "vllm serve BASE --enable-lora --lora-modules adapter=. --tokenizer=. --generation-config=."
-    flag = rank_flag(rank)
+    flag = vllm_rank_flag(rank)
     return f"{command} {flag}" if flag else command

@@ -1,11 +1,4 @@
-"""The two configs of a model folder, as transformers 4 and 5 both read them.
-
-Writing fp32 weights in fewer bits.
-
-Folding an adapter into its base, a tensor at a time.
-
-The README of an exported model.
-"""
+"""The parts of an exported model folder: its configs for transformers 4 and 5, its tensors, and its model card."""
 
 import re
 import zlib
@@ -22,14 +15,14 @@ from jtrain.config.schema import SAMPLE_DATA
 from jtrain.errors import TrainingError
 from jtrain.files import write_json
 from jtrain.hf import adapter
-from jtrain.hf.load import TABLES, Pretrained, file_shapes, file_tensors
+from jtrain.hf.load import TABLES, Pretrained, file_tensors
 from jtrain.hf.safetensors import is_finite, require_finite
 from jtrain.kernels.nf4.format import dequantise
 from jtrain.messages import one_line
 from jtrain.models.architecture import FAMILIES, parse_architecture, rope_fields
 from jtrain.models.lora import LoraSpec
-from jtrain.models.spec import Blueprint
-from jtrain.parameters import Weights, is_projection
+from jtrain.models.spec import ModelSpec
+from jtrain.parameters import Kind, Weights
 
 
 def write_model_config(folder: Path, config: Mapping[str, Any], dtype: np.dtype) -> None:
@@ -83,23 +76,24 @@ def _to_either_neighbour(name: str, tensor: np.ndarray) -> np.ndarray:
 
 
 def merged_tensors(
-    blueprint: Blueprint, base: Pretrained, adapter: Weights, double_quantised: bool | None
+    spec: ModelSpec, base: Pretrained, adapter: Weights, double_quantised: bool | None
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Unless `double_quantised` is None, projections go through NF4 first, to be the base that training saw."""
-    assert blueprint.lora is not None
-    changes = dict(file_tensors(adapter))
-    for name in file_shapes(blueprint.base):
-        slot = name.removesuffix("weight") + "adapter"
-        if double_quantised is not None and is_projection(name):
-            tensor = np.asarray(dequantise(base.read_nf4(name, double_quantised)))
-        else:
-            tensor = base.read(name)
-        if f"{slot}.a" in changes:
-            tensor = tensor.astype(np.float32) + blueprint.lora.scale * changes[f"{slot}.b"] @ changes[f"{slot}.a"]
-        if f"{slot}.rows" in changes:
-            tensor = tensor.astype(np.float32)
-            tensor[list(blueprint.lora.token_ids)] = changes[f"{slot}.rows"]
-        yield name, tensor
+    """The base with the adapter folded in. Unless `double_quantised` is None, that is the NF4 base that training saw."""
+    assert spec.lora is not None
+    trained = dict(file_tensors(adapter, spec.parameters))
+    for name, parameter in spec.base.items():
+        for layer, file_name in enumerate(parameter.file_names):
+            if double_quantised is not None and parameter.kind == Kind.MATRIX:
+                tensor = np.asarray(dequantise(base.read_nf4(file_name, double_quantised)))
+            else:
+                tensor = base.read(file_name)
+            parts = {x.kind: trained[x.file_names[layer]] for x in spec.adapters.values() if x.adapts == name}
+            if Kind.LORA_A in parts:
+                tensor = tensor.astype(np.float32) + spec.lora.scale * parts[Kind.LORA_B] @ parts[Kind.LORA_A]
+            if Kind.TOKEN_ROWS in parts:
+                tensor = tensor.astype(np.float32)
+                tensor[list(spec.lora.token_ids)] = parts[Kind.TOKEN_ROWS]
+            yield file_name, tensor
 
 
 def write_model_card(
@@ -119,13 +113,14 @@ def write_model_card(
     if lora["rank"]:
         method = f"{'QLoRA (NF4)' if lora['quantize_base'] else 'LoRA'}, rank {lora['rank']}"
     sources = [part["data"] for part in training["curriculum"] or data["mixture"]] or [data["train"]]
+    base_name = model["path"] if on_hub else Path(model["path"] or "").name
     rows = {
-        "Base model": None if from_scratch else model["path"] if on_hub else Path(model["path"]).name,
+        "Base model": None if from_scratch else base_name,
         "Revision": model["revision"],
         "Method": method,
         "Data": ", ".join(_data_name(name) for name in sources),
-        "Rows in a step": data["batch_size"] * training["gradient_accumulation"],
-        "Longest row": data["seq_len"],
+        "Sequences in a step": data["batch_size"] * training["gradient_accumulation"],
+        "Longest sequence": data["seq_len"],
         "Optimiser": f"{config['optimizer']['name']}, rate {config['optimizer']['lr']:g}, {training['lr_scheduler']}",
         **facts,
     }
@@ -205,22 +200,19 @@ def _loading(packages: list[str], lines: list[str]) -> str:
 
 def _serving(spec: LoraSpec, config: Mapping[str, Any]) -> str:
     merge = "`jtrain export RUN_DIR OUT_DIR --merge`"
-    if obstacle := adapter.obstacle(spec, config):
+    obstacle = adapter.vllm_obstacle(spec, config)
+    if obstacle:
         return f"vLLM cannot serve this adapter, because {obstacle}. Serve the result of {merge} instead.\n"
-    text = f"In this folder, with the base model for `BASE`:\n\n```sh\n{adapter.serve_command(spec.rank)}\n```\n"
+    text = f"In this folder, with the base model for `BASE`:\n\n```sh\n{adapter.vllm_command(spec.rank)}\n```\n"
     if config["lora"]["quantize_base"]:
         text += f"\nThe adapter was trained on the base in NF4. For exactly that model, serve the result of {merge}.\n"
     return text
 
 
 def _data_name(name: str) -> str:
-    return (
-        "jtrain's model-written sample"
-        if name == SAMPLE_DATA
-        else name
-        if name.startswith("hf://")
-        else Path(name).name
-    )
+    if name == SAMPLE_DATA:
+        return "jtrain's model-written sample"
+    return name if name.startswith("hf://") else Path(name).name
 
 
 def _cell(value: Any) -> str:

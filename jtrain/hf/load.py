@@ -1,8 +1,6 @@
-"""Between our stacked arrays and Hugging Face's tensor for each layer.
+"""Reading a pretrained model's tensors, dense or quantised by bitsandbytes, and moving tensors to and from the devices.
 
-A pretrained model's tensors, checked against its config and read one at a time.
-
-Checkpoints that bitsandbytes has quantised.
+The files have a tensor for each layer, and the model has one array for all layers. One tensor is held at a time.
 """
 
 import functools
@@ -23,27 +21,14 @@ from jtrain.errors import UserError
 from jtrain.hf.safetensors import FLOAT_TYPES, TensorFiles
 from jtrain.kernels.nf4.format import BLOCK, GROUP, LEVELS, SCALE_LEVELS, Nf4, dequantise, quantise, quantise_scales
 from jtrain.parallel.layout import put, short_lived
-from jtrain.parameters import Weights, is_projection, is_stacked
+from jtrain.parameters import Kind, Parameters, Weights, file_shapes
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
-Reader = Callable[[str, Any], Any]
-"""Given a tensor's name in a model file and the spec of the array that it goes into, returns the tensor."""
-
-
-def file_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """The names in a model file of one of our arrays."""
-    if is_stacked(name):
-        return [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in range(shape[0])]
-    return [name if name.startswith("lm_head.") else f"model.{name}"]
-
-
-def file_shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
-    return {
-        file_name: array.shape[1:] if is_stacked(name) else array.shape
-        for name, array in weights.items()
-        for file_name in file_names(name, array.shape)
-    }
+_STATE = ".quant_state.bitsandbytes__nf4"
+_SIDE_TENSORS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+_NF4_REMEDY = "Use the model's 16-bit release, with lora.quantize_base=true."
+_REMEDY = "Check that config.json, model.config and model.architecture belong to these weights."
 
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
@@ -57,32 +42,31 @@ def _whole(array: jax.Array, layer: int | None, replicated: NamedSharding) -> ja
     return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
 
 
-def load_weights(read: Reader, wanted: Weights) -> Weights:
-    """Fills arrays of the `wanted` shapes, types and shardings, with one tensor on the host at a time."""
+def load_weights(read: Callable[[str, int], Any], wanted: Weights, parameters: Parameters) -> Weights:
+    """Fills arrays of the `wanted` shapes, types and shardings. `read` takes a parameter's name and a layer."""
     weights = {}
-    for name, spec in wanted.items():
-        sources = file_names(name, spec.shape)
-        if not is_stacked(name):
-            weights[name] = put(read(sources[0], spec).astype(spec.dtype, copy=False), spec.sharding)
+    for name, like in wanted.items():
+        if not parameters[name].is_stacked:
+            weights[name] = put(read(name, 0).astype(like.dtype, copy=False), like.sharding)
             continue
-        parts, structure = jax.tree.flatten(spec)  # a quantised matrix has several
+        parts, structure = jax.tree.flatten(like)  # a quantised matrix has several
         stacks = [jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts]
-        for layer, source in enumerate(sources):
-            for index, (part, tensor) in enumerate(zip(parts, jax.tree.leaves(read(source, spec)), strict=True)):
+        for layer in range(like.shape[0]):
+            for index, (part, tensor) in enumerate(zip(parts, jax.tree.leaves(read(name, layer)), strict=True)):
                 shard = put(tensor, NamedSharding(part.sharding.mesh, P(*list(part.sharding.spec)[1:])))
                 stacks[index] = _set_layer(stacks[index], layer, shard, part.sharding).block_until_ready()
         weights[name] = jax.tree.unflatten(structure, stacks)
     return weights
 
 
-def file_tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-    """Gathers a tensor at a time, so every process must run through it."""
+def file_tensors(weights: Weights, parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor under its name in a file. It all-gathers one at a time, so every process must run through it."""
     for name, array in sorted(weights.items()):
-        for layer, file_name in enumerate(file_names(name, array.shape)):
-            yield file_name, on_host(array, layer if is_stacked(name) else None)
+        for layer, file_name in enumerate(parameters[name].file_names):
+            yield file_name, _on_host(array, layer if parameters[name].is_stacked else None)
 
 
-def on_host(array: Any, layer: int | None = None) -> np.ndarray:
+def _on_host(array: Any, layer: int | None) -> np.ndarray:
     if isinstance(array, np.ndarray):
         return array if layer is None else array[layer]
     if layer is None and array.is_fully_addressable:
@@ -90,21 +74,20 @@ def on_host(array: Any, layer: int | None = None) -> np.ndarray:
     return np.asarray(_whole(array, layer, NamedSharding(array.sharding.mesh, P())))
 
 
-_REMEDY = "Check that config.json, model.config and model.architecture belong to these weights."
-
-
 class Pretrained:
+    """A model folder's tensors, checked against its config."""
+
     def __init__(
-        self, folder: Path, shapes: Weights, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
+        self, folder: Path, parameters: Parameters, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
     ) -> None:
         """The files' tables may stop short of `own_rows`. `new_tokens` gives the pieces that each was made of."""
         self.files, self._new_tokens = TensorFiles(folder, expects_finite=True), new_tokens
-        self._shapes = file_shapes(shapes)
+        self._parameters, self._shapes = parameters, file_shapes(parameters)
         for name, shape in self._shapes.items():
             table = self.files.entries.get(name) if name in TABLES else None
             grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
             self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
-        self._check_unused(layers=next(array.shape[0] for name, array in shapes.items() if is_stacked(name)))
+        self._check_unused(layers=max(len(parameter.file_names) for parameter in parameters.values()))
         self.dtype = FLOAT_TYPES[self.files.entries[TABLES[0]].dtype]
 
     def read(self, name: str) -> np.ndarray:
@@ -126,7 +109,8 @@ class Pretrained:
         return quantise_scales(stored) if double else Nf4(stored.codes, stored.block_scales())
 
     def dense_projections(self) -> list[str]:
-        return [name for name in self._shapes if is_projection(name) and not is_quantised(self.files, name)]
+        matrices = (parameter for parameter in self._parameters.values() if parameter.kind == Kind.MATRIX)
+        return [name for matrix in matrices for name in matrix.file_names if not is_quantised(self.files, name)]
 
     def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         entry = self.files.entries.get(name)
@@ -140,7 +124,7 @@ class Pretrained:
             raise UserError(f"{entry.file}: {name} has shape {entry.shape}, but the config needs {shape}. {_REMEDY}")
 
     def _check_unused(self, layers: int) -> None:
-        files, ignored = self.files, ("rotary_emb.inv_freq", *SIDE_TENSORS)
+        files, ignored = self.files, ("rotary_emb.inv_freq", *_SIDE_TENSORS)
         unused = {name for name in files.entries if name not in self._shapes and not name.endswith(ignored)}
         if TABLES[1] in unused:
             if not np.array_equal(files.read(TABLES[0]), files.read(TABLES[1])):
@@ -149,16 +133,13 @@ class Pretrained:
                     "Set model.architecture.tie_word_embeddings=false."
                 )
             unused.remove(TABLES[1])
-        beyond = {name for name in unused if (m := re.match(r"model\.layers\.(\d+)\.", name)) and int(m[1]) >= layers}
-        if strays := unused - beyond:
+        in_layers = (re.fullmatch(r"model\.layers\.(\d+)\..*", name) for name in unused)
+        beyond = {match[0] for match in in_layers if match and int(match[1]) >= layers}
+        strays = unused - beyond
+        if strays:
             raise UserError(f"{files.folder} has a tensor {min(strays)} that the model has no place for. {_REMEDY}")
         if beyond:
             messages.warn(f"{files.folder} has more than the config's {layers} layers. The rest are left out.")
-
-
-_STATE = ".quant_state.bitsandbytes__nf4"
-SIDE_TENSORS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
-_NF4_REMEDY = "Use the model's 16-bit release, with lora.quantize_base=true."
 
 
 def is_double_quantised(config: Mapping[str, Any], source: str) -> bool | None:

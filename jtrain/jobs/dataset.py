@@ -16,8 +16,7 @@ from jtrain.data.preprocess import Intake, Kind, Transform
 from jtrain.data.sources import find_files
 from jtrain.data.turns import ChatOptions
 from jtrain.errors import UserError
-from jtrain.jobs.language_step import require_positions
-from jtrain.jobs.model import ModelFiles
+from jtrain.jobs.model_files import ModelFiles, require_positions
 
 READING = 2
 """Rises when a release gives some records other tokens, so that a resume can say so. A checkpoint without it has 1."""

@@ -17,41 +17,41 @@ from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_fas
 from jtrain.kernels.nf4.matmul import Backend
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
 from jtrain.parallel import processes
-from jtrain.parallel.layout import Machine
-from jtrain.parameters import Weights, is_projection
+from jtrain.parallel.layout import Layout
+from jtrain.parameters import Kind, Parameters
 
 
 class KernelChooser:
     """Serves one start, which may compile several steps before one fits. It checks and times nothing twice.
 
-    Attention is timed on the first micro-batch of `feed`. `all_rows` are all that the kernels will ever be given.
+    Attention is timed on the first micro-batch of `batches`. `all_sequences` are all that the kernels will ever be given.
     """
 
-    def __init__(self, feed: BatchSource | None = None, all_rows: Sequence[Sequences] = ()) -> None:
-        self._feed = feed
-        self._documents = max((rows.documents for rows in all_rows), default=None)
+    def __init__(self, batches: BatchSource | None = None, all_sequences: Sequence[Sequences] = ()) -> None:
+        self._batches = batches
+        self._documents = max((sequences.documents for sequences in all_sequences), default=None)
         self._attention_backends = functools.cache(attention_backends)
         self._nf4_backends = functools.cache(nf4_backends)
         self._fastest_attention: dict[tuple[AttentionShape, Passes], str] = {}
         self._is_faster_fused: dict[Product, bool] = {}
 
     def attention(
-        self, settings: Settings, machine: Machine, shape: AttentionShape, recompute: Remat
+        self, settings: Settings, layout: Layout, shape: AttentionShape, remat: Remat
     ) -> tuple[str, Attention]:
         requested, repeatable = settings.kernels.attention, settings.training.deterministic
         if repeatable and requested == "cudnn":
             raise UserError(
                 "cuDNN sums gradients in any order. Under training.deterministic, use kernels.attention=auto."
             )
-        shape, feed = shape._replace(documents=self._documents), self._feed
-        backends = self._attention_backends(machine.target, shape, present=machine.present, repeatable=repeatable)
+        shape, batches = shape._replace(documents=self._documents), self._batches
+        backends = self._attention_backends(layout.target, shape, present=layout.present, repeatable=repeatable)
         has_rivals = requested == "auto" and len(backends.candidates) > 2
-        if feed is None or not has_rivals or not _is_timed(settings, machine):
+        if batches is None or not has_rivals or not _is_timed(settings, layout):
             return backends.choose(requested)
-        passes = _passes(recompute)
+        passes = _passes(remat)
 
         def race() -> str:
-            return fastest_attention(backends, shape, feed.at(0).batch.positions[0, : shape.batch], passes)
+            return fastest_attention(backends, shape, batches.at(0).batch.positions[0, : shape.batch], passes)
 
         if (shape, passes) not in self._fastest_attention:
             self._fastest_attention[shape, passes] = processes.on_primary(race)
@@ -60,15 +60,15 @@ class KernelChooser:
     def nf4(
         self,
         settings: Settings,
-        machine: Machine,
+        layout: Layout,
         sizes: tuple[tuple[int, ...], ...],
         dtype: jnp.dtype,
         products: Sequence[Product],
     ) -> tuple[str, Backend]:
         """For matrices of these sizes. It fuses those of the `products` that are faster so."""
-        backends = self._nf4_backends(machine.target, sizes if machine.present else None, dtype)
+        backends = self._nf4_backends(layout.target, sizes if layout.present else None, dtype)
         name, backend = backends.choose(settings.kernels.nf4)
-        if _is_timed(settings, machine):
+        if _is_timed(settings, layout):
             # Every process asks, even one whose own kernel has failed, or the others would wait for it.
             verdicts = processes.on_primary(
                 lambda: [name == "pallas" and self._fuses(backends, p, dtype) for p in products]
@@ -84,22 +84,22 @@ class KernelChooser:
         return self._is_faster_fused[product]
 
 
-def step_products(frozen: Weights, tokens: int, recompute: Remat) -> list[Product]:
+def step_products(frozen: Parameters, tokens: int, remat: Remat) -> list[Product]:
     """What a micro-batch of so many tokens multiplies by frozen projections. The MLP takes a tile at a time."""
-    tile = math.ceil(tokens / recompute.mlp_tiles)
+    tile = math.ceil(tokens / remat.mlp_tiles)
     products = {
-        (tile if ".mlp." in name else tokens, weight.shape[1], weight.shape[2])
-        for name, weight in frozen.items()
-        if is_projection(name)
+        (tile if "mlp" in parameter.axes else tokens, parameter.shape[-2], parameter.shape[-1])
+        for parameter in frozen.values()
+        if parameter.kind == Kind.MATRIX
     }
     return sorted(products)
 
 
-def _is_timed(settings: Settings, machine: Machine) -> bool:
-    return machine.present and machine.target.is_gpu and not settings.training.deterministic
+def _is_timed(settings: Settings, layout: Layout) -> bool:
+    return layout.present and layout.target.is_gpu and not settings.training.deterministic
 
 
-def _passes(recompute: Remat) -> Passes:
-    if recompute.keeps_all:
+def _passes(remat: Remat) -> Passes:
+    if remat.keeps_all:
         return "forward"
-    return "saved" if SAVED_NAME in SAVED_ACTIVATIONS[recompute.remat] else "recomputed"
+    return "saved" if SAVED_NAME in SAVED_ACTIVATIONS[remat.policy] else "recomputed"

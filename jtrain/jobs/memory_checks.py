@@ -1,7 +1,4 @@
-"""What to change when a step does not fit.
-
-What a run needs of each host's memory, estimated from shapes.
-"""
+"""Whether a run fits the memory of its devices and hosts, and what to change when it does not."""
 
 import contextlib
 import dataclasses
@@ -9,30 +6,29 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jtrain import messages
 from jtrain.errors import TrainingError, UserError, first_line
-from jtrain.hf.load import file_shapes
 from jtrain.hf.safetensors import SHARD_BYTES
-from jtrain.jobs.language_step import Changes, Fitted, Workload, compile_step
-from jtrain.jobs.model import nf4_obstacle
-from jtrain.jobs.recipe import Prepared
+from jtrain.jobs.language_step import Changes, StepBuilder, fastest_that_fits
+from jtrain.jobs.model_files import nf4_obstacle
 from jtrain.messages import gib
 from jtrain.models.remat import SAVED_ACTIVATIONS
-from jtrain.models.spec import size_in_bytes
 from jtrain.parallel import devices as gpu_memory
 from jtrain.parallel import processes
-from jtrain.parallel.layout import Machine, host_memory, is_offloaded
-from jtrain.parameters import Weights
+from jtrain.parallel.layout import Layout, host_memory, is_offloaded
+from jtrain.parameters import Parameters, file_shapes, size_in_bytes
 from jtrain.run import arrays as array_files
 from jtrain.train.step import TrainState
 
 _MOST_TRIALS = 4
 _AFTER_FAILURE = 0.9  # of the peak that ran out of memory
-_SHORTEST_ROW = 256
+_SHORTEST_SEQUENCE = 256
+_RUNTIME_BYTES = 3 << 30
+"""Of a process: Python, JAX, CUDA's libraries and what compiling leaves behind."""
 # By a phrase in XLA's error: memory outside its pool on the device, which a smaller step would not free.
 _OTHER_MEMORIES = {
     "command buffer": "CUDA graphs need memory outside XLA's pool. Set {smaller_share}, or less on a shared GPU.",
@@ -40,14 +36,14 @@ _OTHER_MEMORIES = {
 }
 
 
-def require_fit(fitted: Fitted) -> None:
-    machine = fitted.workload.machine
-    if fitted.peak_bytes <= machine.device_bytes:
+def require_fit(built: StepBuilder) -> None:
+    layout = built.layout
+    if built.peak_bytes <= layout.device_bytes:
         return
-    need = f"The step needs {gib(fitted.peak_bytes)} on each device, and {gib(machine.device_bytes)} are usable."
-    if machine.target.is_gpu:
-        raise UserError(f"{need} What other programs hold is not: see nvidia-smi.\n{advise(fitted)}")
-    messages.warn(f"{need} {advise(fitted, budget=machine.device_bytes)}")  # a host can swap
+    need = f"The step needs {gib(built.peak_bytes)} on each device, and {gib(layout.device_bytes)} are usable."
+    if layout.target.is_gpu:
+        raise UserError(f"{need} What other programs hold is not: see nvidia-smi.\n{advise(built)}")
+    messages.warn(f"{need} {advise(built, budget=layout.device_bytes)}")  # a host can swap
 
 
 def exhausted_the_pool(error: Exception) -> bool:
@@ -55,7 +51,7 @@ def exhausted_the_pool(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def explaining_memory(current: Callable[[], Fitted]) -> Iterator[None]:
+def explaining_memory(current: Callable[[], StepBuilder]) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
@@ -65,34 +61,34 @@ def explaining_memory(current: Callable[[], Fitted]) -> Iterator[None]:
             if phrase in str(error).lower():
                 advice = remedy.format(smaller_share=gpu_memory.smaller_share())
                 raise TrainingError(f"Memory ran out: {first_line(error)}\n{advice}") from error
-        fitted = current()
+        built = current()
         # Compiling may itself need the memory that has just run out, so the advice is estimated.
         raise TrainingError(
-            f"The device ran out of memory in a step of {gib(fitted.peak_bytes)}: {first_line(error)}\n"
-            f"Check that nothing else is using it. {advise(fitted, budget=int(_AFTER_FAILURE * fitted.peak_bytes))}"
+            f"The device ran out of memory in a step of {gib(built.peak_bytes)}: {first_line(error)}\n"
+            f"Check that nothing else is using it. {advise(built, budget=int(_AFTER_FAILURE * built.peak_bytes))}"
         ) from error
 
 
-def advise(fitted: Fitted, *, budget: int | None = None, may_offload: bool = True) -> str:
+def advise(built: StepBuilder, *, budget: int | None = None, may_offload: bool = True) -> str:
     """The smallest change that fits, proven by compiling it. With a `budget` of one's own, it is only estimated."""
-    workload = dataclasses.replace(fitted.workload, machine=dataclasses.replace(fitted.workload.machine, present=False))
-    too_large, trials = workload.estimate(), 0
-    missed = 0 if budget is None else fitted.peak_bytes - too_large
-    for changes in _changes_by_cost(workload, may_offload):
-        candidate = workload.changed(changes)
+    builder = dataclasses.replace(built, devices=dataclasses.replace(built.devices, present=False))
+    too_large, trials = builder.estimate(), 0
+    missed = 0 if budget is None else built.peak_bytes - too_large
+    for changes in _changes_by_cost(builder, may_offload):
+        candidate = builder.changed(changes)
         estimate = candidate.estimate()
-        if estimate >= too_large or estimate + missed > (budget or workload.budget):
+        if estimate >= too_large or estimate + missed > (budget or builder.budget):
             continue
         flags = " ".join(f"--config.{name}={str(value).lower()}" for name, value in changes.items())
         if budget is not None or trials == _MOST_TRIALS:
             return f"{_side_effects(changes)}Try {flags}, which is estimated at {gib(estimate + missed)}."
-        trial, trials = compile_step(candidate), trials + 1
+        trial, trials = fastest_that_fits(candidate), trials + 1
         if trial.fits:
-            if "memory.offload" in changes and fitted.workload.machine.present and not fits_this_host(trial):
-                return advise(fitted, may_offload=False)
+            if "memory.offload" in changes and built.layout.present and not fits_this_host(trial):
+                return advise(built, may_offload=False)
             return f"{_side_effects(changes)}It fits, in {gib(trial.peak_bytes)}, with {flags}"
         too_large, missed = estimate, (trial.peak_bytes - estimate) * trials // _MOST_TRIALS
-    return "No setting makes it fit. Use a smaller model, larger cards, or more of them with sharding.zero_stage=3."
+    return "No setting makes it fit. Use a smaller model, larger GPUs, or more of them with sharding.zero_stage=3."
 
 
 def _side_effects(changes: Changes) -> str:
@@ -101,32 +97,32 @@ def _side_effects(changes: Changes) -> str:
         "lora.rank": "LoRA trains only adapters, and needs about ten times the optimizer.lr.",
         "lora.quantize_base": "NF4 rounds the base model's weights to 4 bits.",
         "lora.double_quantize": "Double quantisation rounds NF4's scales to 8 bits.",
-        "data.seq_len": "Shorter rows drop or cut the records that no longer fit.",
+        "data.seq_len": "Shorter sequences drop or cut the records that no longer fit.",
     }
     said = [effect for name, effect in effects.items() if name in changes]
     return f"What follows trains another model. {' '.join(said)}\n" if said else ""
 
 
-def _changes_by_cost(workload: Workload, may_offload: bool) -> Iterator[Changes]:
-    """First those that leave the run's meaning alone, offloading last; then other methods, then shorter rows."""
+def _changes_by_cost(builder: StepBuilder, may_offload: bool) -> Iterator[Changes]:
+    """First those that leave the run's meaning alone, offloading last; then other methods, then shorter sequences."""
     lengths: list[Changes] = [{}]
-    while (width := workload.width >> len(lengths)) >= _SHORTEST_ROW:
-        lengths.append({"data.seq_len": width})
-    options = _harmless_changes(workload, may_offload and workload.machine.target.is_gpu)
+    while builder.seq_len >> len(lengths) >= _SHORTEST_SEQUENCE:
+        lengths.append({"data.seq_len": builder.seq_len >> len(lengths)})
+    options = _harmless_changes(builder, may_offload and builder.layout.target.is_gpu)
     most_frugal = functools.reduce(dict.__or__, (changes[-1] for changes in options))
     harmless = sorted(itertools.product(*options), key=lambda parts: (bool(parts[0]), sum(map(bool, parts))))
-    for length, method in itertools.product(lengths, _cheaper_methods(workload)):
-        if workload.changed(most_frugal | method | length).estimate() <= workload.budget:
+    for length, method in itertools.product(lengths, _cheaper_methods(builder)):
+        if builder.changed(most_frugal | method | length).estimate() <= builder.budget:
             yield from (functools.reduce(dict.__or__, parts) | method | length for parts in harmless)
 
 
-def _harmless_changes(workload: Workload, may_offload: bool) -> list[list[Changes]]:
+def _harmless_changes(builder: StepBuilder, may_offload: bool) -> list[list[Changes]]:
     """For each of four settings, no change and then ever larger ones. Changing the last is tried first."""
-    settings, devices = workload.settings, len(workload.machine.plan.devices)
-    rows, batch_size = settings.data.batch_size * settings.training.gradient_accumulation, settings.data.batch_size
-    sizes = {workload.machine.share_of(size): size for size in range(1, batch_size) if rows % size == 0}
-    smaller = [sizes[n] for n in sorted(sizes, reverse=True) if n < workload.machine.share_of(batch_size)]
-    batches = [{"data.batch_size": size, "training.gradient_accumulation": rows // size} for size in smaller]
+    settings, devices = builder.settings, len(builder.layout.devices)
+    sequences, batch_size = settings.data.batch_size * settings.training.gradient_accumulation, settings.data.batch_size
+    sizes = {builder.layout.share_of(size): size for size in range(1, batch_size) if sequences % size == 0}
+    smaller = [sizes[n] for n in sorted(sizes, reverse=True) if n < builder.layout.share_of(batch_size)]
+    batches = [{"data.batch_size": size, "training.gradient_accumulation": sequences // size} for size in smaller]
     names = list(SAVED_ACTIVATIONS)
     remats = [{"memory.remat": name} for name in names[names.index(settings.memory.remat) + 1 :]]
     further = {"none": ("activations", "all"), "activations": ("all",), "optimizer": ("all",), "all": ()}
@@ -134,27 +130,23 @@ def _harmless_changes(workload: Workload, may_offload: bool) -> list[list[Change
     stages: list[Changes] = [
         {"sharding.zero_stage": n} for n in range(settings.sharding.zero_stage + 1, 4) if devices > 1
     ]
-    if settings.sharding.within_host and workload.machine.hosts > 1:
+    if settings.sharding.within_host and builder.layout.hosts > 1:
         stages.append((stages[-1] if stages else {}) | {"sharding.within_host": False})
     return [[{}, *options] for options in (offloads, remats, batches, stages)]
 
 
-def _cheaper_methods(workload: Workload) -> list[Changes]:
-    settings, lora = workload.settings, workload.settings.lora
+def _cheaper_methods(builder: StepBuilder) -> list[Changes]:
+    settings, lora = builder.settings, builder.settings.lora
     if settings.model.init == "random":
         return [{}]
     adapters: Changes = {} if lora.rank else {"lora.rank": 16}
     if adapters and settings.memory.state_dtype == "bf16":  # adapters are kept in fp32
         adapters["memory.state_dtype"] = "fp32"
-    wanted = ("quantize_base", "double_quantize") if nf4_obstacle(workload.arch) is None else ()
+    wanted = ("quantize_base", "double_quantize") if nf4_obstacle(builder.arch) is None else ()
     quantised: Changes = {f"lora.{name}": True for name in wanted if not getattr(lora, name)}
     if quantised and settings.training.mixed_precision == "fp8":  # FP8 needs dense weights
         quantised["training.mixed_precision"] = "auto"
     return [{}, *([adapters] if adapters else []), *([adapters | quantised] if quantised else [])]
-
-
-_RUNTIME_BYTES = 3 << 30
-"""Of a process: Python, JAX, CUDA's libraries and what compiling leaves behind."""
 
 
 class HostMemory(NamedTuple):
@@ -178,36 +170,36 @@ class HostMemory(NamedTuple):
         return self.runtime + self.arrays
 
 
-def plan_host_memory(fitted: Fitted) -> HostMemory:
-    workload, program, machine = fitted.workload, fitted.program, fitted.workload.machine
-    blueprint, devices = workload.blueprint, len(machine.plan.devices) // machine.hosts
-    process_count = jax.process_count() // machine.hosts if machine.present else 1
+def host_memory_needed(built: StepBuilder) -> HostMemory:
+    layout, spec, base_dtype = built.layout, built.spec, built.base_dtype
+    devices = len(layout.devices) // layout.hosts
+    process_count = jax.process_count() // layout.hosts if layout.present else 1
 
-    pinned = fitted.offloaded_bytes - program.host_table_bytes
+    pinned = built.offloaded_bytes - built.host_embedding_bytes
     pool = 1 << (pinned - 1).bit_length() if pinned else 0  # each GPU's grows by doubling
-    step = 0 if machine.target.is_gpu else fitted.peak_bytes
+    step = 0 if layout.target.is_gpu else built.peak_bytes
     # A tensor at a time: the file's pages, the tensor, and a copy in fp32.
-    loading = _largest_tensor(blueprint.base) * (2 * workload.base_dtype.itemsize + 4)
+    loading = _largest_tensor(spec.base) * (2 * base_dtype.itemsize + 4)
     # A file's tensors are held twice while it is written, and rounding one takes three copies in fp32.
-    exported = size_in_bytes(blueprint.trainable) * (4 if blueprint.lora else workload.base_dtype.itemsize) // 4
-    exporting = 2 * min(exported, SHARD_BYTES) + 12 * _largest_tensor(blueprint.trainable)
+    exported = size_in_bytes(spec.trainable) * (4 if spec.lora else base_dtype.itemsize) // 4
+    exporting = 2 * min(exported, SHARD_BYTES) + 12 * _largest_tensor(spec.trainable)
     return HostMemory(
         runtime=process_count * _RUNTIME_BYTES + devices * (pool - pinned + step),
-        offloaded=devices * pinned + process_count * program.host_table_bytes,
-        loading=0 if workload.settings.model.init == "random" else process_count * loading,
-        saving=_saving_bytes(program.state, machine),
+        offloaded=devices * pinned + process_count * built.host_embedding_bytes,
+        loading=0 if built.settings.model.init == "random" else process_count * loading,
+        saving=_saving_bytes(built.step.state, layout),
         exporting=exporting,
     )
 
 
-def fits_this_host(fitted: Fitted) -> bool:
-    return plan_host_memory(fitted).arrays <= host_memory()
+def fits_this_host(built: StepBuilder) -> bool:
+    return host_memory_needed(built).arrays <= host_memory()
 
 
-def require_host_memory(fitted: Fitted) -> None:
+def require_host_memory(built: StepBuilder) -> None:
     """Refuses a run whose arrays alone are too many. The runtime's share is less certain, and gets a warning."""
-    need, machine, settings = plan_host_memory(fitted), fitted.workload.machine, fitted.workload.settings
-    room = min(processes.gather(host_memory())) if machine.present else host_memory()
+    need, layout, settings = host_memory_needed(built), built.layout, built.settings
+    room = min(processes.gather(host_memory())) if layout.present else host_memory()
     if need.peak <= room:
         return
     problem = f"The run needs about {gib(need.peak)} of the host's memory, and the host has {gib(room)}."
@@ -218,27 +210,27 @@ def require_host_memory(fitted: Fitted) -> None:
         remedy = "Use a larger host."
     else:
         remedy = "Use a larger host, or train only adapters, with lora.rank."
-    if machine.target.is_gpu and need.arrays > room:  # a CPU run is often on a laptop, which can swap
+    if layout.target.is_gpu and need.arrays > room:  # a CPU run is often on a laptop, which can swap
         raise UserError(f"{problem} {remedy}")
     messages.warn(f"{problem} It may be killed at its first checkpoint. {remedy}")
 
 
-def saves_in_background(prepared: Prepared, machine: Machine) -> bool:
+def saves_in_background(state: TrainState, layout: Layout, facts: dict[str, Any]) -> bool:
     """Whether every host has room to spare for a copy of its share of the state."""
-    state, host_peak_bytes = prepared.shapes, prepared.facts.get("host_peak_bytes", _RUNTIME_BYTES)
+    host_peak_bytes = facts.get("host_peak_bytes", _RUNTIME_BYTES)
     if any(map(is_offloaded, jax.tree.leaves(state))):
         return False
     size = size_in_bytes(state)
     # A CPU's memory already holds the state and the step.
-    is_roomy = machine.target.is_gpu and host_peak_bytes + size // machine.hosts <= host_memory() // 2
+    is_roomy = layout.target.is_gpu and host_peak_bytes + size // layout.hosts <= host_memory() // 2
     return all(processes.gather(is_roomy or size <= array_files.SMALLEST_GROUP_BYTES))
 
 
-def _saving_bytes(state: TrainState, machine: Machine) -> int:
+def _saving_bytes(state: TrainState, layout: Layout) -> int:
     """A group is copied from the devices, and once more by the writer."""
-    return 2 * min(array_files.group_bytes(state), size_in_bytes(state)) // machine.hosts
+    return 2 * min(array_files.group_bytes(state), size_in_bytes(state)) // layout.hosts
 
 
-def _largest_tensor(weights: Weights) -> int:
+def _largest_tensor(parameters: Parameters) -> int:
     """Elements."""
-    return max(map(math.prod, file_shapes(weights).values()))
+    return max(map(math.prod, file_shapes(parameters).values()))

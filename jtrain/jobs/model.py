@@ -1,14 +1,12 @@
-"""The model that a config names: its architecture and tokenizer.
+"""A language model with its weights, and where one comes from: a config, a run, a model folder or an adapter.
 
-What a config asks of LoRA, given the model and the adapter that it starts from.
-
-Where a model's first weights come from: its base, an adapter, or the seed.
+Training, `eval`, `generate` and `export` all get their model here.
 """
 
 import dataclasses
-import json
-import re
-from collections.abc import Collection
+import datetime
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,326 +15,275 @@ import jax
 import numpy as np
 
 from jtrain import messages
-from jtrain.config.schema import BYTE_TOKENIZER, DataSettings, LoraSettings, Settings
-from jtrain.data.chat import with_defaults
+from jtrain.config.keys import flatten, to_settings
+from jtrain.config.loading import default_config, override
+from jtrain.config.schema import ModelSettings, Settings
+from jtrain.data.folders import matches_on_disk
 from jtrain.data.packing import Sequences
-from jtrain.data.sandbox import MOST_SOURCE_CHARACTERS
-from jtrain.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
-from jtrain.data.tokenizer_files import is_format_1
-from jtrain.errors import UserError, suggest
-from jtrain.files import read_json_object
-from jtrain.hf.adapter import Adapter
+from jtrain.errors import UserError
+from jtrain.hf.adapter import CONFIG_FILE, Adapter
 from jtrain.hf.export import listed_stop_ids
-from jtrain.hf.hub import ModelSource, find_model
-from jtrain.hf.load import TABLES, Pretrained, is_double_quantised, load_weights
-from jtrain.hf.safetensors import FLOAT_TYPES
-from jtrain.kernels.nf4.format import BLOCK, Nf4
-from jtrain.models.architecture import (
-    Architecture,
-    as_format_1_trained,
-    parse_architecture,
-    with_default_sizes,
-    with_overrides,
-)
-from jtrain.models.lora import LoraSpec, expand_targets, untrained_rows
-from jtrain.models.spec import Blueprint, blueprint_of
-from jtrain.parameters import Weights, is_adapter
+from jtrain.hf.hub import find_model
+from jtrain.hf.load import TABLES, Pretrained, load_weights
+from jtrain.jobs.dataset import DataSet
+from jtrain.jobs.kernel_choice import KernelChooser
+from jtrain.jobs.language_step import compute_dtype, frozen_shapes, make_forward
+from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, lora_spec, read_model, settle_lora
+from jtrain.kernels.nf4.format import Nf4
+from jtrain.kernels.rounding import needs_rounding, round_master
+from jtrain.models.lora import untrained_rows
+from jtrain.models.remat import NO_GRADIENT
+from jtrain.models.spec import ModelSpec, spec_of
+from jtrain.objectives.next_token import NextToken
+from jtrain.parallel.layout import Layout
+from jtrain.parameters import Kind, Weights
+from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import STAMP, read_stamp, recover, warn_of_changes
-
-_NEW_QWEN2 = {
-    "model_type": "qwen2",
-    "hidden_act": "silu",
-    "max_position_embeddings": 32768,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-    "use_sliding_window": False,
-}
+from jtrain.run.model_folders import read_stamp, recover
+from jtrain.sampling.sampler import Sampler, Sampling
+from jtrain.train.job import compiler_options
+from jtrain.train.metrics import Evaluation
+from jtrain.train.validation import Validator, validation_batches
 
 
-@dataclass(frozen=True)
-class ModelOutline:
-    """What `config.json` and an adapter's config say."""
+@dataclass
+class Model:
+    """Nothing large is read until `weights` is called."""
 
-    source: ModelSource | None
-    config: dict[str, Any]
-    arch: Architecture
-    adapter: Adapter | None
-    stored_double: bool | None
-    """Whether the stored weights are double quantised; None if they are dense."""
-
-
-@dataclass(frozen=True)
-class ModelFiles(ModelOutline):
-    """Everything about a model but its weights."""
-
-    generation_config: dict[str, Any]
-    tokenizer: Tokenizer
+    settings: Settings
+    files: ModelFiles
+    token_ids: tuple[int, ...]
+    """The tokens whose rows train even under LoRA. The base's files may lack them."""
+    checkpoint: Checkpoint | None = None
+    date: datetime.date | None = None
+    """Of the run."""
 
     @property
-    def stop_ids(self) -> list[int]:
-        """Those that the model lists, and then its tokenizer's."""
-        return list(dict.fromkeys([*listed_stop_ids(self.generation_config), self.tokenizer.eos_id]))
+    def spec(self) -> ModelSpec:
+        return spec_of(self.files.arch, lora_spec(self.settings.lora, self.token_ids))
 
-    def with_tokenizers_ids(self) -> "ModelFiles":
-        """For a new model with a tokenizer of its own: the token ids in a borrowed config are another's."""
-        tokenizer = self.tokenizer
-        own = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.eos_id}
-        config, generation = (
-            {name: value for name, value in fields.items() if not name.endswith("_token_id")} | own
-            for fields in (self.config, self.generation_config)
-        )
-        generation = {name: value for name, value in generation.items() if value is not None}
-        return dataclasses.replace(self, config=config, generation_config=generation)
+    @property
+    def dtype(self) -> np.dtype:
+        """In which to export it: that of the base's weights."""
+        return self.base.dtype if not self.checkpoint and self.base else config_dtype(self.files.config)
 
+    @property
+    def is_for_chat(self) -> bool:
+        """Whether it has a template, unless it is a new model that has never seen a conversation."""
+        is_new = self.settings.model.init == "random"
+        only_saw_text = is_new and self.checkpoint is not None and not self.checkpoint.metadata["identity"]["chat"]
+        return self.files.tokenizer.template is not None and not only_saw_text
 
-def read_outline(settings: Settings) -> ModelOutline:
-    """Reads no tokenizer, unless a new model takes its vocabulary from it."""
-    model = settings.model
-    if model.mode != "transformer":
-        raise UserError(f"This command is for language models, and model.mode is {model.mode}.")
-    if model.init == "pretrained" and not model.path:
-        raise UserError("Set model.path to a model folder or a Hub id, or set model.init=random.")
-    for folder in (Path(name).expanduser().absolute() for name in (model.path, settings.lora.adapter) if name):
-        recover(folder)  # jtrain may have written it
-        warn_of_changes(folder)
-    adapter = Adapter(Path(settings.lora.adapter).expanduser()) if settings.lora.adapter else None
-    source = find_model(model.path, model.revision) if model.path else None
-    if source and not (model.init == "random" and model.config):
-        source.require_model()
-    config_file = Path(model.config).expanduser() if model.config else source.folder / "config.json" if source else None
-    if config_file and not config_file.is_file():
-        raise UserError(f"There is no {config_file}. Point model.path at a model folder, or set model.config.")
-    if config_file:
-        config = read_json_object(config_file)
-        if _is_stored_in_format_1(config_file.parent):
-            config = as_format_1_trained(config)
-        config = with_default_sizes(config)
-    else:  # left unset, transformers would take 32 key heads
-        config = _NEW_QWEN2 | {"num_key_value_heads": model.architecture.num_attention_heads}
-        if model.architecture.vocab_size is None:
-            config["vocab_size"] = _read_tokenizer(settings, source, adapter, rows=None).size
-    overrides = {name: value for name, value in dataclasses.asdict(model.architecture).items() if value is not None}
-    config, origin = with_overrides(config, overrides), str(config_file or "model.architecture")
-    arch = parse_architecture(config, origin)
-    stored_double = is_double_quantised(config, origin) if model.init == "pretrained" else None
-    return ModelOutline(source, config, arch, adapter, stored_double)
-
-
-def read_model(settings: Settings) -> ModelFiles:
-    _require_usable_texts(settings.data)
-    outline = read_outline(settings)
-    source, adapter, rows = outline.source, outline.adapter, outline.arch.vocab_size
-    tokenizer = _read_tokenizer(settings, source, adapter, rows)
-    if settings.data.add_tokens:
-        tokenizer = tokenizer.with_tokens(settings.data.add_tokens)
-    tokenizer = _with_template_defaults(tokenizer, settings.data)
-    own_rows = {*tokenizer.new_tokens, *(adapter.spec.token_ids if adapter else ())}
-    while rows in own_rows:
-        rows += 1
-    if tokenizer.size > rows:
-        raise UserError(
-            f"The tokenizer has {tokenizer.size} tokens, but the model has rows for {rows}. "
-            "Set data.tokenizer to the model's own, or raise model.architecture.vocab_size for a new model."
-        )
-    config = {"eos_token_id": tokenizer.eos_id, **outline.config, "vocab_size": rows}
-    generation = {name: config.get(name) for name in ("bos_token_id", "eos_token_id")}
-    if source and (source.folder / "generation_config.json").is_file():
-        generation |= read_json_object(source.folder / "generation_config.json")
-    generation = {name: value for name, value in generation.items() if value is not None}
-    arch = dataclasses.replace(outline.arch, vocab_size=rows)
-    files = ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
-    return files.with_tokenizers_ids() if settings.model.init == "random" and settings.data.tokenizer else files
-
-
-def _require_usable_texts(data: DataSettings) -> None:
-    """These become part of the chat template, and so of every export."""
-    for name in ("chat_template", "system", "template_vars"):
-        text = json.dumps(getattr(data, name), ensure_ascii=False)
-        if len(text) > MOST_SOURCE_CHARACTERS:
+    @functools.cached_property
+    def base(self) -> Pretrained | None:
+        """The pretrained weights, checked but not yet read. None if the seed or the checkpoint gives all weights."""
+        model, files = self.settings.model, self.files
+        if model.init == "random" or (self.checkpoint and not self.spec.lora):
+            return None
+        source = find_model(str(model.path), model.revision) if self.checkpoint else files.source
+        assert source is not None
+        parameters = spec_of(files.arch, None).base
+        base = Pretrained(source.fetch_weights(), parameters, self.token_ids, files.tokenizer.new_tokens)
+        dense = base.dense_projections()
+        if files.stored_double is not None and dense:
+            messages.note(f"{source.name} keeps {len(dense)} projections in 16 bits. They are quantised too.")
+        if files.adapter:
+            self._check_adapter(files.adapter, base)
+        if self.checkpoint and base.files.fingerprint() != self.checkpoint.metadata["identity"]["base"]:
             raise UserError(
-                f"data.{name} is longer than the limit of {MOST_SOURCE_CHARACTERS:,} characters. Shorten it."
+                f"The weights in {model.path} are not those that this adapter was trained on. "
+                "Give the right ones with --config.model.path."
             )
-        is_path = name == "chat_template" and "{{" not in text and "{%" not in text
-        if not is_path and re.search("[\ud800-\udfff]", text):
-            raise UserError(f"data.{name} is not Unicode text. Check the terminal's encoding, or the file's.")
+        return base
 
+    def _check_adapter(self, adapter: Adapter, base: Pretrained) -> None:
+        adapter.check(spec_of(self.files.arch, adapter.spec).trainable)
+        trained_on, path = read_stamp(adapter.folder).get("base"), self.settings.model.path
+        if trained_on is None:  # made elsewhere, so there is only the name to go by
+            if adapter.base and Path(adapter.base).name.lower() != Path(str(path)).name.lower():
+                messages.warn(f"{adapter.folder} names {adapter.base} as its base, but the model is {path}.")
+        elif trained_on != base.files.fingerprint() and not self.settings.training.allow_changed_inputs:
+            raise UserError(
+                f"The adapter in {adapter.folder} was trained on other weights than {path}: it names "
+                f"{adapter.base}. Set model.path to those, or set training.allow_changed_inputs=true."
+            )
 
-def _with_template_defaults(tokenizer: Tokenizer, data: DataSettings) -> Tokenizer:
-    if not data.system and not data.template_vars:
-        return tokenizer
-    if not tokenizer.templates:
-        key = "data.system" if data.system else "data.template_vars"
-        raise UserError(f"{key} needs a chat template, and there is none. {tokenizer.template_advice()}")
-    known, given = tokenizer.template_variables, data.template_vars or {}
-    for name in sorted(given.keys() - known):
-        advice = suggest(name, sorted(known)) if known else "It has none."
-        messages.warn(f"data.template_vars has {name}, which is no variable of the chat template. {advice}")
-    variables = {name: value for name, value in given.items() if name in known}
-    return tokenizer.with_templates(with_defaults(tokenizer.templates, data.system, variables))
+    def untrained_token_ids(self, sequences: Sequences) -> list[int]:
+        """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
+        files, used = self.files, sequences.added_tokens
+        stops = listed_stop_ids(files.generation_config) or [files.tokenizer.eos_id]
+        if not used or (sequences.is_chat and not set(files.tokenizer.end_of_turn_ids()) <= set(stops)):
+            return used  # a model that does not stop at the end of a turn was never tuned on this template
+        assert self.base is not None
+        tables = TABLES[:1] if files.arch.tied else TABLES
+        return sorted({token for table in tables for token in untrained_rows(self.base.read(table), used)})
 
+    def train_tokens(self, token_ids: Iterable[int]) -> None:
+        self.token_ids = tuple(dict.fromkeys(token_ids))
 
-def _read_tokenizer(
-    settings: Settings, source: ModelSource | None, adapter: Adapter | None, rows: int | None
-) -> Tokenizer:
-    data = settings.data
-    if data.tokenizer == BYTE_TOKENIZER:
-        return byte_tokenizer(data.chat_template)
-    if data.tokenizer:
-        path = Path(data.tokenizer).expanduser()
-    elif adapter and (adapter.folder / "tokenizer.json").is_file():
-        path = adapter.folder
-    elif source:
-        path = source.folder
-    else:
-        raise UserError(f"A new model needs a tokenizer. Set data.tokenizer to a tokenizer.json, or {BYTE_TOKENIZER}.")
-    format_1 = _is_stored_in_format_1(path if path.is_dir() else path.parent)
-    return load_tokenizer(path, data.chat_template, rows=rows, format_1=format_1)
+    def weights(self, wanted: Weights) -> Weights:
+        """Arrays with the `wanted` shapes, types and shardings: from the checkpoint, else the files, else the seed."""
+        spec = self.spec
+        saved = {name: like for name, like in wanted.items() if self.checkpoint and name in spec.trainable}
+        stored = {name: like for name, like in wanted.items() if name not in saved and self._is_in_files(name)}
+        new = {name: like for name, like in wanted.items() if name not in saved and name not in stored}
 
+        def create(seed: jax.Array) -> Weights:
+            return {name: x.astype(new[name].dtype) for name, x in spec.initial(new, jax.random.key(seed)).items()}
 
-def _is_stored_in_format_1(folder: Path) -> bool:
-    """Whether it is a run's assets, or a trained model, whose configs may say more than training followed."""
-    run = RunDirectory(folder.parent)
-    is_ours = (folder / STAMP).is_file() or (folder.name == run.assets.folder.name and run.holds_run())
-    return is_ours and is_format_1(folder)
+        weights = self._restore(saved) if saved else {}
+        weights |= load_weights(lambda name, layer: self._read(name, layer, stored[name]), stored, spec.parameters)
+        if new:
+            shardings = {name: like.sharding for name, like in new.items()}
+            weights |= jax.jit(create, out_shardings=shardings)(np.uint32(self.settings.training.seed))
+        return weights
 
+    def _is_in_files(self, name: str) -> bool:
+        is_lora = self.spec.parameters[name].kind in (Kind.LORA_A, Kind.LORA_B)
+        return (self.files.adapter if is_lora else self.base) is not None
 
-def settle_lora(settings: Settings, model: ModelOutline) -> Settings:
-    """Fills in the keys that an adapter, or a base that is stored quantised, decides."""
-    lora = settings.lora
-    expand_targets(lora.target_modules)
-    if model.adapter:
-        lora = _from_adapter(lora, model.adapter)
-    if model.stored_double is not None:
-        lora = dataclasses.replace(
-            lora, quantize_base=True, double_quantize=lora.double_quantize or model.stored_double
-        )
-    if lora.quantize_base and (obstacle := nf4_obstacle(model.arch)):
-        raise UserError(f"{obstacle} Unset lora.quantize_base.")
-    return dataclasses.replace(settings, lora=lora)
-
-
-def nf4_obstacle(arch: Architecture) -> str | None:
-    for name, width, multiple in (
-        ("hidden_size", arch.hidden_size, BLOCK),
-        ("intermediate_size", arch.intermediate_size, BLOCK),
-        ("the width of all query heads", arch.heads * arch.head_dim, BLOCK),
-        ("the width of all key heads", arch.kv_heads * arch.head_dim, 16),  # the smallest tile of a GPU's matmul
-    ):
-        if width % multiple:
-            return f"NF4 needs {name} to be a multiple of {multiple}, not {width}."
-    return None
-
-
-def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
-    spec = adapter.spec
-    theirs = {
-        "rank": spec.rank,
-        "alpha": spec.alpha,
-        "target_modules": spec.targets,
-        "use_rslora": spec.rank_stabilised,
-    }
-    ours = dataclasses.asdict(lora) | {"target_modules": expand_targets(lora.target_modules)}
-    for name, value in theirs.items():
-        if getattr(lora, name) != getattr(LoraSettings, name) and ours[name] != value:
-            raise UserError(f"lora.{name} is {ours[name]}, but {adapter.folder} has {value}. Set it so, or unset it.")
-    return dataclasses.replace(lora, **theirs)  # type: ignore[arg-type]
-
-
-def require_trainable(settings: Settings, model: ModelOutline) -> None:
-    lora = settings.lora
-    if lora.quantize_base and not lora.rank:
-        cause = "lora.quantize_base is on" if model.stored_double is None else f"{settings.model.path} is quantised"
-        raise UserError(f"{cause}, and 4-bit weights cannot train. Set lora.rank, for example to 16.")
-    if lora.double_quantize and not lora.quantize_base:
-        messages.warn("lora.double_quantize has no effect without lora.quantize_base.")
-    elif not lora.rank and lora != LoraSettings():
-        messages.warn("lora.rank is 0, so all weights train and the other lora keys have no effect.")
-
-
-def lora_spec(lora: LoraSettings, token_ids: tuple[int, ...] = ()) -> LoraSpec | None:
-    if not lora.rank:
-        return None
-    targets = expand_targets(lora.target_modules)
-    return LoraSpec(lora.rank, lora.alpha or 2 * lora.rank, targets, lora.use_rslora, lora.dropout, token_ids)
-
-
-def given_token_ids(settings: Settings, model: ModelFiles) -> tuple[int, ...]:
-    """The rows that train whatever the weights are: the adapter's first, then those of `data.add_tokens`."""
-    added = (model.tokenizer.encode(token)[0] for token in settings.data.add_tokens)
-    return tuple(dict.fromkeys([*(model.adapter.spec.token_ids if model.adapter else ()), *added]))
-
-
-def untrained_token_ids(model: ModelFiles, base: Pretrained, rows: Sequences) -> list[int]:
-    """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
-    used = rows.added_tokens
-    stops = listed_stop_ids(model.generation_config) or [model.tokenizer.eos_id]
-    if rows.is_chat and not set(model.tokenizer.end_of_turn_ids()) <= set(stops):
-        return used  # a model that does not stop at the end of a turn was never tuned on this template
-    tables = TABLES[:1] if model.arch.tied else TABLES
-    return sorted({token for table in tables for token in untrained_rows(base.read(table), used)}) if used else []
-
-
-def check_adapter(settings: Settings, adapter: Adapter, arch: Architecture, base: Pretrained) -> None:
-    adapter.check(blueprint_of(arch, adapter.spec).trainable)
-    trained_on = read_stamp(adapter.folder).get("base")
-    if trained_on is None:  # made elsewhere, so there is only the name to go by
-        if adapter.base and Path(adapter.base).name.lower() != Path(str(settings.model.path)).name.lower():
-            messages.warn(f"{adapter.folder} names {adapter.base} as its base, but the model is {settings.model.path}.")
-    elif trained_on != base.files.fingerprint() and not settings.training.allow_changed_inputs:
-        raise UserError(
-            f"The adapter in {adapter.folder} was trained on other weights than {settings.model.path}: it names "
-            f"{adapter.base}. Set model.path to those, or set training.allow_changed_inputs=true."
-        )
-
-
-_ROWS = ".adapter.rows"
-
-
-def open_base(settings: Settings, model: ModelFiles, own_rows: Collection[int]) -> Pretrained | None:
-    """The pretrained weights, checked but not yet read; None for a new model. The files may lack `own_rows`."""
-    if settings.model.init == "random" or model.source is None:
-        return None
-    base = Pretrained(
-        model.source.fetch_weights(), blueprint_of(model.arch, None).base, own_rows, model.tokenizer.new_tokens
-    )
-    if model.stored_double is not None and (dense := base.dense_projections()):
-        messages.note(f"{model.source.name} keeps {len(dense)} projections in 16 bits. They are quantised too.")
-    if model.adapter:
-        check_adapter(settings, model.adapter, model.arch, base)
-    return base
-
-
-def export_dtype(config: dict[str, Any], base: Pretrained | None) -> np.dtype:
-    """That of the base's weights; for a new model, what its config names, or fp32."""
-    if base:
-        return base.dtype
-    named = config.get("dtype") or config.get("torch_dtype")
-    return next((dtype for dtype in FLOAT_TYPES.values() if dtype.name == named), FLOAT_TYPES["F32"])
-
-
-def first_weights(
-    wanted: Weights, blueprint: Blueprint, base: Pretrained | None, adapter: Adapter | None, seed: int
-) -> Weights:
-    def is_stored(name: str) -> bool:
-        return adapter is not None if is_adapter(name) and not name.endswith(_ROWS) else base is not None
-
-    def read(name: str, spec: Any) -> Any:
-        if adapter and is_adapter(name) and not name.endswith(_ROWS):
-            return adapter.read(name)
+    def _read(self, name: str, layer: int, like: Any) -> Any:
+        base, adapter, parameter = self.base, self.files.adapter, self.spec.parameters[name]
+        file_name = parameter.file_names[layer]
         assert base is not None
-        if blueprint.lora and name.endswith(_ROWS):
-            rows = base.read(name.replace(_ROWS, ".weight"))[list(blueprint.lora.token_ids)].astype(np.float32)
-            if adapter and adapter.has(name):
-                rows[: len(adapter.spec.token_ids)] = adapter.read(name)
-            return rows
-        return base.read_nf4(name, spec.is_double) if isinstance(spec, Nf4) else base.read(name)
+        if parameter.adapts is None:
+            return base.read_nf4(file_name, like.is_double) if isinstance(like, Nf4) else base.read(file_name)
+        if adapter and parameter.kind != Kind.TOKEN_ROWS:
+            return adapter.files.read(file_name)
+        rows = base.read(self.spec.base[parameter.adapts].file_names[0])[list(self.token_ids)].astype(np.float32)
+        if adapter and file_name in adapter.files.entries:
+            rows[: len(adapter.spec.token_ids)] = adapter.files.read(file_name)
+        return rows
 
-    def create(seed: jax.Array) -> Weights:
-        return {name: x.astype(new[name].dtype) for name, x in blueprint.initial(new, jax.random.key(seed)).items()}
+    def _restore(self, wanted: Weights) -> Weights:
+        """A matrix that is wanted in 16 bits is rounded as the run rounded it. Only one at a time is held in fp32."""
+        checkpoint, weights = self.checkpoint, {}
+        assert checkpoint is not None
+        for name, like in wanted.items():
+            master = jax.ShapeDtypeStruct(like.shape, np.float32, sharding=like.sharding)
+            if needs_rounding(self.spec.parameters[name], master, like.dtype) and not checkpoint.rounds_to_nearest:
+                weights[name] = _rounded(checkpoint.restore({"weights": {name: master}})["weights"][name], like.dtype)
+        rest = {name: like for name, like in wanted.items() if name not in weights}
+        return weights | checkpoint.restore({"weights": rest})["weights"]
 
-    weights = load_weights(read, {name: spec for name, spec in wanted.items() if is_stored(name)})
-    if new := {name: spec for name, spec in wanted.items() if name not in weights}:
-        weights |= jax.jit(create, out_shardings={name: spec.sharding for name, spec in new.items()})(np.uint32(seed))
-    return weights
+    def local_layout(self) -> Layout:
+        return Layout.local().sharded(self.settings.sharding, self.spec.parameters)
+
+    def load(self, layout: Layout) -> Weights:
+        """All weights, for inference: in no more bits than the arithmetic uses."""
+        stored_dtype = self.base.dtype if self.base else np.dtype(np.float32)
+        shapes, _ = frozen_shapes(self.settings, self.spec.base, layout, stored_dtype, KernelChooser())
+        return self.weights(shapes | layout.placed(self.spec.adapters))
+
+    def validation_sequences(self) -> Sequences | None:
+        if self.checkpoint and self.checkpoint.metadata["identity"]["transformed"]:
+            messages.warn("This run's records went through a transform in Python, which is not applied here.")
+        return DataSet(self.settings, self.files, date=self.date).val
+
+    def evaluate(self, sequences: Sequences, batch_size: int) -> Evaluation:
+        """The cross-entropy."""
+        settings, layout = self.settings, self.local_layout()
+        weights, batches = self.load(layout), validation_batches(sequences, layout, batch_size)
+        shape, chooser = (batches.sequences_per_step, sequences.seq_len), KernelChooser(batches, [sequences])
+        forward = make_forward(settings, self.spec, layout, shape, NO_GRADIENT, chooser)[0].for_validation()
+        validator = Validator(self.spec, layout, forward, NextToken(), compiler_options(settings, layout))
+        return validator.evaluate(weights, batches)
+
+    def sampler(self, layout: Layout) -> Sampler:
+        dtype, options = compute_dtype(self.settings, layout.target), compiler_options(self.settings, layout)
+        return Sampler(self.spec, layout, dtype, self.files.tokenizer.size, options)
+
+    def answer(
+        self, sampler: Sampler, weights: Weights, prompt: list[int], sampling: Sampling, *, chat: bool
+    ) -> Iterator[str]:
+        """The text that follows `prompt`, in pieces as it is generated."""
+        tokenizer = self.files.tokenizer
+        stop_ids = {*self.files.stop_ids, *(tokenizer.end_of_turn_ids() if chat else ())}
+        return tokenizer.decode_as_they_come(sampler.continuation(weights, prompt, stop_ids, sampling))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _rounded(master: jax.Array, dtype: np.dtype) -> jax.Array:
+    return round_master(master, dtype).astype(dtype)
+
+
+def untrained_model(settings: Settings) -> Model:
+    """The model that a config starts from."""
+    files = read_model(settings)
+    settings = settle_lora(settings, files)
+    return Model(settings, files, given_token_ids(settings, files))
+
+
+def newest_checkpoint(directory: RunDirectory) -> Checkpoint:
+    directory.read_config()  # refuses what is no run, or a newer jtrain's
+    checkpoint = Checkpoints(directory.checkpoints).newest()
+    if checkpoint is None:
+        raise UserError(f"{directory.path} has no checkpoint yet. Train until one is saved.")
+    return checkpoint
+
+
+def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Settings:
+    """Those that the checkpoint was saved with. `config.json` is of the latest start, which may have saved nothing."""
+    saved = dict(flatten(checkpoint.metadata["config"]))
+    ended = directory.start_before("complete", step=checkpoint.metadata["progress"]["step"])
+    if ended and not saved["data.val_fraction"]:  # a finished run may have been validated on other data since
+        saved["data.val"] = ended["config"]["data"]["val"]
+    saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
+    moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
+    moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
+    return _settings(saved | moved | dict(overrides))
+
+
+def _moved_paths(directory: RunDirectory, saved: Mapping[str, Any], base: str | None) -> dict[str, Any]:
+    """Where the latest start found the base, if it is the same one, and the files that are gone from their places."""
+    latest = dict(flatten(directory.read_config()))
+    moved: dict[str, Any] = {}
+    for name in ("model.path", "data.train", "data.val"):
+        old, new = saved[name], latest[name]
+        if not (old and new) or old == new:
+            continue
+        latest_base = directory.assets.base() if name == "model.path" else None
+        if latest_base:
+            moved |= {name: new} if latest_base == base else {}
+        elif old.startswith("/") and not Path(old).exists() and not any(matches_on_disk(old)):
+            messages.note(f"There is no {old} any more, so {name} is taken from config.json: {new}.")
+            moved[name] = new
+    return moved | ({"model.revision": latest["model.revision"]} if "model.path" in moved else {})
+
+
+def trained_model(directory: RunDirectory, overrides: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> Model:
+    """A checkpoint of a run, by default the newest. Only an adapter needs anything from outside the run: its base."""
+    checkpoint = checkpoint or newest_checkpoint(directory)
+    if "architecture" not in checkpoint.metadata["identity"]:
+        raise UserError(f"{directory.path} holds no language model. A tabular or custom model is in its final/ folder.")
+    assets = directory.assets.find(checkpoint.metadata.get("assets"))
+    settings = run_settings(directory, checkpoint, overrides)
+    # The assets have all that the tokenizer and the config were given.
+    data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=())
+    if overrides.get("data.chat_template") is None:
+        system, variables = overrides.get("data.system"), overrides.get("data.template_vars")
+        data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
+    files = read_model(Settings(ModelSettings(path=str(assets)), data))
+    return Model(settings, files, tuple(checkpoint.metadata["identity"]["token_ids"]), checkpoint, directory.date())
+
+
+def folder_model(name: str, overrides: Mapping[str, Any]) -> Model:
+    """A model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
+    values: dict[str, Any] = {"model.path": name}
+    folder = Path(name).expanduser()
+    recover(folder.absolute())
+    if (folder / CONFIG_FILE).is_file():
+        adapter, stamp = Adapter(folder), read_stamp(folder)
+        values |= {"model.path": adapter.base, "lora.adapter": name}
+        values |= {f"lora.{key}": stamp.get(key, False) for key in ("quantize_base", "double_quantize")}
+        if "model.path" not in overrides:
+            values["model.revision"] = adapter.revision
+    elif "model.path" in overrides:
+        raise UserError(f"model.path is for an adapter whose base has moved, and {name} is no adapter. Leave it out.")
+    return untrained_model(_settings(values | dict(overrides)))
+
+
+def _settings(values: Mapping[str, Any]) -> Settings:
+    config = default_config()
+    override(config, values)
+    return to_settings(config)

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import functools
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from jtrain import messages
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.errors import TrainingError
 from jtrain.files import read_json_object
-from jtrain.hf import adapter as vllm
 from jtrain.hf import safetensors as tensors
-from jtrain.hf.adapter import peft_name, write_adapter
+from jtrain.hf.adapter import vllm_obstacle, vllm_rank_flag, write_adapter
 from jtrain.hf.export import (
     adapter_usage,
     model_usage,
@@ -29,14 +27,13 @@ from jtrain.hf.export import (
     write_model_config,
 )
 from jtrain.hf.load import file_tensors
-from jtrain.jobs.model import ModelFiles
+from jtrain.jobs.model_files import ModelFiles
 from jtrain.kernels.rounding import round_master
 from jtrain.models.lora import LoraSpec
-from jtrain.models.spec import Blueprint, count
+from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
-from jtrain.run.directory import RunDirectory
+from jtrain.parameters import Weights
 from jtrain.run.model_folders import stamped_folder
-from jtrain.train.step import TrainState
 
 _LABELS = {
     "step": "Steps",
@@ -53,7 +50,8 @@ def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool
     write_model_config(folder, model.config, dtype)
     stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
     write_generation_config(folder, model.generation_config, stop_ids, tokenizer.pad_id)
-    if check and (difference := tokenizer.difference_from(load_tokenizer(folder))):
+    difference = tokenizer.difference_from(load_tokenizer(folder)) if check else None
+    if difference:
         messages.warn(
             f"Read as transformers reads it, the exported tokenizer differs from training's in {difference}. Train "
             "with a tokenizer.json that has each token of its config among its added_tokens, and no BPE dropout."
@@ -62,11 +60,12 @@ def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool
 
 def note_vllm_limits(run: Path, config: Mapping[str, Any], spec: LoraSpec) -> None:
     """For the adapter of the run in `run`, whose resolved config is `config`."""
-    if obstacle := vllm.obstacle(spec, config):
+    obstacle = vllm_obstacle(spec, config)
+    if obstacle:
         command = f"jtrain export {shlex.quote(str(run))} OUT_DIR --merge"
         messages.note(f"vLLM cannot serve this adapter, because {obstacle}. Serve the result of `{command}` instead.")
-    elif flag := vllm.rank_flag(spec.rank):
-        messages.note(f"vLLM needs {flag} for this adapter. Its README.md has the whole command.")
+    elif vllm_rank_flag(spec.rank):
+        messages.note(f"vLLM needs {vllm_rank_flag(spec.rank)} for this adapter. Its README.md has the whole command.")
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,21 @@ class FolderWriter:
     """Of the run's arithmetic."""
     rounds_to_nearest: bool = False
     """How that arithmetic took the weights."""
+
+    def write_trained(
+        self, destination: Path, weights: Weights, spec: ModelSpec, dtype: np.dtype, facts: Mapping[str, Any]
+    ) -> None:
+        """The adapter, or else the whole model. Every process calls it to all-gather the weights, and one writes."""
+        named = file_tensors(weights, spec.parameters)
+        try:
+            if processes.is_primary() and spec.lora:
+                self.write_adapter(destination, named, spec.lora, facts)
+            elif processes.is_primary():
+                self.write_model(destination, named, dtype, facts)
+        except TrainingError:
+            collections.deque(named, maxlen=0)  # the other processes are still gathering
+            raise
+        collections.deque(named, maxlen=0)
 
     def write_model(
         self, destination: Path, named: Iterable[tuple[str, np.ndarray]], dtype: np.dtype, facts: Mapping[str, Any]
@@ -112,40 +126,3 @@ class FolderWriter:
                 usage = adapter_usage(adapter, self.config, read_json_object(folder / "config.json"), self.precision)
             write_model_card(folder, self.config, shown, usage, is_adapter=adapter is not None)
             yield folder
-
-
-@dataclass(frozen=True)
-class LanguageExporter:
-    directory: RunDirectory
-    writer: FolderWriter
-    model: ModelFiles
-    blueprint: Blueprint
-    dtype: np.dtype
-    is_chat: bool
-
-    @property
-    def size_in_bytes(self) -> int:
-        return count(self.blueprint.trainable) * (4 if self.blueprint.lora else self.dtype.itemsize)
-
-    def prepare(self, assets_in_use: Collection[str | None] | None) -> str:
-        write = functools.partial(write_assets, model=self.model, dtype=self.dtype, is_chat=self.is_chat)
-        return self.directory.assets.update(write, self.writer.base_fingerprint, assets_in_use)
-
-    def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
-        named = file_tensors(state.weights)
-        if not processes.is_primary():
-            collections.deque(named, maxlen=0)  # takes part in the gathers
-            return
-        try:
-            if self.blueprint.lora:
-                self.writer.write_adapter(destination, named, self.blueprint.lora, facts)
-                if destination == self.directory.final:
-                    note_vllm_limits(self.directory.path, self.writer.config, self.blueprint.lora)
-            else:
-                self.writer.write_model(destination, named, self.dtype, facts)
-        except TrainingError:
-            collections.deque(named, maxlen=0)  # the other processes are still gathering
-            raise
-
-    def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {peft_name(name) if self.blueprint.lora else name: tensor for name, tensor in file_tensors(weights)}

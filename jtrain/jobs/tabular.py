@@ -1,9 +1,4 @@
-"""Regression with a small MLP. It uses nothing but `Task`, and so shows how to bring a model of your own.
-
-The regression that `model.mode=tabular` names.
-
-Rows of numbers, for regression.
-"""
+"""`model.mode=tabular`: regression with a small MLP. It uses only `Task`, and so shows how to bring your own model."""
 
 import itertools
 import zlib
@@ -28,6 +23,8 @@ from jtrain.jobs.task import Task
 
 Table = dict[str, np.ndarray]
 
+_HIDDEN_SIZE, _LAYERS = 128, 2
+
 
 class Statistic(nnx.Variable):
     """Saved with the model, but not trained."""
@@ -36,11 +33,11 @@ class Statistic(nnx.Variable):
 class Mlp(nnx.Module):
     """Standardises its inputs and outputs, so that a column's unit does not matter."""
 
-    def __init__(self, table: Table, width: int, layers: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, table: Table, hidden_size: int, layers: int, rngs: nnx.Rngs) -> None:
         self.input_mean, self.input_spread = _statistics(table["input"])
         self.target_mean, self.target_spread = _statistics(table["target"])
-        widths = [table["input"].shape[1], *[width] * layers, table["target"].shape[1]]
-        self.layers = nnx.List([nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths)])
+        sizes = [table["input"].shape[1], *[hidden_size] * layers, table["target"].shape[1]]
+        self.layers = nnx.List([nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(sizes)])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = (x - self.input_mean[...]) / self.input_spread[...]
@@ -60,11 +57,8 @@ def squared_error(model: Mlp, batch: dict[str, jax.Array]) -> tuple[jax.Array, d
     return jnp.mean(error**2), {"absolute_error": jnp.mean(jnp.abs(error))}
 
 
-def regression(train: Table, val: Table | None, width: int, layers: int, seed: int) -> Task:
-    return Task(model=Mlp(train, width, layers, nnx.Rngs(seed)), loss=squared_error, train=train, val=val)
-
-
-_WIDTH, _LAYERS = 128, 2
+def regression(train: Table, val: Table | None, hidden_size: int, layers: int, seed: int) -> Task:
+    return Task(model=Mlp(train, hidden_size, layers, nnx.Rngs(seed)), loss=squared_error, train=train, val=val)
 
 
 def tabular_task(settings: Settings) -> Task:
@@ -81,16 +75,16 @@ def tabular_task(settings: Settings) -> Task:
     elif data.val_fraction:
         held = hold_out(np.array([zlib.crc32(row.data) for row in train["input"]]), data.val_fraction, data.train)
         train, val = ({name: x[side] for name, x in train.items()} for side in (~held, held))
-    shape = architecture.hidden_size or _WIDTH, architecture.num_hidden_layers or _LAYERS
+    shape = architecture.hidden_size or _HIDDEN_SIZE, architecture.num_hidden_layers or _LAYERS
     return regression(train, val, *shape, settings.training.seed)
 
 
 def read_table(
-    paths: Sequence[Path], data: DataSettings, widths: Mapping[str, int] | None = None
+    paths: Sequence[Path], data: DataSettings, sizes: Mapping[str, int] | None = None
 ) -> dict[str, np.ndarray]:
-    """`input` and `target` as `[rows, width]`. Unset `widths` are the first row's."""
+    """`input` and `target` as `[rows, size]`. Unset `sizes` are the first row's."""
     columns = {"input": plain_name(data.input_column or "input"), "target": plain_name(data.output_column or "target")}
-    known, rows, problems = dict(widths or {}), [], []
+    known, rows, problems = dict(sizes or {}), [], []
     for path in paths:
         for place, content in Reader(
             path, lambda cells: {*columns.values()} <= {*map(plain_name, cells)}, data.encoding
@@ -98,7 +92,8 @@ def read_table(
             try:
                 if not isinstance(content, dict):
                     raise content if isinstance(content, UserError) else UserError("plain text has no rows of numbers.")
-                if fields := {plain_name(name): value for name, value in content.items()}:
+                fields = {plain_name(name): value for name, value in content.items()}
+                if fields:
                     rows.append({name: _numbers(fields, field, known.get(name)) for name, field in columns.items()})
                     known = {name: len(values) for name, values in rows[0].items()}
             except UserError as error:
@@ -112,7 +107,7 @@ def read_table(
     return {name: np.stack([row[name] for row in rows]) for name in columns}
 
 
-def _numbers(fields: dict[str, Any], field: str, width: int | None) -> np.ndarray:
+def _numbers(fields: dict[str, Any], field: str, size: int | None) -> np.ndarray:
     if field not in fields:
         raise UserError(f"the record has no field {field}. {suggest(field, fields)}")
     try:
@@ -124,6 +119,6 @@ def _numbers(fields: dict[str, Any], field: str, width: int | None) -> np.ndarra
         values = np.empty(0, np.float32)
     if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
         raise UserError(f"{field} must be a list of finite numbers, with decimal points. Mend or remove the record.")
-    if len(values) != (width or len(values)):
-        raise UserError(f"{field} has {len(values)} numbers, and earlier rows have {width}.")
+    if len(values) != (size or len(values)):
+        raise UserError(f"{field} has {len(values)} numbers, and earlier rows have {size}.")
     return values

@@ -1,9 +1,4 @@
-"""A Flax model as flat dicts of arrays, and back.
-
-What a user brings.
-
-A user's data set as rows for the feed.
-"""
+"""`Task`, with which a user brings a Flax model of their own, and how its model and data are taken apart for training."""
 
 import hashlib
 import os
@@ -21,10 +16,12 @@ from flax import nnx
 from jtrain.data.packing import NO_SEQUENCE, Work
 from jtrain.errors import UserError
 from jtrain.hf.safetensors import TensorFiles
-from jtrain.parameters import Weights
+from jtrain.parameters import Kind, Parameter, Weights
 
 
 class ModelParts:
+    """A Flax model as flat dicts of arrays, and back."""
+
     def __init__(self, model: nnx.Module) -> None:
         if not isinstance(model, nnx.Module):
             raise UserError("A task's model must be a flax.nnx.Module. Wrap a Linen one in flax.nnx.bridge.ToNNX.")
@@ -41,6 +38,8 @@ class ModelParts:
         if not self.weights:
             raise UserError("The task's model has no nnx.Param, so nothing would train.")
         self._states = weights, variables
+        arrays = self.weights | self.variables
+        self.parameters = {name: Parameter(_guess_kind(name, x), x.shape, (name,)) for name, x in arrays.items()}
 
     def model(self, arrays: Weights, key: jax.Array, *, training: bool) -> Any:
         """Its random streams start anew from `key`, so they need no place in a checkpoint."""
@@ -63,8 +62,16 @@ class ModelParts:
         return _flatten(nnx.state(model, nnx.Not(nnx.Any(nnx.RngState, nnx.Param, nnx.Intermediate))))
 
 
+def _guess_kind(name: str, array: jax.Array) -> Kind:
+    """A user's modules declare nothing, so this goes by the names that Flax's layers use."""
+    for suffix, kind in (("bias", Kind.BIAS), ("scale", Kind.NORM), ("embedding", Kind.EMBEDDING)):
+        if name.endswith(suffix):
+            return kind
+    return Kind.MATRIX if array.ndim == 2 else Kind.OTHER
+
+
 def _name(path: tuple) -> str:
-    # Slashes, so that no name looks like one of the decoder's stacked layers.
+    """Checkpoints and exports hold these names."""
     return "/".join(str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey))
 
 
@@ -77,7 +84,7 @@ class Task:
     model: nnx.Module
     """Its weights are where training starts. It is never changed."""
     loss: Callable[[Any, Any], Any]
-    """From the model and a batch to the mean loss over its rows, or to that and a dict of other means."""
+    """From the model and a batch to the mean loss over its examples, or to that and a dict of other means."""
     train: Any
     """A dict of arrays with a row for each example, or anything with a length whose items are trees of arrays."""
     val: Any = None
@@ -98,13 +105,15 @@ class Task:
 
 
 class ExampleBatch(NamedTuple):
-    """Arrays of `[micro-step, row, ...]`. Slots without a row are cut off before the model sees them."""
+    """Arrays of `[micro-step, example, ...]`. Slots without an example are cut off before the model sees them."""
 
     examples: Any
     serials: Any
 
 
 class Examples:
+    """A task's data set, from which batches are drawn."""
+
     def __init__(self, data: Any, name: str, augment: Callable | None = None, seed: int = 0) -> None:
         self._data, self._name, self._augment, self._seed = data, name, augment, seed
         if isinstance(data, Mapping):

@@ -7,8 +7,7 @@ from jtrain import messages
 from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource
 from jtrain.data.packing import Sequences
-from jtrain.jobs.language_step import make_schedule
-from jtrain.jobs.model import lora_spec
+from jtrain.jobs.model_files import lora_spec
 from jtrain.run.resume import Progress
 from jtrain.train.optimizer import Schedule
 
@@ -25,8 +24,8 @@ class Outlook:
     """What decides how much a run can learn."""
 
     settings: Settings
-    feed: BatchSource
-    rows: Sequences | None
+    batches: BatchSource
+    sequences: Sequences | None
     """None for a task or a tabular model."""
     has_own_optimizer: bool
     progress: Progress
@@ -39,7 +38,8 @@ def warn_of_too_little(outlook: Outlook) -> None:
     progress, patience = outlook.progress, outlook.settings.training.patience
     if progress.step >= outlook.total_steps or 0 < patience <= progress.validations_since_best():
         return  # the run is over
-    problems, schedule = [_few_steps(outlook)], make_schedule(outlook.settings, outlook.total_steps)
+    problems = [_few_steps(outlook)]
+    schedule = Schedule.of(outlook.settings.training, outlook.settings.optimizer.lr, outlook.total_steps)
     if not outlook.has_own_optimizer:
         problems += [_low_rate(outlook), _long_warmup(schedule), _decayed_rate(outlook, schedule)]
     if any(problems):
@@ -58,12 +58,12 @@ def _steps(count: int) -> str:
 
 
 def _few_steps(outlook: Outlook) -> str | None:
-    settings, feed, rows, total = outlook.settings, outlook.feed, outlook.rows, outlook.total_steps
+    settings, batches, sequences, total = outlook.settings, outlook.batches, outlook.sequences, outlook.total_steps
     if total >= _FEWEST_STEPS or total == settings.training.max_steps:
         return None
-    facts = f"It has only {_steps(total)}, of up to {feed.sequences_per_step:,} rows"
-    if rows:
-        facts += f"; {rows.records:,} records fill {len(rows):,} rows"
+    facts = f"It has only {_steps(total)}, of up to {batches.sequences_per_step:,} sequences"
+    if sequences:
+        facts += f"; {sequences.records:,} records fill {len(sequences):,} sequences"
     remedies = [
         f"{change} ({_steps(min(steps, settings.training.max_steps or steps))})"
         for change, steps in _ways_to_more_steps(outlook).items()
@@ -74,21 +74,26 @@ def _few_steps(outlook: Outlook) -> str | None:
 
 def _ways_to_more_steps(outlook: Outlook) -> dict[str, int]:
     """Changes to the config, with the steps that each gives on its own."""
-    data, training, feed, rows = outlook.settings.data, outlook.settings.training, outlook.feed, outlook.rows
+    data, training, batches, sequences = (
+        outlook.settings.data,
+        outlook.settings.training,
+        outlook.batches,
+        outlook.sequences,
+    )
     epochs = training.epochs or 1
-    enough = next(count for count in range(1, _FEWEST_STEPS + 1) if feed.steps_until(count) >= _FEWEST_STEPS)
+    enough = next(count for count in range(1, _FEWEST_STEPS + 1) if batches.steps_until(count) >= _FEWEST_STEPS)
     more = max(enough, epochs + 1)
-    ways = {f"training.epochs={more}": outlook.progress.step + feed.steps_until(more, outlook.progress.cursor)}
+    ways = {f"training.epochs={more}": outlook.progress.step + batches.steps_until(more, outlook.progress.cursor)}
     if outlook.progress.step or training.curriculum:  # the others would not divide the rest of the run as counted here
         return ways
-    if rows and data.packing and not data.mixture:
-        unpacked = sum(len(source.lengths) for source in rows.sources)
-        ways["data.packing=false"] = epochs * math.ceil(unpacked / feed.sequences_per_step)
-    batch_size = max(1, min(data.batch_size, epochs * feed.epoch_length // _FEWEST_STEPS))
+    if sequences and data.packing and not data.mixture:
+        unpacked = sum(len(source.lengths) for source in sequences.sources)
+        ways["data.packing=false"] = epochs * math.ceil(unpacked / batches.sequences_per_step)
+    batch_size = max(1, min(data.batch_size, epochs * batches.epoch_length // _FEWEST_STEPS))
     change = f"data.batch_size={batch_size}"
     if training.gradient_accumulation > 1:
         change += " with training.gradient_accumulation=1"
-    ways[change] = epochs * math.ceil(feed.epoch_length / batch_size)
+    ways[change] = epochs * math.ceil(batches.epoch_length / batch_size)
     return ways
 
 
@@ -96,7 +101,7 @@ def _low_rate(outlook: Outlook) -> str | None:
     optimizer, lora = outlook.settings.optimizer, outlook.settings.lora
     if optimizer.lr == 0:
         return "optimizer.lr is 0, so no weight will change. Set it above 0."
-    adapter = lora_spec(lora) if outlook.rows else None
+    adapter = lora_spec(lora) if outlook.sequences else None
     if adapter is None or optimizer.name not in ("adam", "adamw"):
         return None
     # A larger alpha, rsLoRA and LoRA+ each move the model further at the same rate.

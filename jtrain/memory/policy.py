@@ -1,83 +1,97 @@
-"""What the keys under `memory` mean for a step. None of them is `auto` here.
+"""What the keys under `memory` mean for a step: gradient checkpointing, tiles, chunks, offload and the state's type."""
 
-A quick estimate of a step's activations, for choosing how much to recompute.
-"""
+import functools
+import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtrain.config.schema import Settings
+from jtrain.config.schema import MemorySettings
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.gpus import Target
-from jtrain.models.architecture import Architecture
 from jtrain.models.layers import MEAN_SQUARE
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
-from jtrain.models.spec import Blueprint
-from jtrain.parallel.layout import Machine
-from jtrain.parameters import Weights, decays
+from jtrain.models.spec import ModelSpec
+from jtrain.parallel.layout import Layout
+from jtrain.parameters import Weights
 
 _MLP_TILES, _LARGEST_TILE = 16, 8192
 _UNROLLED_FROM_SECONDS = 1200  # of matmuls in the run; unrolling saves a tenth of them, and costs a minute or two
 
 
-def recompute_for(settings: Settings, arch: Architecture, machine: Machine, width: int, total_steps: int) -> Remat:
-    memory, target, tokens = settings.memory, machine.target, machine.share_of(settings.data.batch_size) * width
-    tiles = (
-        -(-tokens // int(np.clip(tokens // _MLP_TILES, _smallest_tile(settings, target), _LARGEST_TILE)))
-        if memory.remat == "full"
-        else 1
-    )
-    run_tokens = tokens * settings.training.gradient_accumulation * total_steps
-    flops = arch.training_flops(run_tokens, run_tokens, 0, not settings.lora.rank)
-    is_long = target.has_bf16 and flops >= _UNROLLED_FROM_SECONDS * (target.peak_flops or np.inf)
-    # Unrolled, the compiler would be free to gather or dequantise all layers at once.
-    fetches = settings.lora.quantize_base or (machine.plan.stage > 1 and machine.plan.shards > 1)
-    offload = memory.offload in ("activations", "all")
-    return Remat(memory.remat, offload, tiles, unroll=is_long and memory.remat != "full" and not (fetches or offload))
+@dataclass(frozen=True)
+class MemoryPolicy:
+    settings: MemorySettings
+    """With no `auto`."""
+    spec: ModelSpec
+    is_quantised: bool
+    layout: Layout
+    tokens: int
+    """Of one device's share of a micro-batch."""
+    micro_steps: int
+    total_steps: int
+
+    @functools.cached_property
+    def remat(self) -> Remat:
+        policy, layout, target = self.settings.remat, self.layout, self.layout.target
+        offloads = self.settings.offload in ("activations", "all")
+        if policy == "full":
+            tile = int(np.clip(self.tokens // _MLP_TILES, self._smallest_tile, _LARGEST_TILE))
+            return Remat(policy, offloads, mlp_tiles=math.ceil(self.tokens / tile))
+        run_tokens = self.tokens * self.micro_steps * self.total_steps
+        flops = self.spec.arch.training_flops(run_tokens, run_tokens, 0, weights_train=not self.spec.lora)
+        is_long = target.has_bf16 and flops >= _UNROLLED_FROM_SECONDS * (target.peak_flops or np.inf)
+        # Unrolled, the compiler would be free to all-gather or dequantise all layers at once.
+        expands_weights = self.is_quantised or (layout.stage > 1 and layout.shards > 1)
+        return Remat(policy, offloads, unroll=is_long and not (expands_weights or offloads))
+
+    @property
+    def _smallest_tile(self) -> int:
+        """Each tile reads the weights again, which costs least in fused NF4, and most if they have a gradient."""
+        if not self.spec.lora:
+            return 4096
+        return 256 if self.is_quantised and self.layout.target.has_bf16 else 1024
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.settings.offload in ("optimizer", "all")
+
+    @property
+    def offloads_embedding(self) -> bool:
+        """A tied table is needed whole, as the head. And the rows that a step looks up must be fewer than it has."""
+        arch = self.spec.arch
+        is_worth_it = self.tokens * self.micro_steps < arch.vocab_size
+        return self.settings.offload == "all" and self.spec.lora is not None and not arch.tied and is_worth_it
+
+    @property
+    def trained_shapes(self) -> Weights:
+        in_bf16 = self.settings.state_dtype == "bf16"
+        return {
+            name: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16 if in_bf16 and x.allows_16_bits else x.dtype)
+            for name, x in self.spec.trainable.items()
+        }
+
+    def activation_bytes(self, itemsize: int) -> int:
+        """A quick estimate, for ruling out a policy without compiling it."""
+        arch, remat, tokens = self.spec.arch, self.remat, self.tokens
+        sizes = {
+            "qkv": (arch.heads + 2 * arch.kv_heads) * arch.head_dim,
+            SAVED_NAME: arch.heads * arch.head_dim,
+            "residual": arch.hidden_size,
+            MEAN_SQUARE: 2,
+            "gate_up": 2 * arch.intermediate_size // remat.mlp_tiles,
+        }
+        kept_input = 0 if remat.offload_inputs else arch.hidden_size
+        saved = arch.layers * (kept_input + sum(sizes[name] for name in SAVED_ACTIVATIONS[remat.policy]))
+        layer_at_work = tokens * 2 * sum(sizes.values())
+        chunk = min(tokens, head_chunk(self.spec, self.layout.target, remat))
+        return itemsize * (tokens * saved + max(layer_at_work, arch.vocab_size * (chunk + arch.hidden_size)))
 
 
-def _smallest_tile(settings: Settings, target: Target) -> int:
-    """Tokens. Each tile reads the weights again, which costs least in fused NF4, and most if they have a gradient."""
-    return 4096 if not settings.lora.rank else 256 if settings.lora.quantize_base and target.has_bf16 else 1024
-
-
-def loss_chunk(settings: Settings, target: Target, remat: str) -> int:
+def head_chunk(spec: ModelSpec, target: Target, remat: Remat) -> int:
     """Each chunk reads the whole head and adds to its gradient, so larger ones are faster where there is room."""
     if not target.is_gpu:
-        return 256 if settings.lora.rank else 512
-    return 512 if remat == "full" else 4096
-
-
-def offloads_optimizer(settings: Settings) -> bool:
-    return settings.memory.offload in ("optimizer", "all")
-
-
-def offloads_table(settings: Settings, arch: Architecture, machine: Machine, width: int) -> bool:
-    """A tied table is needed whole, as the head. And a step's rows must be fewer than the table's."""
-    tokens = machine.share_of(settings.data.batch_size) * width * settings.training.gradient_accumulation
-    return settings.memory.offload == "all" and settings.lora.rank > 0 and not arch.tied and tokens < arch.vocab_size
-
-
-def trained_shapes(settings: Settings, blueprint: Blueprint) -> Weights:
-    """Norms and biases are small, and stay fp32."""
-    narrow = settings.memory.state_dtype == "bf16"
-    return {
-        name: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16 if narrow and decays(name) else x.dtype)
-        for name, x in blueprint.trainable.items()
-    }
-
-
-def activation_bytes(arch: Architecture, tokens: int, itemsize: int, recompute: Remat, loss_chunk: int) -> int:
-    widths = {
-        "qkv": (arch.heads + 2 * arch.kv_heads) * arch.head_dim,
-        SAVED_NAME: arch.heads * arch.head_dim,
-        "residual": arch.hidden_size,
-        MEAN_SQUARE: 2,
-        "gate_up": 2 * arch.intermediate_size // recompute.mlp_tiles,
-    }
-    kept_input = 0 if recompute.offload_inputs else arch.hidden_size
-    saved = arch.layers * (kept_input + sum(widths[name] for name in SAVED_ACTIVATIONS[recompute.remat]))
-    layer_at_work = tokens * 2 * sum(widths.values()) * itemsize
-    head_at_work = arch.vocab_size * (min(tokens, loss_chunk) * itemsize + arch.hidden_size * itemsize)
-    return tokens * saved * itemsize + max(layer_at_work, head_at_work)
+        return 256 if spec.lora else 512
+    return 512 if remat.policy == "full" else 4096

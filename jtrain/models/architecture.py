@@ -1,16 +1,17 @@
-"""What a `config.json` says about a decoder.
+"""Reading a decoder's `config.json` into an `Architecture`.
 
-The fields that a `config.json` may have. One that is not here might change what the model computes.
+A field that is not listed here might change what the model computes, and is refused.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from jtrain.errors import UserError
 from jtrain.models.layers import Llama3Scaling
+from jtrain.stored import StoredAs, stored_names, to_stored
 
 _READ = """
     model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
@@ -79,30 +80,40 @@ FAMILIES = {
 }
 _MOST_SIZE = 1 << 24
 _OTHER_LIMITS = {"num_hidden_layers": 4096, "max_position_embeddings": 2**31 - 1}
-_SCALING_FIELDS = [field.name for field in dataclasses.fields(Llama3Scaling)]
+_SCALING_FIELDS = list(stored_names(Llama3Scaling).values())
 _ROPE_FIELDS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", *_SCALING_FIELDS)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_positions: int
-    norm_eps: float
-    rope_theta: float
-    rope_scaling: Llama3Scaling | None
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    tied: bool
-    init_std: float
+    """All that sets one decoder apart from another. A new field needs a default that means today's behaviour."""
+
+    family: Annotated[str, StoredAs("family")]
+    vocab_size: Annotated[int, StoredAs("vocab_size")]
+    hidden_size: Annotated[int, StoredAs("width")]
+    intermediate_size: Annotated[int, StoredAs("mlp_width")]
+    layers: Annotated[int, StoredAs("layers")]
+    heads: Annotated[int, StoredAs("heads")]
+    kv_heads: Annotated[int, StoredAs("kv_heads")]
+    head_dim: Annotated[int, StoredAs("head_dim")]
+    max_positions: Annotated[int, StoredAs("max_positions")]
+    norm_eps: Annotated[float, StoredAs("norm_eps")]
+    rope_theta: Annotated[float, StoredAs("rope_theta")]
+    rope_scaling: Annotated[Llama3Scaling | None, StoredAs("rope_scaling")]
+    qkv_bias: Annotated[bool, StoredAs("qkv_bias")]
+    output_bias: Annotated[bool, StoredAs("output_bias")]
+    mlp_bias: Annotated[bool, StoredAs("mlp_bias")]
+    qk_norm: Annotated[bool, StoredAs("qk_norm")]
+    tied: Annotated[bool, StoredAs("tied")]
+    init_std: Annotated[float, StoredAs("init_std")]
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume compares. Fields at their defaults are left out, so that runs from before them still match."""
+        stored, names = to_stored(self), stored_names(type(self))
+        for field in dataclasses.fields(self):
+            if getattr(self, field.name) == field.default:
+                del stored[names[field.name]]
+        return stored
 
     @property
     def layer_matrix_parameters(self) -> int:
@@ -111,7 +122,7 @@ class Architecture:
         return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
 
     def training_flops(self, tokens: int, targets: int, attended_pairs: int, weights_train: bool) -> int:
-        """Model FLOPs of a step. Padding, recompute, adapters and logits that are not needed do not count."""
+        """Model FLOPs of a step. Padding, recomputation, adapters and logits that are not needed do not count."""
         matmuls = tokens * self.layer_matrix_parameters + targets * self.vocab_size * self.hidden_size
         return (6 if weights_train else 4) * matmuls + 12 * attended_pairs * self.layers * self.heads * self.head_dim
 
@@ -130,7 +141,8 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             result[name] = config[name] | {"rope_theta": changes["rope_theta"]}
     if "num_hidden_layers" in changes and not _uses_sliding_window(config):
         result.pop("layer_types", None)
-    if (has_bias := changes.pop("use_bias", None)) is not None:
+    has_bias = changes.pop("use_bias", None)
+    if has_bias is not None:
         if config.get("model_type") != "qwen2":
             changes["attention_bias"] = has_bias
         elif not has_bias:
@@ -158,7 +170,7 @@ def rope_fields(arch: Architecture) -> dict[str, Any]:
     theta = {"rope_theta": arch.rope_theta}
     if arch.rope_scaling is None:
         return theta | {"rope_scaling": None, "rope_parameters": {"rope_type": "default", **theta}}
-    scaling = {"rope_type": "llama3", **dataclasses.asdict(arch.rope_scaling)}
+    scaling = {"rope_type": "llama3", **to_stored(arch.rope_scaling)}
     return theta | {"rope_scaling": scaling, "rope_parameters": scaling | theta}
 
 
@@ -177,15 +189,15 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     family = FAMILIES[name]
     _require_supported_fields(config)
 
-    width, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
+    hidden, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
     # For a Qwen without this field transformers takes 32, and cannot run one whose heads are no multiple of that.
     takes_32 = name != "llama" and "num_key_value_heads" not in config and heads % 32 == 0
     kv_heads = _positive(config, "num_key_value_heads", 32 if takes_32 else heads)
     if heads % kv_heads:
         raise UserError(f"num_attention_heads ({heads}) must be a multiple of num_kv_heads ({kv_heads}).")
-    if not (config.get("head_dim") or family.default_head_dim) and width % heads:
-        raise UserError(f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads}), or set head_dim.")
-    head_dim = _positive(config, "head_dim", family.default_head_dim or width // heads)
+    if not (config.get("head_dim") or family.default_head_dim) and hidden % heads:
+        raise UserError(f"hidden_size ({hidden}) must be a multiple of num_attention_heads ({heads}), or set head_dim.")
+    head_dim = _positive(config, "head_dim", family.default_head_dim or hidden // heads)
     if head_dim % 2:
         raise UserError(f"a head is {head_dim} wide, and rotary embeddings need an even head_dim.")
     attention_bias = bool(config.get("attention_bias")) and not family.always_qkv_bias
@@ -197,7 +209,7 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
         family=name,
         vocab_size=_positive(config, "vocab_size"),
-        hidden_size=width,
+        hidden_size=hidden,
         intermediate_size=_positive(config, "intermediate_size"),
         layers=_positive(config, "num_hidden_layers"),
         heads=heads,
@@ -238,7 +250,8 @@ def _positive(config: Mapping[str, Any], name: str, default: float | None = None
         raise UserError(f"{name} is missing. Add it to the config.json, or to model.architecture.")
     if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
         raise UserError(f"{name} must be a positive {'whole ' if whole else ''}number, not {value!r}.")
-    if whole and value > (most := _OTHER_LIMITS.get(name, _MOST_SIZE)):
+    most = _OTHER_LIMITS.get(name, _MOST_SIZE)
+    if whole and value > most:
         raise UserError(f"{name} is {value:,}, above the limit of {most:,}. Correct it.")
     return value
 

@@ -1,10 +1,11 @@
 """The decoder of Qwen2, Qwen3 and Llama. Attributes have the names that Hugging Face's files use.
 
-Axes: b batch, t position, d model width.
+Axes: b batch, t position, n tokens of the batch, d hidden size.
 """
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,12 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
+from jtrain.data.packing import Batch
+from jtrain.kernels.attention.dispatch import Attention
+from jtrain.kernels.attention.flash import Segments
 from jtrain.models.architecture import Architecture
-from jtrain.models.layers import Embedding, Head, Linear, RMSNorm, Rotation
+from jtrain.models.layers import Axis, Embedding, Head, Linear, RMSNorm, Rotation, turn_on_fp8
+from jtrain.models.lora import turn_on_dropout
 from jtrain.models.remat import LAYER_INPUT, NO_GRADIENT, Remat, in_tiles
 from jtrain.parallel.zero import all_gather, all_gather_for, scan_layers
 
@@ -24,13 +29,14 @@ Attend = Callable[[Array, Array, Array], Array]
 class SelfAttention(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         keys, std = jax.random.split(key, 4), arch.init_std
-        queries, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-        self.q_proj = Linear(arch.hidden_size, queries, bias=arch.qkv_bias, std=std, key=keys[0])
-        self.k_proj = Linear(arch.hidden_size, kv, bias=arch.qkv_bias, std=std, key=keys[1])
-        self.v_proj = Linear(arch.hidden_size, kv, bias=arch.qkv_bias, std=std, key=keys[2])
-        self.o_proj = Linear(queries, arch.hidden_size, bias=arch.output_bias, std=std, key=keys[3])
-        self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
-        self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
+        hidden, head_dim = Axis("hidden", arch.hidden_size), Axis("head_dim", arch.head_dim)
+        queries, kv = Axis("heads", arch.heads * arch.head_dim), Axis("kv_heads", arch.kv_heads * arch.head_dim)
+        self.q_proj = Linear(hidden, queries, bias=arch.qkv_bias, std=std, key=keys[0])
+        self.k_proj = Linear(hidden, kv, bias=arch.qkv_bias, std=std, key=keys[1])
+        self.v_proj = Linear(hidden, kv, bias=arch.qkv_bias, std=std, key=keys[2])
+        self.o_proj = Linear(queries, hidden, bias=arch.output_bias, std=std, key=keys[3])
+        self.q_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else None
+        self.k_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else None
         self.head_dim = arch.head_dim
 
     @jax.named_scope("self_attn")
@@ -50,9 +56,10 @@ class SelfAttention(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         keys, std = jax.random.split(key, 3), arch.init_std
-        self.gate_proj = Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias, std=std, key=keys[0])
-        self.up_proj = Linear(arch.hidden_size, arch.intermediate_size, bias=arch.mlp_bias, std=std, key=keys[1])
-        self.down_proj = Linear(arch.intermediate_size, arch.hidden_size, bias=arch.mlp_bias, std=std, key=keys[2])
+        hidden, inner = Axis("hidden", arch.hidden_size), Axis("mlp", arch.intermediate_size)
+        self.gate_proj = Linear(hidden, inner, bias=arch.mlp_bias, std=std, key=keys[0])
+        self.up_proj = Linear(hidden, inner, bias=arch.mlp_bias, std=std, key=keys[1])
+        self.down_proj = Linear(inner, hidden, bias=arch.mlp_bias, std=std, key=keys[2])
 
     @jax.named_scope("mlp")
     def __call__(self, x_btd: Array) -> Array:
@@ -65,9 +72,10 @@ class Mlp(nnx.Module):
 class Layer(nnx.Module):
     def __init__(self, arch: Architecture, key: Array) -> None:
         attention_key, mlp_key = jax.random.split(key)
-        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        hidden = Axis("hidden", arch.hidden_size)
+        self.input_layernorm = RMSNorm(hidden, arch.norm_eps)
         self.self_attn = SelfAttention(arch, attention_key)
-        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.post_attention_layernorm = RMSNorm(hidden, arch.norm_eps)
         self.mlp = Mlp(arch, mlp_key)
 
     def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend, dtype: jnp.dtype, mlp_tiles: int) -> Array:
@@ -87,13 +95,12 @@ class Decoder(nnx.Module):
 
     def __init__(self, arch: Architecture, key: Array) -> None:
         embedding_key, layers_key, head_key = jax.random.split(key, 3)
-        self.embed_tokens = Embedding(arch.vocab_size, arch.hidden_size, std=arch.init_std, key=embedding_key)
+        hidden = Axis("hidden", arch.hidden_size)
+        self.embed_tokens = Embedding(arch.vocab_size, hidden, std=arch.init_std, key=embedding_key)
         # One layer whose arrays have a leading axis, so that compile time does not grow with depth.
         self.layers = jax.vmap(lambda key: Layer(arch, key))(jax.random.split(layers_key, arch.layers))
-        self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
-        self.lm_head = (
-            None if arch.tied else Embedding(arch.vocab_size, arch.hidden_size, std=arch.init_std, key=head_key)
-        )
+        self.norm = RMSNorm(hidden, arch.norm_eps)
+        self.lm_head = None if arch.tied else Embedding(arch.vocab_size, hidden, std=arch.init_std, key=head_key)
         self.arch = arch
 
     def head(self, dtype: jnp.dtype) -> Head:
@@ -105,19 +112,52 @@ class Decoder(nnx.Module):
         return all_gather(self.embed_tokens)(tokens_bt, stream_dtype, looked_up_btd)
 
     def __call__(
-        self,
-        x_btd: Array,
-        positions_bt: Array,
-        attend: Partial,
-        dtype: jnp.dtype,
-        recompute: Remat = NO_GRADIENT,
+        self, x_btd: Array, positions_bt: Array, attend: Partial, dtype: jnp.dtype, remat: Remat = NO_GRADIENT
     ) -> Array:
         """`x_btd` comes from `embed`. `attend` takes the layer's number, then `q`, `k` and `v`."""
         rotation = Rotation.at(positions_bt, self.arch.head_dim, self.arch.rope_theta, self.arch.rope_scaling)
 
         def apply_layer(x_btd: Array, number: Array, layer: Layer, shared: tuple[Rotation, Partial]) -> Array:
             rotation, attend = shared
-            return layer(x_btd, rotation, functools.partial(attend, number), dtype, recompute.mlp_tiles)
+            return layer(x_btd, rotation, functools.partial(attend, number), dtype, remat.mlp_tiles)
 
-        x_btd = scan_layers(apply_layer, x_btd, self.layers, (rotation, attend), recompute.applied_to, recompute.unroll)
+        x_btd = scan_layers(apply_layer, x_btd, self.layers, (rotation, attend), remat.applied_to, remat.unroll)
         return self.norm(x_btd, dtype)
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """How the decoder is run on a micro-batch of packed sequences, on one device."""
+
+    attention: Attention
+    dtype: jnp.dtype
+    head_chunk: int
+    """The most tokens whose logits exist at a time."""
+    remat: Remat = NO_GRADIENT
+    in_fp8: bool = False
+    dropout_seed: int | None = None
+    """None for no dropout in the adapters."""
+
+    @property
+    def precision(self) -> str:
+        return "float8" if self.in_fp8 else self.dtype.name
+
+    def for_validation(self) -> "ForwardPass":
+        """Runs the model that will be exported. It keeps the MLP's tiles, or it could need more memory than a step."""
+        remat = replace(NO_GRADIENT, mlp_tiles=self.remat.mlp_tiles)
+        return ForwardPass(self.attention, self.dtype, self.head_chunk, remat)
+
+    def hidden_states(self, model: Decoder, batch: Batch) -> Array:
+        """`[n, d]`. A token attends only to its own document."""
+        if self.dropout_seed is not None:
+            turn_on_dropout(model, model.arch.layers, self.dropout_seed, batch.serials)
+        if self.in_fp8:
+            turn_on_fp8(model)
+
+        def attend(segments: Segments, layer: Array, q: Array, k: Array, v: Array) -> Array:
+            return self.attention(q, k, v, segments)
+
+        x_btd = model.embed(batch.tokens, self.dtype, batch.looked_up)
+        attend_in_documents = Partial(attend, Segments.from_positions(batch.positions))
+        hidden_btd = model(x_btd, batch.positions, attend_in_documents, self.dtype, self.remat)
+        return hidden_btd.reshape(-1, hidden_btd.shape[-1])

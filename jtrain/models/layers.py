@@ -1,16 +1,10 @@
-"""The projection that every matmul of a layer goes through.
+"""The decoder's building blocks: linear layers, embeddings and the head, RMSNorm, and rotary position embeddings.
 
-A table with a row for each token, used to embed tokens and to score them.
-
-Axes: c tokens, d model width, v vocabulary, r the rows that train while the table is frozen.
-
-Root-mean-square normalisation.
-
-Rotary position embeddings.
+Axes: b batch, t position, h head, d hidden size, v vocabulary, c tokens of a chunk, r rows of a frozen table that train.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +16,26 @@ from jax.ad_checkpoint import checkpoint_name
 from jtrain.kernels import fp8
 from jtrain.kernels.nf4 import matmul as nf4
 from jtrain.kernels.nf4.format import Nf4
+from jtrain.parameters import Kind
+from jtrain.stored import StoredAs
+
+MEAN_SQUARE = "mean_square"
+"""The name under which gradient checkpointing can save a norm's statistic."""
 
 _LARGEST_FP16_INPUT = 16.0  # leaves a factor of 4,000 for the sum over a row
 
 
-def project(x: jax.Array, weight_oi: jax.Array | Nf4) -> jax.Array:
+class Axis(NamedTuple):
+    name: str
+    size: int
+
+
+def declare(kind: Kind, axes: tuple[str, ...], first_value: Array) -> nnx.Param:
+    """A parameter, with what `ModelSpec` needs to know of it. The axis of stacked layers is not named here."""
+    return nnx.Param(first_value, kind=kind, axis_names=axes)
+
+
+def project(x: Array, weight_oi: Array | Nf4) -> Array:
     """`x @ weight.T` in the type of `x`. Weights are `[out, in]`, as in Hugging Face's files."""
     if isinstance(weight_oi, Nf4):
         return nf4.project(x, weight_oi)
@@ -35,18 +44,19 @@ def project(x: jax.Array, weight_oi: jax.Array | Nf4) -> jax.Array:
 
 
 class Linear(nnx.Module):
-    """Its `weight` may be given in NF4 and its `adapter` slot filled, both from outside: models know of neither."""
+    """A projection. Its `weight` may be given in NF4 and its `adapter` set from outside: models know of neither."""
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float, key: jax.Array) -> None:
-        self.weight = nnx.Param(std * jax.random.normal(key, (outputs, inputs)))
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+    def __init__(self, inputs: Axis, outputs: Axis, *, bias: bool, std: float, key: Array) -> None:
+        weight = std * jax.random.normal(key, (outputs.size, inputs.size))
+        self.weight = declare(Kind.MATRIX, (outputs.name, inputs.name), weight)
+        self.bias = declare(Kind.BIAS, (outputs.name,), jnp.zeros(outputs.size)) if bias else None
         self.adapter: Any = nnx.data(None)
         self.in_fp8 = False
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         return self._add_bias(self._product(x))
 
-    def without_overflow(self, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    def without_overflow(self, x: Array, dtype: jnp.dtype) -> Array:
         """For an `x` or a result that may pass fp16's 65,504. Under fp16, large rows are scaled, and fp32 comes out."""
         if dtype != jnp.float16:
             return self(x.astype(dtype))
@@ -54,11 +64,11 @@ class Linear(nnx.Module):
         scale = jnp.maximum(largest / _LARGEST_FP16_INPUT, 1)
         return self._add_bias(self._product((x / scale).astype(dtype)) * scale)
 
-    def _product(self, x: jax.Array) -> jax.Array:
+    def _product(self, x: Array) -> Array:
         y = (fp8.project if self.in_fp8 else project)(x, self.weight.get_value())
         return y if self.adapter is None else y + self.adapter(x)
 
-    def _add_bias(self, y: jax.Array) -> jax.Array:
+    def _add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -69,15 +79,15 @@ def turn_on_fp8(model: nnx.Module) -> None:
 
 
 class TokenRows(nnx.Module):
-    """Rows that train in place of a frozen table's own."""
+    """Rows that train in place of a frozen embedding table's own: PEFT's trainable tokens."""
 
     def __init__(self, table_vd: Array, ids: tuple[int, ...]) -> None:
-        self.rows = nnx.Param(table_vd[np.array(ids)])
+        self.rows = declare(Kind.TOKEN_ROWS, ("tokens", "hidden"), table_vd[np.array(ids)])
         self.ids = ids
 
 
 class Head(NamedTuple):
-    """The table as a projection. `TokenRows` are applied to the result, because the table is too large to copy."""
+    """The language model's head. `TokenRows` are applied to the logits, because the table is too large to copy."""
 
     table_vd: Array
     ids_r: Any = None
@@ -105,8 +115,9 @@ class Head(NamedTuple):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, rows: int, width: int, *, std: float, key: Array) -> None:
-        self.weight = nnx.Param(std * jax.random.normal(key, (rows, width)))
+    def __init__(self, vocab_size: int, hidden: Axis, *, std: float, key: Array) -> None:
+        weight = std * jax.random.normal(key, (vocab_size, hidden.size))
+        self.weight = declare(Kind.EMBEDDING, ("vocab", hidden.name), weight)
         self.adapter: Any = nnx.data(None)
 
     def __call__(self, tokens: Array, dtype: jnp.dtype, looked_up: Array | None = None) -> Array:
@@ -124,16 +135,13 @@ class Embedding(nnx.Module):
         return Head(table_vd, np.array(self.adapter.ids), self.adapter.rows[...].astype(dtype))
 
 
-MEAN_SQUARE = "mean_square"
-
-
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        self.weight = nnx.Param(jnp.ones(width))
+    def __init__(self, features: Axis, eps: float) -> None:
+        self.weight = declare(Kind.NORM, (features.name,), jnp.ones(features.size))
         self.eps = eps
 
     @jax.named_scope("norm")
-    def __call__(self, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    def __call__(self, x: Array, dtype: jnp.dtype) -> Array:
         exact = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(checkpoint_name(jnp.mean(exact * exact, axis=-1, keepdims=True), MEAN_SQUARE) + self.eps)
         return (exact * scale * self.weight[...].astype(jnp.float32)).astype(dtype)
@@ -141,12 +149,12 @@ class RMSNorm(nnx.Module):
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows the long wavelengths by `factor`, keeps the short ones, and blends those between."""
+    """Llama 3's RoPE scaling: it slows the long wavelengths by `factor`, keeps the short ones, and blends between."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
+    factor: Annotated[float, StoredAs("factor")]
+    low_freq_factor: Annotated[float, StoredAs("low_freq_factor")]
+    high_freq_factor: Annotated[float, StoredAs("high_freq_factor")]
+    original_max_position_embeddings: Annotated[float, StoredAs("original_max_position_embeddings")]
 
     def apply(self, frequencies: np.ndarray) -> np.ndarray:
         turns = frequencies * self.original_max_position_embeddings / (2 * np.pi)
@@ -155,13 +163,13 @@ class Llama3Scaling:
 
 
 class Rotation(NamedTuple):
-    """The angles of a batch's positions, shared by all layers."""
+    """RoPE at a batch's positions, shared by all layers."""
 
-    cos_bt1d: jax.Array
-    sin_bt1d: jax.Array
+    cos_bt1d: Array
+    sin_bt1d: Array
 
     @classmethod
-    def at(cls, positions_bt: jax.Array, head_dim: int, theta: float, scaling: Llama3Scaling | None) -> "Rotation":
+    def at(cls, positions_bt: Array, head_dim: int, theta: float, scaling: Llama3Scaling | None) -> "Rotation":
         # Rounded to fp32 where transformers rounds: at late positions the last bit of a frequency shows.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -170,7 +178,7 @@ class Rotation(NamedTuple):
         angles = positions_bt[:, :, None, None].astype(jnp.float32) * frequencies
         return cls(jnp.cos(angles), jnp.sin(angles))
 
-    def apply(self, x_bthd: jax.Array) -> jax.Array:
+    def apply(self, x_bthd: Array) -> Array:
         low, high = jnp.split(x_bthd.astype(jnp.float32), 2, axis=-1)
         cos, sin = self
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x_bthd.dtype)

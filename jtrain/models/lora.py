@@ -1,8 +1,6 @@
-"""Low-rank adapters (Hu et al. 2021), and the conversion that puts them into a model.
+"""LoRA (Hu et al. 2021): the adapters, how they are put into a model, and which tokens' rows must train with them."""
 
-Finding the rows of an embedding table that pretraining never touched.
-"""
-
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,13 +11,20 @@ import numpy as np
 from flax import nnx
 
 from jtrain.errors import UserError, suggest
-from jtrain.models.layers import Embedding, Linear, TokenRows, project
+from jtrain.models.layers import Embedding, Linear, TokenRows, declare, project
+from jtrain.parameters import Kind
 
 Tree = TypeVar("Tree")
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _SHORTHANDS = {"all_linear": _ATTENTION + _MLP, "attention": _ATTENTION, "qv": ("q_proj", "v_proj"), "mlp": _MLP}
+
+_DROPOUT_STREAM = 2  # 0 and 1 are the two halves into which the seed is split for new weights
+
+_ROWS_AT_ONCE = 8192
+_SHORT = 0.3  # of the median row's norm
+_NEAR = 0.08  # of the row's own norm; in SmolLM2, unused tokens are under 0.01 apart and ordinary ones over 0.6
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,11 @@ def expand_targets(names: Iterable[str]) -> tuple[str, ...]:
 
 
 class _Dropout(NamedTuple):
-    """A token's mask follows from its row's key and its column, not from its device, micro-step or tile."""
+    """A token's mask follows from its sequence's key and its place there, not from its device, micro-step or tile."""
 
     keys_b: jax.Array
     places: Any = None
-    """Each token's row and column, if the input is not the whole batch."""
+    """Each token's index into `[batch, position]`, if the input is not the whole batch."""
 
     def kept(self, share: float, shape: tuple[int, ...]) -> jax.Array:
         def of_token(row: jax.Array, column: jax.Array) -> jax.Array:
@@ -68,11 +73,13 @@ class _Dropout(NamedTuple):
 
 
 class Lora(nnx.Module):
-    def __init__(self, weight_shape: tuple[int, ...], spec: LoraSpec, key: jax.Array) -> None:
-        *layers, outputs, inputs = weight_shape
+    def __init__(self, weight: nnx.Param, spec: LoraSpec, key: jax.Array) -> None:
+        *layers, outputs, inputs = weight.shape
+        output_axis, input_axis = weight.axis_names
         bound = inputs**-0.5  # as PEFT starts A
-        self.a = nnx.Param(jax.random.uniform(key, (*layers, spec.rank, inputs), minval=-bound, maxval=bound))
-        self.b = nnx.Param(jnp.zeros((*layers, outputs, spec.rank)))
+        a = jax.random.uniform(key, (*layers, spec.rank, inputs), minval=-bound, maxval=bound)
+        self.a = declare(Kind.LORA_A, ("rank", input_axis), a)
+        self.b = declare(Kind.LORA_B, (output_axis, "rank"), jnp.zeros((*layers, outputs, spec.rank)))
         self.spec = spec
         self.dropout: Any = nnx.data(None)
 
@@ -88,12 +95,15 @@ def add_lora(model: nnx.Module, spec: LoraSpec, key: jax.Array) -> None:
     projections = [(path[-1], module) for path, module in nnx.iter_modules(model) if isinstance(module, Linear)]
     for index, (name, linear) in enumerate(projections):
         if name in spec.targets:
-            linear.adapter = Lora(linear.weight.shape, spec, jax.random.fold_in(key, index))
-    for table in [module for _, module in nnx.iter_modules(model) if isinstance(module, Embedding) and spec.token_ids]:
-        table.adapter = TokenRows(table.weight[...], spec.token_ids)
+            linear.adapter = Lora(linear.weight, spec, jax.random.fold_in(key, index))
+    if spec.token_ids:
+        for table in [module for _, module in nnx.iter_modules(model) if isinstance(module, Embedding)]:
+            table.adapter = TokenRows(table.weight[...], spec.token_ids)
 
 
-def turn_on_dropout(model: nnx.Module, layers: int, keys_b: jax.Array) -> None:
+def turn_on_dropout(model: nnx.Module, layers: int, seed: int, serials_b: jax.Array) -> None:
+    stream = jax.random.fold_in(jax.random.key(seed), _DROPOUT_STREAM)
+    keys_b = jax.vmap(functools.partial(jax.random.fold_in, stream))(serials_b)
     adapters = [module for _, module in nnx.iter_modules(model) if isinstance(module, Lora)]
     keys = jax.vmap(lambda key: jax.random.split(key, (len(adapters), layers)), out_axes=-1)(keys_b)
     for adapter, keys_lb in zip(adapters, keys, strict=True):
@@ -111,22 +121,18 @@ def for_tokens(module: Tree, rows_bt: jax.Array, columns_bt: jax.Array) -> Tree:
     )
 
 
-_CHUNK = 8192
-_SHORT = 0.3  # of the median length
-_NEAR = 0.08  # of the row's own length; in SmolLM2, unused tokens are under 0.01 apart and ordinary ones over 0.6
-
-
 def untrained_rows(table_vd: np.ndarray, candidates: Sequence[int]) -> list[int]:
-    """Tokens that never occur all get the same updates, so their rows decay towards zero or towards each other.
+    """Those of the `candidates` whose embeddings pretraining never learnt.
 
-    Tokens that were added afterwards usually sit at the mean.
+    Tokens that never occur all get the same updates, so their rows decay towards zero or towards each other. Tokens
+    that were added afterwards usually sit at the mean.
     """
     ids = np.array(candidates)
     rows_cd = table_vd[ids].astype(np.float32)
     lengths_c = np.linalg.norm(rows_cd, axis=1)
     squares, total_d, nearest_c = [], np.zeros(table_vd.shape[1]), np.full(len(ids), np.inf)
-    for start in range(0, len(table_vd), _CHUNK):
-        chunk = table_vd[start : start + _CHUNK].astype(np.float32)
+    for start in range(0, len(table_vd), _ROWS_AT_ONCE):
+        chunk = table_vd[start : start + _ROWS_AT_ONCE].astype(np.float32)
         squares.append(np.square(chunk).sum(1))
         total_d += chunk.sum(0)
         squared_distances = lengths_c[:, None] ** 2 + squares[-1] - 2 * rows_cd @ chunk.T

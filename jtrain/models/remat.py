@@ -1,8 +1,6 @@
-"""Where the backward pass gets its activations from.
+"""Gradient checkpointing (rematerialisation): which activations the backward pass keeps, offloads or recomputes."""
 
-Applying a module that treats each token alone to a tile of the tokens at a time.
-"""
-
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,9 +13,11 @@ from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.models.layers import MEAN_SQUARE
 from jtrain.models.lora import for_tokens
 
+Module = TypeVar("Module")
+
 LAYER_INPUT = "layer_input"
 
-# What each kind of recompute keeps for the backward pass, besides a layer's input. Norms, SwiGLU and casts are
+# What each policy keeps for the backward pass, besides a layer's input. Norms, SwiGLU and casts are
 # cheaper to redo than to store, so even "none" redoes them.
 SAVED_ACTIVATIONS = {
     "none": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, "gate_up"),
@@ -28,13 +28,14 @@ SAVED_ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Remat:
-    remat: str
+    policy: str
+    """A key of `SAVED_ACTIVATIONS`."""
     offload_inputs: bool = False
     """Layers' inputs wait in the host's memory."""
     mlp_tiles: int = 1
     """The MLP takes the tokens in so many parts, one at a time."""
     unroll: bool = False
-    """A loop over layers copies what it saves into stacks. Written out, it does not, but takes longer to compile."""
+    """A loop over layers copies what it saves into stacks. Unrolled, it does not, but takes longer to compile."""
     keeps_all: bool = False
     """No `jax.checkpoint` at all."""
 
@@ -42,7 +43,7 @@ class Remat:
         if self.keeps_all:
             return layer
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-            names_which_can_be_saved=SAVED_ACTIVATIONS[self.remat],
+            names_which_can_be_saved=SAVED_ACTIVATIONS[self.policy],
             names_which_can_be_offloaded=[LAYER_INPUT] if self.offload_inputs else [],
             offload_src="device",
             offload_dst="pinned_host",
@@ -53,17 +54,16 @@ class Remat:
 NO_GRADIENT = Remat("none", keeps_all=True)
 
 
-Module = TypeVar("Module")
-
-
 def in_tiles(apply: Callable[[Module, Array], Array], module: Module, x_btd: Array, tiles: int) -> Array:
-    """`apply(module, x_btd)`. Only one tile's activations exist at a time, in the backward pass too."""
+    """`apply(module, x_btd)`, for a module that treats each token alone. One tile's activations exist at a time."""
     if tiles == 1:
         return apply(module, x_btd)
-    batch, length, width = x_btd.shape
+    batch, length, hidden = x_btd.shape
     tokens = batch * length
-    size = -(-tokens // tiles)
-    x_n1sd = jnp.pad(x_btd.reshape(tokens, width), ((0, tiles * size - tokens), (0, 0))).reshape(tiles, 1, size, width)
+    size = math.ceil(tokens / tiles)
+    x_n1sd = jnp.pad(x_btd.reshape(tokens, hidden), ((0, tiles * size - tokens), (0, 0))).reshape(
+        tiles, 1, size, hidden
+    )
 
     def apply_to_tile(tile: tuple[Array, Array]) -> Array:
         index_1s, x_1sd = tile

@@ -1,11 +1,7 @@
-"""A model without its numbers: the structure, and the name, shape and role of each array.
-
-A frozen embedding table that stays in the host's memory, as a NumPy array among the weights.
-"""
+"""A model without its values: its structure, and each parameter as its module has declared it."""
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,27 +11,35 @@ from jtrain.data.packing import Batch
 from jtrain.models.architecture import Architecture
 from jtrain.models.decoder import Decoder
 from jtrain.models.lora import LoraSpec, add_lora
-from jtrain.parameters import EMBEDDING, Weights, is_adapter
+from jtrain.parameters import LAYERS, Kind, Parameter, Weights
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+PEFT_NAMES = {
+    Kind.LORA_A: "lora_A.weight",
+    Kind.LORA_B: "lora_B.weight",
+    Kind.TOKEN_ROWS: "token_adapter.trainable_tokens_delta",  # whole rows, despite the name
+}
 
 
-class Blueprint:
+class ModelSpec:
     def __init__(self, arch: Architecture, lora: LoraSpec | None) -> None:
         self.arch, self.lora = arch, lora
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._create(jax.random.key(0))))
-        self.shapes: Weights = _flatten(state)
-        self.trainable = {name: shape for name, shape in self.shapes.items() if not lora or is_adapter(name)}
-        self.frozen = {name: shape for name, shape in self.shapes.items() if name not in self.trainable}
-        self.base = {name: shape for name, shape in self.shapes.items() if not is_adapter(name)}
-        head = "embed_tokens." if arch.tied else "lm_head."
-        self.trained_head = next((name for name in self.trainable if name.startswith(head)), None)
-        """The head's table, or its `TokenRows`, if either trains."""
+        self.parameters = {".".join(path): _describe(path, param) for path, param in nnx.to_flat_state(state)}
+        self.adapters = {name: parameter for name, parameter in self.parameters.items() if parameter.adapts}
+        self.base = {name: parameter for name, parameter in self.parameters.items() if not parameter.adapts}
+        self.trainable, self.frozen = (self.adapters, self.base) if lora else (self.base, {})
+        head = EMBEDDING if arch.tied else HEAD
+        self.trained_head = next((name for name, x in self.trainable.items() if head in (name, x.adapts)), None)
+        """The name of the head's table, or of its `TokenRows`, if either trains."""
 
     def model(self, weights: Weights) -> Decoder:
         return nnx.merge(self._graph, traverse_util.unflatten_dict(weights, sep="."))
 
     def initial(self, names: Iterable[str], key: jax.Array) -> Weights:
         """New weights. Under `jit`, only the named ones are computed."""
-        weights = _flatten(nnx.state(self._create(key)))
+        weights = traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(self._create(key))), sep=".")
         return {name: weights[name] for name in names}
 
     def _create(self, key: jax.Array) -> Decoder:
@@ -46,24 +50,26 @@ class Blueprint:
         return model
 
 
-blueprint_of = functools.lru_cache(maxsize=4)(Blueprint)
+spec_of = functools.lru_cache(maxsize=4)(ModelSpec)
 """Making one traces the whole model, and start-up asks for the same one several times."""
 
 
-def count(weights: Weights) -> int:
-    return sum(array.size for array in weights.values())
+def _describe(path: tuple, param: nnx.Param) -> Parameter:
+    """Adds what a module cannot know of its parameter: whether it is stacked, and its names in the files."""
+    prefix, adapts = "" if path[0] == "lm_head" else "model.", None
+    if param.kind in PEFT_NAMES:
+        owner = path[:-2]
+        prefix, adapts = f"base_model.model.{prefix}", ".".join([*owner, "weight"])
+        path = (*owner, PEFT_NAMES[param.kind])
+    if len(param.shape) == len(param.axis_names):
+        return Parameter(param.kind, param.shape, (prefix + ".".join(path),), param.axis_names, adapts)
+    stack, inside = path[0], ".".join(path[1:])
+    file_names = tuple(f"{prefix}{stack}.{layer}.{inside}" for layer in range(param.shape[0]))
+    return Parameter(param.kind, param.shape, file_names, (LAYERS, *param.axis_names), adapts)
 
 
-def size_in_bytes(tree: Any) -> int:
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
-
-
-def _flatten(state: nnx.State) -> Weights:
-    return traverse_util.flatten_dict(nnx.to_pure_dict(state), sep=".")
-
-
-class HostTable:
-    """Takes the table out of `weights` if it is on the host. Its rows are looked up outside the compiled code."""
+class HostEmbedding:
+    """Takes a frozen embedding table out of `weights` if it is offloaded, and looks its rows up on the host."""
 
     def __init__(self, weights: Weights) -> None:
         table = weights.get(EMBEDDING)

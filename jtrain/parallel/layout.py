@@ -1,11 +1,10 @@
-"""Where each array lives.
-
-The devices that a config will run on, here or elsewhere.
-"""
+"""The devices that a job runs on, here or elsewhere: their mesh, and how each array is sharded over it."""
 
 import contextlib
 import dataclasses
 import enum
+import functools
+import math
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,13 +20,13 @@ from jax.sharding import PartitionSpec as P
 from jtrain.config.schema import ShardingSettings
 from jtrain.errors import UserError
 from jtrain.kernels.gpus import Gpu, Target
-from jtrain.parallel import devices as gpu_memory
 from jtrain.parallel import processes
-from jtrain.parallel.devices import absent_devices
-from jtrain.parameters import is_stacked
+from jtrain.parallel.devices import absent_devices, idle_fraction
+from jtrain.parameters import Parameters
 
 REPLICA, SHARD = AXES = ("replica", "shard")
 _HOST = "pinned_host"
+_HOST_SHARE = 0.75  # of a CPU's memory; a checkpoint's copy and the system need the rest
 
 
 class Role(enum.IntEnum):
@@ -38,21 +37,83 @@ class Role(enum.IntEnum):
     WEIGHT = 3
 
 
-class ShardingPlan:
-    """Each device has a share of the rows, and from its stage on, a share of each role. One device is a mesh of one."""
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Each device has a share of the batch, and from its ZeRO stage on, of each role. One device is a mesh of one."""
 
-    def __init__(self, devices: Any, stage: int = 0, replicas: int = 1) -> None:
-        """The devices form `replicas` consecutive groups, each of which holds a whole copy."""
-        self.devices, self.stage = list(devices), stage
-        self.mesh = Mesh(np.array(self.devices).reshape(replicas, -1), AXES)
-        self.shards: int = self.mesh.shape[SHARD]
-        self.replicated = NamedSharding(self.mesh, P())
-        self.rows = NamedSharding(self.mesh, P(None, AXES))
-        """Of a batch, whose first axis is the micro-step."""
+    devices: Sequence[Any]
+    hosts: int
+    device_bytes: int
+    """What XLA may allocate on each."""
+    present: bool
+    """False when nothing may be run, only compiled."""
+    stage: int = 0
+    replicas: int = 1
+    """The devices form so many consecutive groups, each of which holds a whole copy of the model."""
+    parameters: Parameters = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def local(cls) -> "Layout":
+        """All devices of all processes."""
+        hostnames = processes.gather(socket.gethostname())
+        devices = sorted(jax.devices(), key=lambda d: (hostnames.index(hostnames[d.process_index]), d.process_index))
+        sizes = {sum(hostnames[device.process_index] == name for device in devices) for name in hostnames}
+        if len(sizes) > 1 or len(devices) != jax.local_device_count() * jax.process_count():
+            raise UserError("The hosts or processes have different numbers of devices. Give each the same number.")
+        return cls.of(devices, len(set(hostnames)))
+
+    @classmethod
+    def of(cls, devices: Sequence[Any], hosts: int = 1) -> "Layout":
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        own = limit or int(_HOST_SHARE * host_memory()) * hosts // len(devices)
+        return cls(list(devices), hosts, min(processes.gather(own)), present=True)
+
+    @classmethod
+    def absent(cls, gpu: Gpu, count: int = 1, hosts: int = 1) -> "Layout":
+        """GPUs that are not here, to compile for."""
+        limit = int(idle_fraction() * gpu.memory_bytes)
+        return cls(list(absent_devices(gpu, hosts, count // hosts)), hosts, limit, present=False)
+
+    def sharded(self, settings: ShardingSettings, parameters: Parameters) -> "Layout":
+        """The same devices, holding a model with these parameters."""
+        replicas = self.hosts if settings.within_host else 1
+        return dataclasses.replace(self, stage=settings.zero_stage, replicas=replicas, parameters=parameters)
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices).reshape(self.replicas, -1), AXES)
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.devices[0])
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts ZeRO splits an array."""
+        return self.mesh.shape[SHARD]
+
+    @property
+    def data_size(self) -> int:
+        """Into how many parts a micro-batch is split."""
+        return self.replicas * self.shards
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, P())
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        """For arrays of `[micro-step, sequence, ...]`."""
+        return NamedSharding(self.mesh, P(None, AXES))
+
+    def share_of(self, sequences: int) -> int:
+        """How many each device takes. Empty sequences make up the rest."""
+        return math.ceil(sequences / self.data_size)
 
     def split_axis(self, name: str, shape: tuple[int, ...], role: Role | None) -> int | None:
         """Counted from the end, so that it holds for one layer too. Vectors are not worth a collective of their own."""
-        if role is None or self.stage < role or self.shards == 1 or len(shape) - is_stacked(name) < 2:
+        is_stacked = name in self.parameters and self.parameters[name].is_stacked
+        if role is None or self.stage < role or self.shards == 1 or len(shape) < (3 if is_stacked else 2):
             return None
         return next((axis for axis in (-2, -1) if shape[axis] % self.shards == 0), None)
 
@@ -62,7 +123,7 @@ class ShardingPlan:
         def spec(path: tuple, array: Any) -> P:
             name = next((key.key for key in reversed(path) if isinstance(key, jax.tree_util.DictKey)), "")
             axis = self.split_axis(str(name), array.shape, role)
-            return P() if axis is None else P(*[None] * (array.ndim + axis), SHARD)
+            return P() if axis is None else P(*[None] * (len(array.shape) + axis), SHARD)
 
         return jax.tree.map_with_path(spec, tree)
 
@@ -84,13 +145,13 @@ class ShardingPlan:
         return range(places[0], places[-1] + 1)
 
     def put_batch(self, batch: Any) -> Any:
-        """The whole batch on the mesh, from this process's rows of it."""
-        return jax.make_array_from_process_local_data(self.rows, batch)
+        """The whole batch on the mesh, from this process's sequences."""
+        return jax.make_array_from_process_local_data(self.batch_sharding, batch)
 
 
 def in_host_memory(placed: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     sharding = placed.sharding.with_memory_kind(_HOST)
-    if sharding.memory_kind != _HOST:  # a card that is not there has no memories, but its abstract mesh takes any
+    if sharding.memory_kind != _HOST:  # a GPU that is not there has no memories, but its abstract mesh takes any
         sharding = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind=_HOST)
     return jax.ShapeDtypeStruct(placed.shape, placed.dtype, sharding=sharding)
 
@@ -115,52 +176,6 @@ def short_lived(array: jax.Array) -> jax.Array:
     """Another array on the same buffers. One that is copied to the host keeps that copy for as long as it lives."""
     shards = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-
-
-_HOST_SHARE = 0.75  # of a CPU's memory; a checkpoint's copy and the system need the rest
-
-
-@dataclass(frozen=True)
-class Machine:
-    plan: ShardingPlan
-    hosts: int
-    device_bytes: int
-    """What XLA may allocate on each."""
-    present: bool
-    """False when nothing may be run, only compiled."""
-
-    @property
-    def target(self) -> Target:
-        return Target.of(self.plan.devices[0])
-
-    @classmethod
-    def local(cls) -> "Machine":
-        """All devices of all processes."""
-        hostnames = processes.gather(socket.gethostname())
-        devices = sorted(jax.devices(), key=lambda d: (hostnames.index(hostnames[d.process_index]), d.process_index))
-        sizes = {sum(hostnames[device.process_index] == name for device in devices) for name in hostnames}
-        if len(sizes) > 1 or len(devices) != jax.local_device_count() * jax.process_count():
-            raise UserError("The hosts or processes have different numbers of devices. Give each the same number.")
-        return cls.of(devices, len(set(hostnames)))
-
-    @classmethod
-    def of(cls, devices: Sequence[Any], hosts: int = 1) -> "Machine":
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        own = limit or int(_HOST_SHARE * host_memory()) * hosts // len(devices)
-        return cls(ShardingPlan(devices), hosts, min(processes.gather(own)), present=True)
-
-    @classmethod
-    def absent(cls, card: Gpu, count: int = 1, hosts: int = 1) -> "Machine":
-        limit = int(gpu_memory.idle_fraction() * card.memory_bytes)
-        return cls(ShardingPlan(absent_devices(card, hosts, count // hosts)), hosts, limit, present=False)
-
-    def share_of(self, rows: int) -> int:
-        """On each device. Empty rows make up the rest."""
-        return -(-rows // len(self.plan.devices))
-
-    def sharded(self, settings: ShardingSettings) -> "Machine":
-        plan = ShardingPlan(self.plan.devices, settings.zero_stage, self.hosts if settings.within_host else 1)
-        return dataclasses.replace(self, plan=plan)
 
 
 def host_memory() -> int:

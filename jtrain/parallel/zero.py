@@ -1,22 +1,16 @@
-"""ZeRO's collectives (Rajbhandari et al. 2020), for code that runs inside `ShardingPlan.per_device`.
+"""ZeRO (Rajbhandari et al. 2020), or FSDP, written by hand for code that runs inside `Layout.per_device`.
 
-| Stage | Weights | Gradients                                  |
-|-------|---------|--------------------------------------------|
-| 0     | whole   | summed once a step                         |
-| 1     | whole   | scattered once a step                      |
-| 2     | whole   | scattered as each layer's appears          |
-| 3     | sharded | the same; a layer is gathered one ahead    |
-
-A scan over layers that, at ZeRO stage 3, gathers the next layer's weights while it computes with this one's.
-
-Going forward, the scan's carry brings each layer its gathered weights. Going backward, the carry's cotangent does: the
-weights' gradient leaves through their sinks, so that place is free. No gathered weight is kept between the two passes.
+| Stage | Weights | Gradients                                                |
+|-------|---------|----------------------------------------------------------|
+| 0     | whole   | all-reduced once a step                                  |
+| 1     | whole   | reduce-scattered once a step                             |
+| 2     | whole   | reduce-scattered as each layer's appears                 |
+| 3     | sharded | the same; weights are all-gathered one layer ahead       |
 """
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,8 +19,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jtrain.kernels.rounding import needs_rounding, round_master
-from jtrain.parallel.layout import AXES, REPLICA, SHARD, Role, ShardingPlan
-from jtrain.parameters import Weights, is_stacked
+from jtrain.parallel.layout import AXES, SHARD, Layout, Role
+from jtrain.parameters import Weights
 
 Tree = TypeVar("Tree")
 Input = TypeVar("Input", Array, None)
@@ -43,9 +37,9 @@ class Deferred:
     axis: int | None = dataclasses.field(metadata={"static": True})
     is_whole: bool = dataclasses.field(metadata={"static": True})
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
-    """What it will be used in, and so all that needs to travel."""
+    """The type of the arithmetic, which is also the type in which it is all-gathered."""
     gradient_dtype: Any = dataclasses.field(default=jnp.float32, metadata={"static": True})
-    """What its gradient travels in."""
+    """The type in which its gradient is reduce-scattered."""
     is_master: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether it is rounded to `dtype` stochastically."""
 
@@ -66,7 +60,7 @@ def is_deferred(leaf: Any) -> bool:
 
 
 def all_gather(module: Tree) -> Tree:
-    """`module` with whole weights."""
+    """`module` with whole weights in the place of `Deferred` ones."""
     return all_gather_for(module, None)[0]
 
 
@@ -79,7 +73,8 @@ def all_gather_for(module: Tree, x: Input) -> tuple[Tree, Input]:
     deferred = {place: leaf for place, leaf in enumerate(leaves) if is_deferred(leaf)}
     wholes = {place: leaf.whole() for place, leaf in deferred.items()}
     trained = [place for place, leaf in deferred.items() if leaf.sink is not None]
-    if x is not None and (scattered := {place: wholes[place] for place in trained if deferred[place].axis is not None}):
+    scattered = {place: wholes[place] for place in trained if deferred[place].axis is not None}
+    if x is not None and scattered:
         scattered, x = _gradients_together((scattered, x))
         wholes |= scattered
     wholes |= {place: wholes[place].astype(jnp.float32) for place in trained}  # the MLP's tiles sum in this type
@@ -90,7 +85,7 @@ def _gather(shard: Array, axis: int | None) -> Array:
     return shard if axis is None else lax.all_gather(shard, SHARD, axis=shard.ndim + axis, tiled=True)
 
 
-def _scatter(whole: Array, axis: int | None) -> Array:
+def reduce_scatter(whole: Array, axis: int | None) -> Array:
     return whole if axis is None else lax.psum_scatter(whole, SHARD, scatter_dimension=whole.ndim + axis, tiled=True)
 
 
@@ -100,7 +95,7 @@ def _divert_gradient(axis: int | None, whole: Array, sink: Array) -> Array:
 
 
 def _scatter_to_sink(axis: int | None, _: None, gradient: Array) -> tuple[None, Array]:
-    return None, _scatter(gradient, axis).astype(jnp.float32)
+    return None, reduce_scatter(gradient, axis).astype(jnp.float32)
 
 
 @jax.custom_vjp
@@ -112,89 +107,25 @@ _divert_gradient.defvjp(lambda axis, whole, sink: (whole, None), _scatter_to_sin
 _gradients_together.defvjp(lambda arrays: (arrays, None), lambda _, gradients: (lax.optimization_barrier(gradients),))
 
 
-def deferred(plan: ShardingPlan, shapes: Weights, local: Weights, dtype: jnp.dtype) -> Weights:
-    """A device's `local` weights, ready for `all_gather` and for arithmetic in `dtype`. `shapes` has the global ones."""
+def deferred(layout: Layout, shapes: Weights, local: Weights, dtype: jnp.dtype) -> Weights:
+    """A device's `local` weights, ready for `all_gather` and for arithmetic in `dtype`. `shapes` are global."""
 
     def defer(name: str, shape: Any, value: Array) -> Any:
-        axis = plan.split_axis(name, shape.shape, Role.WEIGHT)
-        if needs_rounding(name, local[name], dtype):
+        axis = layout.split_axis(name, shape.shape, Role.WEIGHT)
+        if needs_rounding(layout.parameters[name], local[name], dtype):
             return Deferred(value, None, axis, is_whole=axis is None, dtype=dtype, is_master=True)
         return value if axis is None else Deferred(value, None, axis, is_whole=False, dtype=value.dtype)
 
     return {name: jax.tree.map(functools.partial(defer, name), shapes[name], local[name]) for name in local}
 
 
-class Accumulator:
-    """One device's sums of gradients over a step's micro-steps.
-
-    A task differentiates with respect to `inputs`, computes with `weights(inputs)`, and adds the result to `sums`.
-    """
-
-    def __init__(
-        self, plan: ShardingPlan, shapes: Weights, trainable: Weights, frozen: Weights, dtype: jnp.dtype
-    ) -> None:
-        """`dtype` is that of the arithmetic."""
-        self._plan, self._shapes, self._trainable, self._dtype = plan, shapes, trainable, dtype
-        self._frozen = deferred(plan, shapes, frozen, dtype)
-        axes = {name: plan.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
-        self._axes = {name: axis for name, axis in axes.items() if axis is not None}
-        self._masters = [name for name, x in trainable.items() if needs_rounding(name, x, dtype)]
-        self._diverted = [
-            name for name, x in trainable.items() if name in (*self._axes, *self._masters) or x.dtype != jnp.float32
-        ]
-        self.sums = {name: jax.new_ref(self._zeros(name)) for name in trainable}
-
-    def _zeros(self, name: str) -> Array:
-        shape = list(self._shapes[name].shape)
-        if name in self._axes:
-            shape[self._axes[name]] //= self._plan.shards
-        return jnp.zeros(shape, jnp.float32)
-
-    @property
-    def inputs(self) -> Weights:
-        return self._trainable | {name: self._zeros(name) for name in self._diverted}
-
-    def weights(self, inputs: Weights) -> Weights:
-        return self._frozen | inputs | {name: self._deferred(name, inputs[name]) for name in self._diverted}
-
-    def _deferred(self, name: str, sink: Array) -> Deferred:
-        axis, is_whole = self._axes.get(name), self._plan.stage < Role.WEIGHT
-        # A layer's matmuls have rounded its gradients to bf16 already. A sum in fp16 could overflow.
-        is_rounded = axis is not None and is_stacked(name) and self._dtype == jnp.bfloat16
-        gradient_dtype = jnp.bfloat16 if is_rounded else jnp.float32
-        return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype, name in self._masters)
-
-    @contextlib.contextmanager
-    def whole_sum(self, name: str | None) -> Iterator[Any]:
-        """A `jax.Ref` of the weight's whole shape, for a gradient that is made by hand."""
-        if name is None or name not in self._axes:
-            yield name and self.sums[name]
-            return
-        whole = jax.new_ref(jnp.zeros(self._shapes[name].shape, jnp.float32))
-        yield whole
-        self.sums[name][...] += _scatter(jax.freeze(whole), self._axes[name])
-
-    def total(self) -> Weights:
-        """The sum over all devices, sharded as the optimiser's state is."""
-
-        def reduce(name: str, local: Array) -> Array:
-            if self._plan.mesh.size == 1:  # a CPU would copy it
-                return local
-            axis = self._plan.split_axis(name, self._shapes[name].shape, Role.OPTIMIZER)
-            if axis is None:
-                return lax.psum(local, AXES)
-            return lax.psum(local if name in self._axes else _scatter(local, axis), REPLICA)
-
-        return {name: reduce(name, jax.freeze(ref)) for name, ref in self.sums.items()}
-
-
-def write_back(plan: ShardingPlan, weights: Weights, updated: Weights) -> Weights:
+def write_back(layout: Layout, weights: Weights, updated: Weights) -> Weights:
     """Brings `updated`, which is sharded as the optimiser's state is, into the place of `weights`. On global arrays.
 
-    At stages 1 and 2 that is a gather, done a layer at a time and in place: all at once, it would need a second copy.
+    At stages 1 and 2 that is an all-gather, done a layer at a time and in place, so that it needs no second copy.
     """
-    axes = {name: plan.split_axis(name, x.shape, Role.OPTIMIZER) for name, x in weights.items()}
-    split = {name: axis for name, axis in axes.items() if axis is not None and plan.stage < Role.WEIGHT}
+    axes = {name: layout.split_axis(name, x.shape, Role.OPTIMIZER) for name, x in weights.items()}
+    split = {name: axis for name, axis in axes.items() if axis is not None and layout.stage < Role.WEIGHT}
     if not split:
         return updated
 
@@ -202,21 +133,21 @@ def write_back(plan: ShardingPlan, weights: Weights, updated: Weights) -> Weight
         def gather_layer(layer: Array, stacks: Weights) -> Weights:
             return {name: stack.at[layer].set(_gather(own[name][layer], split[name])) for name, stack in stacks.items()}
 
-        stacks = {name: old[name] for name in split if is_stacked(name)}
+        stacks = {name: old[name] for name in split if layout.parameters[name].is_stacked}
         if stacks:
             stacks = lax.fori_loop(0, len(next(iter(stacks.values()))), gather_layer, stacks)
         return own | {name: _gather(own[name], axis) for name, axis in split.items() if name not in stacks} | stacks
 
-    whole, sharded = plan.specs(weights, Role.WEIGHT), plan.specs(weights, Role.OPTIMIZER)
-    return plan.per_device(gather_all, (whole, sharded), whole)(weights, updated)
+    whole, sharded = layout.specs(weights, Role.WEIGHT), layout.specs(weights, Role.OPTIMIZER)
+    return layout.per_device(gather_all, (whole, sharded), whole)(weights, updated)
 
 
 def sum_over_devices(values: Tree) -> Tree:
     return lax.psum(values, AXES)
 
 
-def largest_of_devices(value: Array) -> Array:
-    return lax.pmax(value, AXES)
+def largest_of_devices(values: Tree) -> Tree:
+    return lax.pmax(values, AXES)
 
 
 Body = Callable[[Array, Array, Any, Any], Array]
@@ -232,7 +163,12 @@ Wholes = dict[int, Array]
 def scan_layers(
     body: Body, x: Array, layers: Any, shared: Any, checkpoint: Callable[[Any], Any], unroll: bool
 ) -> Array:
-    """Applies each of the stacked `layers` in turn. `checkpoint` wraps the part that a backward pass recomputes."""
+    """Applies each of the stacked `layers` in turn. `checkpoint` wraps the part that a backward pass recomputes.
+
+    At stage 3 it prefetches. Going forward, the scan's carry brings each layer its gathered weights. Going backward,
+    the carry's cotangent does: the weights' gradient leaves through their sinks, so that place is free. No gathered
+    weight is kept between the two passes.
+    """
     leaves, structure = jax.tree.flatten(layers, is_deferred)
     numbers = jnp.arange(len(jax.tree.leaves(layers)[0]))
     sharded = {place: leaf for place, leaf in enumerate(leaves) if is_deferred(leaf) and not leaf.is_whole}

@@ -1,47 +1,80 @@
-"""What a checkpoint holds besides arrays.
+"""Resuming a run: the progress that a checkpoint holds, and whether it can be continued under a config."""
 
-Which differences between two resolved configs would give another model.
-"""
-
+import contextlib
+import dataclasses
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from jtrain import messages
 from jtrain.config.keys import KEYS, flatten
+from jtrain.config.schema import DistributedSettings, Settings
+from jtrain.data.folders import matches_on_disk
+from jtrain.errors import UserError
 from jtrain.files import input_digest
+from jtrain.run.checkpoints import Checkpoint
+from jtrain.stored import StoredAs, from_stored
+
+LENGTH_KEYS = ("training.epochs", "training.max_steps")
+
+_HOW_IT_RUNS = (
+    *("tracking.", "sharding.", "kernels.", "memory.remat", "memory.offload", "training.deterministic"),
+    *("training.distributed.", "training.output_dir", "training.allow_changed_inputs", "training.patience"),
+    *("training.log_interval", "training.eval_interval", "training.profile_interval", "training.keep_interval"),
+    *("training.save_interval", "training.save_minutes", "training.max_checkpoints"),
+)
+_IN_THE_IDENTITY = (
+    *("model.path", "model.revision", "model.config", "model.architecture.", "training.curriculum"),
+    *("data.train", "data.mixture", "data.input_column", "data.output_column", "data.encoding", "data.max_records"),
+    *("data.skip_bad_records", "data.train_on", "data.overlong"),
+    *("lora.rank", "lora.alpha", "lora.use_rslora", "lora.target_modules", "lora.double_quantize"),
+)
+"""A checkpoint's identity has what these lead to, and that decides."""
+_STEP_KEYS = ("data.batch_size", "training.gradient_accumulation")
+# Paths may differ after a move; their contents are compared instead.
+_QUIET_KEYS = ("training.output_dir", "training.allow_changed_inputs", "model.path", "model.revision", "data.train")
+_ELSEWHERE = "or choose another training.output_dir."
 
 
 @dataclass
 class Progress:
-    step: int = 0
-    cursor: int = 0
-    tokens: int = 0
-    elapsed_s: float = 0.0
-    loss: float | None = None
-    val_data: str | None = None
+    """What a checkpoint holds besides arrays."""
+
+    step: Annotated[int, StoredAs("step")] = 0
+    cursor: Annotated[int, StoredAs("cursor")] = 0
+    tokens: Annotated[int, StoredAs("tokens")] = 0
+    elapsed_s: Annotated[float, StoredAs("elapsed_s")] = 0.0
+    loss: Annotated[float | None, StoredAs("loss")] = None
+    val_data: Annotated[str | None, StoredAs("val_data")] = None
     """The fingerprint of what `validations` were measured on."""
-    validations: list[list] = field(default_factory=list)
+    validations: Annotated[list[list], StoredAs("validations")] = field(default_factory=list)
     """Step, tokens and loss of each."""
-    epoch: dict[str, Any] | None = None
+    epoch: Annotated[dict[str, Any] | None, StoredAs("epoch")] = None
     """The sums of the epoch that is under way."""
-    passed_over: list[list[int]] = field(default_factory=list)
+    passed_over: Annotated[list[list[int]], StoredAs("passed_over")] = field(default_factory=list)
     """The first and last step of each stretch that a rollback has left out."""
-    hooks: dict[str, str] = field(default_factory=dict)
+    hooks: Annotated[dict[str, str], StoredAs("hooks")] = field(default_factory=dict)
     """Each one's state as JSON text, which unlike the manifest may hold an infinity."""
-    changed_at: list[int] | None = None
+    changed_at: Annotated[list[int] | None, StoredAs("changed_at")] = None
     """The step and cursor from which the run went on with other inputs. No rollback goes behind it."""
-    spike: dict[str, Any] | None = None
+    spike: Annotated[dict[str, Any] | None, StoredAs("spike")] = None
     """The fields of the `Spike` that the run has gone back from, until its cause is known."""
-    gave_way: list[int] = field(default_factory=list)
+    gave_way: Annotated[list[int], StoredAs("gave_way")] = field(default_factory=list)
     """The first step of each spike that was harder data, and is trained on."""
-    slowdowns: list[dict[str, float]] = field(default_factory=list)
+    slowdowns: Annotated[list[dict[str, float]], StoredAs("slowdowns")] = field(default_factory=list)
     """After which `step` the rate is multiplied by which `factor`, and the `lr` that was too high."""
-    guarded_steps: dict[str, int] = field(default_factory=dict)
+    guarded_steps: Annotated[dict[str, int], StoredAs("guarded_steps")] = field(default_factory=dict)
     """How many were `skipped`, `damped` and `clipped`."""
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any]) -> "Progress":
+        """From a checkpoint's metadata."""
+        return from_stored(cls, metadata["progress"])
 
     def is_just_changed(self) -> bool:
         return self.changed_at is not None and self.changed_at[0] == self.step
@@ -85,22 +118,27 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-LENGTH_KEYS = ("training.epochs", "training.max_steps")
+def resolved_config(settings: Settings) -> dict[str, Any]:
+    """The config as a run stores it: JSON that means the same from any working directory."""
+    config = json.loads(json.dumps(dataclasses.asdict(settings)))
+    for name in (name for name, key in KEYS.items() if key.rules.is_path):
+        section, leaf = name.split(".")
+        value = config[section][leaf]
+        is_list = isinstance(value, list)
+        config[section][leaf] = (
+            [item | {"data": _absolute(item["data"])} for item in value] if is_list else _absolute(value)
+        )
+    config["training"]["distributed"] = dataclasses.asdict(DistributedSettings())  # of the launch, not of the run
+    return config
 
-_HOW_IT_RUNS = (
-    *("tracking.", "sharding.", "kernels.", "memory.remat", "memory.offload", "training.deterministic"),
-    *("training.distributed.", "training.output_dir", "training.allow_changed_inputs", "training.patience"),
-    *("training.log_interval", "training.eval_interval", "training.profile_interval", "training.keep_interval"),
-    *("training.save_interval", "training.save_minutes", "training.max_checkpoints"),
-)
-_IN_THE_IDENTITY = (
-    *("model.path", "model.revision", "model.config", "model.architecture.", "training.curriculum"),
-    *("data.train", "data.mixture", "data.input_column", "data.output_column", "data.encoding", "data.max_records"),
-    *("data.skip_bad_records", "data.train_on", "data.overlong"),
-    *("lora.rank", "lora.alpha", "lora.use_rslora", "lora.target_modules", "lora.double_quantize"),
-)
-"""A checkpoint's identity has what these lead to, and that decides."""
-_STEP_KEYS = ("data.batch_size", "training.gradient_accumulation")
+
+def _absolute(value: str | None) -> str | None:
+    """A path or pattern that exists here. Anything else, such as a Hub id or a template, stays as it is."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = Path(value or "").expanduser()
+        if value and (path.exists() or any(matches_on_disk(str(path)))):
+            return str(path.absolute())
+    return value
 
 
 def changed_training(
@@ -114,8 +152,9 @@ def changed_training(
         if name.startswith(_HOW_IT_RUNS) or name == "data.val" or (name in _STEP_KEYS and has_same_step):
             return True
         has_moved = KEYS[name].rules.is_path and all(str(values[name]).startswith("/") for values in (old, new))
-        if has_moved and name == "lora.adapter" and (first := _adapter_digests(old[name])):
-            has_moved = first == _adapter_digests(new[name])  # the identity does not have it
+        if has_moved and name == "lora.adapter":  # the identity does not have it
+            first = _adapter_digests(old[name])
+            has_moved = not first or first == _adapter_digests(new[name])
         return same_identity and (has_moved or name.startswith(_IN_THE_IDENTITY))
 
     differing = (name for name in new if name in old and old[name] != new[name])
@@ -124,3 +163,74 @@ def changed_training(
 
 def _adapter_digests(folder: str) -> list[str]:
     return [input_digest(path) for path in sorted(Path(folder).glob("adapter_model*.safetensors"))]
+
+
+def changed_inputs(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str, str]:
+    """Those that have changed since the checkpoint, each in words. Refuses what it cannot be continued with at all."""
+    saved = checkpoint.metadata["identity"]
+    if saved["shapes"] != identity["shapes"]:
+        raise UserError(
+            f"{checkpoint.folder} holds weights of other shapes: the model, data.add_tokens, lora.rank or "
+            f"lora.target_modules has changed. Change it back, {_ELSEWHERE}"
+        )
+    if saved["moments"] != identity["moments"]:
+        raise UserError(f"{checkpoint.folder} holds the state of another optimizer. Change it back, {_ELSEWHERE}")
+    descriptions = {
+        "base": "the base model's weights",
+        "architecture": "the model's config",
+        "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
+        "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
+        "own_loss": "the loss (whether Python gives one of your own, with loss=)",
+        "data": "the training data (its file, tokenizer, chat template or targets)",
+        "order": "the order of the sequences (packing, length, shuffling, seed, split, mixture or curriculum)",
+    }
+    return {name: words for name, words in descriptions.items() if saved.get(name) != identity.get(name)}
+
+
+def resumed_progress(
+    checkpoint: Checkpoint, identity: dict[str, Any], changed: dict[str, str], settings: Settings
+) -> Progress:
+    saved, progress = checkpoint.metadata["identity"], Progress.of(checkpoint.metadata)
+    if ("data" in changed or "order" in changed) and settings.training.curriculum:
+        progress.cursor = progress.step
+    elif "data" in changed or "order" in changed:
+        epochs_done = progress.cursor // saved["rows"] if saved["rows"] > 1 else 0
+        progress.cursor = epochs_done * identity["rows"]
+    if changed:
+        progress.changed_at = [progress.step, progress.cursor]
+        progress.spike = None  # its losses were measured on the old inputs
+    return progress
+
+
+def explain_reading(checkpoint: Checkpoint, identity: dict[str, Any], changed: dict[str, str]) -> str:
+    if "data" not in changed or checkpoint.metadata["identity"].get("reading", 1) >= identity.get("reading", 1):
+        return ""
+    return (
+        " The run was begun by an earlier jtrain, whose reading of some data has since been corrected, so "
+        "the same files may now give other tokens or targets. `jtrain prepare` shows them."
+    )
+
+
+def require_consent(
+    checkpoint: Checkpoint, identity: dict[str, Any], changed: dict[str, str], settings: Settings, progress: Progress
+) -> None:
+    """Refuses to go on with inputs that have changed, unless the config allows it."""
+    news = f"Changed since step {progress.step} was saved: {'; '.join(changed.values())}."
+    news += explain_reading(checkpoint, identity, changed)
+    if not settings.training.allow_changed_inputs:
+        raise UserError(f"{news} To go on regardless, set training.allow_changed_inputs=true; {_ELSEWHERE}")
+    messages.warn(f"{news} Going on, as training.allow_changed_inputs asks.")
+    if ("data" in changed or "order" in changed) and not settings.training.curriculum:
+        messages.note(f"Epoch {progress.cursor // identity['rows'] + 1} starts at the first of the new sequences.")
+
+
+def announce_changes(checkpoint: Checkpoint, config: dict[str, Any], total_steps: int) -> None:
+    before = dict(flatten(checkpoint.metadata["config"]))
+    for name, value in flatten(config):
+        if name in before and before[name] != value and name not in _QUIET_KEYS:
+            messages.note(f"{name} was {before[name]}, and is now {value}.")
+    planned = checkpoint.metadata["total_steps"]
+    if planned != total_steps:
+        messages.note(
+            f"The run had {planned} steps and now has {total_steps}; the learning rate follows the new total."
+        )

@@ -1,5 +1,6 @@
-"""Sampling a token at a time, with a cache of keys and values."""
+"""Generating text a token at a time, with a KV cache."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from jtrain.errors import TrainingError
 from jtrain.kernels.dispatch import matmul_precision
-from jtrain.models.spec import Blueprint, HostTable
-from jtrain.parallel.layout import Role, ShardingPlan
+from jtrain.models.spec import HostEmbedding, ModelSpec
+from jtrain.parallel.layout import Layout, Role
 from jtrain.parallel.zero import deferred
 from jtrain.parameters import Weights
 
@@ -46,30 +47,30 @@ class Sampling:
 class Sampler:
     def __init__(
         self,
-        blueprint: Blueprint,
-        plan: ShardingPlan,
+        spec: ModelSpec,
+        layout: Layout,
         dtype: jnp.dtype,
         known_tokens: int,
         compiler_options: dict[str, Any] | None = None,
     ) -> None:
         """Ids from `known_tokens` on are never chosen: a table may have more rows than the tokenizer has tokens."""
-        self._blueprint, self._plan, self._dtype, self._known_tokens = blueprint, plan, dtype, known_tokens
+        self._spec, self._layout, self._dtype, self._known_tokens = spec, layout, dtype, known_tokens
         self._advance = jax.jit(self._read_on_each_device, donate_argnums=1, compiler_options=compiler_options)
 
     def continuation(
         self, weights: Weights, prompt: Sequence[int], stop_ids: Collection[int], sampling: Sampling
     ) -> Iterator[int]:
         """The tokens after `prompt`, up to but without a stop token."""
-        table = HostTable(weights)
+        table = HostEmbedding(weights)
 
         def advance(cache: Array, tokens_t: np.ndarray, start: int, last: int) -> tuple[Array, Array]:
             return self._advance(table.on_device, cache, tokens_t, table.look_up(tokens_t[None]), start, last)
 
-        arch, random = self._blueprint.arch, np.random.default_rng(sampling.seed)
+        arch, random = self._spec.arch, np.random.default_rng(sampling.seed)
         new_tokens = min(sampling.max_new_tokens, arch.max_positions - len(prompt))
-        capacity = -(-(len(prompt) + min(new_tokens, _FIRST_ROOM)) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
+        capacity = math.ceil((len(prompt) + min(new_tokens, _FIRST_ROOM)) / _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
         shape = (2, arch.layers, capacity, arch.kv_heads, arch.head_dim)
-        cache = jnp.zeros(shape, self._dtype, device=self._plan.replicated)
+        cache = jnp.zeros(shape, self._dtype, device=self._layout.replicated)
         for start in range(0, len(prompt), _PROMPT_CHUNK):
             chunk = np.array(prompt[start : start + _PROMPT_CHUNK], np.int32)
             # What the padding writes to the cache is overwritten before anything can see it.
@@ -99,15 +100,15 @@ class Sampler:
 
     def _read_on_each_device(self, weights: Weights, *arguments: Array) -> tuple[Array, Array]:
         def read(own: Weights, arguments: tuple) -> tuple[Array, Array]:
-            return self._read(deferred(self._plan, weights, own, self._dtype), *arguments)
+            return self._read(deferred(self._layout, weights, own, self._dtype), *arguments)
 
-        return self._plan.per_device(read, (self._plan.specs(weights, Role.WEIGHT), P()), P())(weights, arguments)
+        return self._layout.per_device(read, (self._layout.specs(weights, Role.WEIGHT), P()), P())(weights, arguments)
 
     def _read(
         self, weights: Weights, cache: Array, tokens_t: Array, looked_up_btd: Array | None, start: Array, last: Array
     ) -> tuple[Array, Array]:
         """Adds `tokens_t` to the cache from position `start`, and scores what follows the one at index `last`."""
-        model, cache_ref = self._blueprint.model(weights), jax.new_ref(cache)
+        model, cache_ref = self._spec.model(weights), jax.new_ref(cache)
         positions_t = start + jnp.arange(len(tokens_t))
         with matmul_precision(self._dtype):
             attend = jax.tree_util.Partial(_cached_attention(cache_ref, positions_t))

@@ -1,7 +1,9 @@
-"""A language task over a step's micro-batches and devices."""
+"""Gradient accumulation: summing a step's gradient in place over micro-batches and devices, and measuring its noise."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,90 +11,181 @@ import optax
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jtrain.data.packing import NO_TARGET, Batch
+from jtrain.data.packing import Batch
+from jtrain.errors import TrainingError, first_line
 from jtrain.kernels import hints
 from jtrain.kernels.rounding import needs_rounding, round_master
-from jtrain.objectives.next_token import LanguageTask, Tally
-from jtrain.parallel.layout import SHARD, Role, ShardingPlan
-from jtrain.parallel.zero import Accumulator, deferred, largest_of_devices, sum_over_devices
-from jtrain.parameters import Weights, decays
-from jtrain.train.step import Outcome, TrainState
+from jtrain.models.decoder import ForwardPass
+from jtrain.objectives import Objective, Statistics
+from jtrain.parallel.layout import AXES, REPLICA, SHARD, Layout, Role
+from jtrain.parallel.zero import Deferred, deferred, reduce_scatter, sum_over_devices
+from jtrain.parameters import Parameter, Weights
 
 
-def differentiate(
-    task: LanguageTask, plan: ShardingPlan, state: TrainState, scale: Array, frozen: Weights, batch: Batch, steps: Array
-) -> Outcome:
-    """`steps` is the number of micro-steps that hold a row."""
-    shapes, micro_steps = state.weights | frozen, len(batch.tokens)
-    # The noise scale compares the whole gradient with a part's. From stage 2, a device never holds its own part.
-    parts_are_shared = plan.stage >= Role.ACCUMULATOR and plan.shards > 1
-    has_parts = micro_steps * (plan.mesh.size // plan.shards if parts_are_shared else plan.mesh.size) > 1
-    compared = [
-        n for n in state.weights if not parts_are_shared or plan.split_axis(n, shapes[n].shape, Role.ACCUMULATOR)
-    ]
-    has_parts &= bool(compared)
+class Accumulator:
+    """One device's fp32 sums of gradients over a step's micro-batches.
 
-    def accumulate(trainable: Weights, frozen: Weights, batch: Batch, steps: Array, scale: Array) -> Any:
-        # One divisor for the whole step, so that every target weighs the same however the rows are dealt out.
-        targets = sum_over_devices(jnp.sum(batch.targets != NO_TARGET))
-        share = 1 / jnp.maximum(targets, 1)
-        if task.casts_once:
-            trainable = {name: _cast(name, x, task.dtype) if decays(name) else x for name, x in trainable.items()}
-        accumulator = Accumulator(plan, shapes, trainable, frozen, task.dtype)
+    A step differentiates with respect to `inputs`, computes with `weights(inputs)`, and adds the result to `sums`.
+    """
+
+    def __init__(self, layout: Layout, shapes: Weights, trainable: Weights, frozen: Weights, dtype: jnp.dtype) -> None:
+        """`shapes` are global, and `dtype` is that of the arithmetic."""
+        self._layout, self._shapes, self._trainable, self._dtype = layout, shapes, trainable, dtype
+        self._frozen = deferred(layout, shapes, frozen, dtype)
+        axes = {name: layout.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
+        self._axes = {name: axis for name, axis in axes.items() if axis is not None}
+        self._masters = [name for name, x in trainable.items() if needs_rounding(layout.parameters[name], x, dtype)]
+        self._diverted = [
+            name for name, x in trainable.items() if name in (*self._axes, *self._masters) or x.dtype != jnp.float32
+        ]
+        self.sums = {name: jax.new_ref(self._zeros(name)) for name in trainable}
+
+    @property
+    def inputs(self) -> Weights:
+        return self._trainable | {name: self._zeros(name) for name in self._diverted}
+
+    def weights(self, inputs: Weights) -> Weights:
+        return self._frozen | inputs | {name: self._deferred(name, inputs[name]) for name in self._diverted}
+
+    @contextlib.contextmanager
+    def whole_sum(self, name: str | None) -> Iterator[Any]:
+        """A `jax.Ref` of the weight's whole shape, for a gradient that is made by hand."""
+        if name is None or name not in self._axes:
+            yield None if name is None else self.sums[name]
+            return
+        whole = jax.new_ref(jnp.zeros(self._shapes[name].shape, jnp.float32))
+        yield whole
+        self.sums[name][...] += reduce_scatter(jax.freeze(whole), self._axes[name])
+
+    def total(self) -> Weights:
+        """The sum over all devices, sharded as the optimiser's state is."""
+
+        def reduce(name: str, local: Array) -> Array:
+            if self._layout.data_size == 1:  # a CPU would copy it
+                return local
+            axis = self._layout.split_axis(name, self._shapes[name].shape, Role.OPTIMIZER)
+            if axis is None:
+                return lax.psum(local, AXES)
+            return lax.psum(local if name in self._axes else reduce_scatter(local, axis), REPLICA)
+
+        return {name: reduce(name, jax.freeze(ref)) for name, ref in self.sums.items()}
+
+    def _zeros(self, name: str) -> Array:
+        shape = list(self._shapes[name].shape)
+        if name in self._axes:
+            shape[self._axes[name]] //= self._layout.shards
+        return jnp.zeros(shape, jnp.float32)
+
+    def _deferred(self, name: str, sink: Array) -> Deferred:
+        axis, is_whole = self._axes.get(name), self._layout.stage < Role.WEIGHT
+        # A layer's matmuls have rounded its gradients to bf16 already. A sum in fp16 could overflow.
+        is_rounded = axis is not None and self._layout.parameters[name].is_stacked and self._dtype == jnp.bfloat16
+        gradient_dtype = jnp.bfloat16 if is_rounded else jnp.float32
+        return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype, name in self._masters)
+
+
+class FirstParts(NamedTuple):
+    """Sums over the parts of the gradient that the devices hold after the first micro-batch."""
+
+    names: list[str]
+    """The weights that were measured. It is empty if the step has only one part."""
+    squared_norms: Array
+    shares: Array
+    """Of the step's targets."""
+    squared_shares: Array
+
+
+def accumulate(
+    add_gradient: Callable[[Accumulator, Batch, Array], Statistics],
+    layout: Layout,
+    forward: ForwardPass,
+    objective: Objective,
+    weights: tuple[Weights, Weights],
+    batch: Batch,
+    micro_steps: Array,
+    scale: Array,
+) -> tuple[Statistics, Weights, FirstParts]:
+    """Calls `add_gradient` on each device's share of each micro-batch. `weights` are the trainable and the frozen."""
+    shapes, most_steps = weights[0] | weights[1], len(batch.tokens)
+    # From stage 2, a device never holds its own part of the gradient, only a shard of its replica's.
+    parts_are_shared = layout.stage >= Role.ACCUMULATOR and layout.shards > 1
+    measured = list(weights[0])
+    if parts_are_shared:
+        measured = [name for name in measured if layout.split_axis(name, shapes[name].shape, Role.ACCUMULATOR)]
+    if most_steps * (layout.replicas if parts_are_shared else layout.data_size) == 1:
+        measured = []
+
+    def on_device(trainable: Weights, frozen: Weights, batch: Batch, micro_steps: Array, scale: Array) -> Any:
+        # One divisor for the whole step, so that every target weighs the same however the sequences are dealt out.
+        share = 1 / jnp.maximum(sum_over_devices(objective.count(batch)), 1)
+        if forward.remat.unroll:  # casting once a step trades memory for speed, as unrolling does
+            trainable = {name: _cast(layout.parameters[name], x, forward.dtype) for name, x in trainable.items()}
+        accumulator = Accumulator(layout, shapes, trainable, frozen, forward.dtype)
 
         def measure_part() -> Array:
-            return optax.tree.norm([accumulator.sums[name][...] / scale for name in compared], squared=True)
+            return optax.tree.norm([accumulator.sums[name][...] / scale for name in measured], squared=True)
 
-        def add_micro_step(index: Any, carry: tuple[Tally, Array]) -> tuple[Tally, Array]:
-            tally = task.add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * scale)
-            with hints.trips(1 / micro_steps):
-                part = lax.cond(index == 0, measure_part, lambda: carry[1]) if has_parts else carry[1]
-            return carry[0].plus(tally), part
+        def add_micro_batch(index: Any, carry: tuple[Statistics, Array]) -> tuple[Statistics, Array]:
+            statistics = add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * scale)
+            with hints.trips(1 / most_steps):
+                part = lax.cond(index == 0, measure_part, lambda: carry[1]) if measured else carry[1]
+            return carry[0].plus(statistics), part
 
-        carry = Tally.empty(batch.tokens.shape[-1]), jnp.float32(0)
-        with hints.trips(micro_steps):
-            tally, part = (
-                add_micro_step(0, carry) if micro_steps == 1 else lax.fori_loop(0, steps, add_micro_step, carry)
-            )
-        own = jnp.sum(batch.targets[0] != NO_TARGET) * share
+        carry = objective.zero_statistics(batch.tokens.shape[-1]), jnp.float32(0)
+        with hints.trips(most_steps):
+            if most_steps == 1:
+                statistics, part = add_micro_batch(0, carry)
+            else:
+                statistics, part = lax.fori_loop(0, micro_steps, add_micro_batch, carry)
+        own = objective.count(jax.tree.map(lambda x: x[0], batch)) * share
         own_times_part = own * (lax.psum(own, SHARD) if parts_are_shared else own)
-        return _over_devices(tally), accumulator.total(), sum_over_devices((part, own, own_times_part))
+        return statistics.over_devices(), accumulator.total(), sum_over_devices((part, own, own_times_part))
 
-    in_specs = (*plan.specs((state.weights, frozen), Role.WEIGHT), plan.rows.spec, P(), P())
-    out_specs = (P(), plan.specs(state.weights, Role.OPTIMIZER), P())
-    tally, gradient, parts = plan.per_device(accumulate, in_specs, out_specs)(
-        state.weights, frozen, batch, steps, scale
-    )
-    scalars = tally.scalars()
-    if has_parts:
-        scalars |= _noise(optax.tree.norm([gradient[name] / scale for name in compared], squared=True), tally, *parts)
-    return Outcome(tally.mean_loss, tally.targets.sum(), gradient, {}, scalars)
+    in_specs = (*layout.specs(weights, Role.WEIGHT), layout.batch_sharding.spec, P(), P())
+    out_specs = (P(), layout.specs(weights[0], Role.OPTIMIZER), P())
+    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(*weights, batch, micro_steps, scale)
+    return statistics, gradient, FirstParts(measured, *parts)
 
 
-def _cast(name: str, weight: Array, dtype: jnp.dtype) -> Array:
-    return (round_master(weight, dtype) if needs_rounding(name, weight, dtype) else weight).astype(dtype)
+def _cast(parameter: Parameter, weight: Array, dtype: jnp.dtype) -> Array:
+    if not parameter.allows_16_bits:
+        return weight
+    return (round_master(weight, dtype) if needs_rounding(parameter, weight, dtype) else weight).astype(dtype)
 
 
-def _noise(whole: Array, tally: Tally, parts: Array, shares: Array, squared_shares: Array) -> dict[str, Array]:
+def noise_scale(parts: FirstParts, gradient: Weights, scale: Array, statistics: Statistics) -> dict[str, Array]:
     """Unbiased estimates of the true gradient's squared norm, and of one target's variance (McCandlish et al. 2018).
 
     A sum over a share `s` of the step's `n` targets has the expected squared norm `s**2 * signal + s * variance / n`.
     """
-    signal = (whole * shares - parts) / (shares - squared_shares)
-    return {"gradient_signal": signal, "gradient_variance": (whole - signal) * tally.targets.sum()}
+    if not parts.names:
+        return {}
+    whole = optax.tree.norm([gradient[name] / scale for name in parts.names], squared=True)
+    signal = (whole * parts.shares - parts.squared_norms) / (parts.shares - parts.squared_shares)
+    return {"gradient_signal": signal, "gradient_variance": (whole - signal) * statistics.count.sum()}
 
 
-def make_eval_step(task: LanguageTask, plan: ShardingPlan, compiler_options: dict[str, Any]) -> Any:
-    @functools.partial(jax.jit, compiler_options=compiler_options)
-    def eval_step(weights: Weights, batch: Batch) -> Tally:
-        def local(own: Weights, batch: Batch) -> Tally:
-            own = deferred(plan, weights, own, task.dtype)
-            return _over_devices(task.loss(own, jax.tree.map(lambda x: x[0], batch)))
+@functools.cache
+def require_jax_internals(zero_stage: int) -> None:
+    """A step needs two undocumented parts of `jax.vjp`. If either changed, gradients could be wrong with no error."""
 
-        return plan.per_device(local, (plan.specs(weights, Role.WEIGHT), plan.rows.spec), P())(weights, batch)
+    def with_refs(x: Array) -> Array:
+        total = jax.new_ref(x)
+        jax.vjp(jnp.square, x)[1].with_refs(total)(jnp.ones_like(x))  # type: ignore[attr-defined]
+        return jax.freeze(total)  # x plus the gradient 2x
 
-    return eval_step
+    def args_res(x: Array) -> Array:
+        backward = jax.vjp(lax.mul, x, x + 1)[1]
+        backward.args_res[0] = 3 * x  # type: ignore[attr-defined]
+        return backward(jnp.ones_like(x))[1]  # the first factor, as replaced
 
-
-def _over_devices(tally: Tally) -> Tally:
-    return Tally(*sum_over_devices(tally[:3]), largest_of_devices(tally.largest_log_sum))
+    for probe in (with_refs, args_res) if zero_stage == Role.WEIGHT else (with_refs,):
+        try:
+            problem = None if jax.jit(probe)(2.0) == 6 else "it gives another result"
+        except (AttributeError, TypeError, ValueError, IndexError) as error:
+            problem = first_line(error)
+        if problem:
+            raise TrainingError(
+                f"jtrain needs `{probe.__name__}` of jax.vjp, which has changed in JAX {jax.__version__}: {problem}. "
+                "Install a JAX in the range that jtrain requires, or a newer jtrain."
+            )

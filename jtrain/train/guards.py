@@ -1,14 +1,17 @@
-"""Guards that act inside the step. Each scores a value before it records it, and records no step that it skips.
+"""Guards that act inside the step: skipping, damping and clipping bad gradients, and dynamic loss scaling for fp16.
 
-Dynamic loss scaling, which keeps fp16 gradients inside fp16's narrow range.
+A guard scores a value before it records it, and records no step that it skips.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jtrain.config.schema import GuardSettings
+from jtrain.stored import StoredAs
 
 Tree = TypeVar("Tree")
 
@@ -25,17 +28,19 @@ _OUTLIER_FLOORS = (0.02, 0.1)  # of the run's first losses and norms, which keep
 LEAST_LOSS_RISE = 0.1
 """A smaller one is no alarm, however many times the mean it is."""
 
+_FIRST_SCALE, _LARGEST_SCALE, _GROWTH_INTERVAL = 2.0**15, 2.0**40, 500
+
 
 class GuardState(NamedTuple):
-    seen: Array
-    mean: Array
-    variance: Array
+    seen: Annotated[Array, StoredAs("seen")]
+    mean: Annotated[Array, StoredAs("mean")]
+    variance: Annotated[Array, StoredAs("variance")]
     """Both of the gradient's norm, running."""
-    window: Array
+    window: Annotated[Array, StoredAs("window")]
     """`[_WINDOW, 3]`: loss, norm and number of targets of the last accepted steps."""
-    first_means: Array
-    outliers_in_a_row: Array
-    ceiling: Array
+    first_means: Annotated[Array, StoredAs("first_means")]
+    outliers_in_a_row: Annotated[Array, StoredAs("outliers_in_a_row")]
+    ceiling: Annotated[Array, StoredAs("ceiling")]
     """A step with a higher loss is skipped. At minus infinity, a step only measures its loss."""
 
     @classmethod
@@ -65,6 +70,10 @@ class Guards:
     zclip_z: float
     outlier_z: float
     skips_outliers: bool = False
+
+    @classmethod
+    def of(cls, settings: GuardSettings) -> "Guards":
+        return cls(settings.zclip_z, settings.outlier_z, settings.skip_outliers)
 
     def judge(self, state: GuardState, loss: Array, norm: Array, targets: Array) -> tuple[GuardState, Verdict]:
         finite, is_armed = jnp.isfinite(loss) & jnp.isfinite(norm), state.seen >= WATCH_STEPS
@@ -119,18 +128,15 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-_FIRST = 2.0**15
-_LARGEST = 2.0**40
-_GROWTH_INTERVAL = 500
-
-
 class LossScale(NamedTuple):
-    factor: Array
-    good_steps: Array
+    """The factor on the loss that keeps fp16 gradients inside fp16's range."""
+
+    factor: Annotated[Array, StoredAs("factor")]
+    good_steps: Annotated[Array, StoredAs("good_steps")]
 
     @classmethod
     def first(cls) -> "LossScale":
-        return cls(jnp.float32(_FIRST), jnp.int32(0))
+        return cls(jnp.float32(_FIRST_SCALE), jnp.int32(0))
 
     def after(self, loss_is_finite: Array, gradient_is_finite: Array) -> tuple["LossScale", Array]:
         """The next scale, and whether the step should be tried again with it."""
@@ -138,7 +144,7 @@ class LossScale(NamedTuple):
         retry = overflowed & (self.factor > 1)
         good_steps = jnp.where(overflowed, 0, self.good_steps + gradient_is_finite)
         grows = good_steps >= _GROWTH_INTERVAL
-        factor = jnp.where(grows, jnp.minimum(2 * self.factor, _LARGEST), self.factor)
+        factor = jnp.where(grows, jnp.minimum(2 * self.factor, _LARGEST_SCALE), self.factor)
         # If even the smallest scale fails, the batch is at fault, and the next one should not inherit that scale.
-        factor = jnp.where(overflowed, jnp.where(retry, factor / 2, _FIRST), factor)
+        factor = jnp.where(overflowed, jnp.where(retry, factor / 2, _FIRST_SCALE), factor)
         return LossScale(factor, jnp.where(grows, 0, good_steps)), retry

@@ -1,11 +1,4 @@
-"""Delivering events to trackers and hooks, and collecting what hooks ask for.
-
-Actions at fixed intervals.
-
-The gradient noise scale: about the number of targets in a step beyond which a larger batch stops helping.
-
-Turning Ctrl-C and SIGTERM into an orderly stop.
-"""
+"""What happens between steps: delivering events to trackers and hooks, the built-in hooks, and stop signals."""
 
 import copy
 import json
@@ -23,15 +16,19 @@ from jtrain.errors import UserError
 from jtrain.events import Action, Event, Hook, Tracker, make_event, tell_each
 from jtrain.parallel import processes
 
+_NOISE_AVERAGING_RATE, _NOISE_INTERVAL = 0.05, 10
+
 
 class Listeners:
+    """Sends each event to the trackers and hooks, and collects the actions that hooks ask for."""
+
     def __init__(self, hooks: Sequence[Hook], trackers: Sequence[Tracker]) -> None:
         self._hooks, self._trackers = list(hooks), list(trackers)
         self.requested = Action(0)
         self._held: list[Event] | None = None
         self._stateful: dict[str, Any] = {}
         for hook in (hook for hook in hooks if hasattr(hook, "state")):
-            name = type(hook).__name__
+            name = vars(type(hook)).get("stored_as", type(hook).__name__)  # a user's hook goes by its class
             while name in self._stateful:
                 name += "+"
             self._stateful[name] = hook
@@ -132,12 +129,13 @@ def save_after(minutes: float) -> Hook:
     return hook
 
 
-_RATE = 0.05
-_INTERVAL = 10
-
-
 class NoiseScale:
-    """One step's estimates are too noisy to divide, so both are averaged first."""
+    """Logs the gradient noise scale: about the number of targets in a step beyond which a larger batch stops helping.
+
+    One step's estimates are too noisy to divide, so both are averaged first.
+    """
+
+    stored_as = "NoiseScale"
 
     def __init__(self) -> None:
         self.state = {"gradient_signal": 0.0, "gradient_variance": 0.0}
@@ -146,8 +144,9 @@ class NoiseScale:
         if event["type"] != "step" or not self.state.keys() <= event["scalars"].keys():
             return None
         if not event["skipped"] and all(math.isfinite(event["scalars"][name]) for name in self.state):
-            self.state = {name: mean + _RATE * (event["scalars"][name] - mean) for name, mean in self.state.items()}
-        if event["step"] % _INTERVAL and event["step"] != event["total_steps"]:
+            for name, mean in self.state.items():
+                self.state[name] = mean + _NOISE_AVERAGING_RATE * (event["scalars"][name] - mean)
+        if event["step"] % _NOISE_INTERVAL and event["step"] != event["total_steps"]:
             return None
         signal, variance = self.state["gradient_signal"], self.state["gradient_variance"]
         scale = max(variance, 0) / signal if signal > 0 else None  # None: too large to measure with this batch
@@ -155,14 +154,15 @@ class NoiseScale:
 
 
 class StopSignals:
-    """Notes the first signal, for the loop to act on. A second one has its usual effect."""
+    """Notes the first Ctrl-C or SIGTERM, so that the loop can save and stop. A second one has its usual effect."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on: bool = True) -> None:
+        self._is_on = is_on
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
+        if self._is_on and threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 

@@ -1,67 +1,169 @@
-"""What the loop knows of what it trains, and how it starts a step without waiting for it."""
+"""What the trainer knows of what it trains: a language model, or a model of the user's own."""
 
+import abc
 import contextlib
+import importlib.metadata
+import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import cast
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jtrain.data.batches import BatchSource, StepData
+import jtrain
+from jtrain.config.schema import Settings
+from jtrain.data.batches import BatchSource, StepData, StepShape
 from jtrain.data.packing import Work
-from jtrain.parallel.layout import put
+from jtrain.parallel.devices import overlap_options
+from jtrain.parallel.layout import Layout, put
+from jtrain.parameters import Parameters
 from jtrain.run.checkpoints import Checkpoint
+from jtrain.run.directory import RunDirectory
+from jtrain.run.resume import resolved_config
+from jtrain.stored import from_stored, to_stored
 from jtrain.train.metrics import Evaluation
-from jtrain.train.step import Metrics, TrainState
+from jtrain.train.step import Metrics, TrainState, TrainStep
 
-Stepped = tuple[TrainState, Metrics]
+StepResult = tuple[TrainState, Metrics]
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+# No atomic sums, and no kernels chosen by timing. Untimed, XLA would give no matmul to cuBLAS unless told to.
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-@dataclass(frozen=True)
-class Job:
-    feed: BatchSource
+class Fingerprints(NamedTuple):
+    model_weights: str | None
+    training_data: str
+    validation_data: str | None
+
+
+class Job(abc.ABC):
+    """Making one checks its inputs, and compiles and writes nothing. After `compile`, it can take steps."""
+
+    fingerprints: Fingerprints
+    batches: BatchSource
+    loss_is_cross_entropy = False
+    """Whether the loss has a perplexity."""
+    steps_in_thread = True
+    """On a GPU, the call of a step returns only after its last loop of unknown length, which is near its end."""
+
+    # Set by `compile`.
+    step: TrainStep
     total_steps: int
-    first_state: Callable[[], TrainState]
-    step: Callable[[TrainState, StepData], Stepped]
-    validate: Callable[[TrainState], Evaluation] | None
-    is_language: bool = False
-    sample: Callable[[TrainState], Iterator[tuple[str, str]]] = lambda state: iter(())
-    """The sample prompts, each with its answer."""
-    utilisation: Callable[[Work, int, float], float | None] = lambda work, targets, seconds: None
-    """MFU, given a step's targets and seconds."""
-    explaining_memory: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
-    """Turns running out of memory into advice."""
-    step_down: Callable[[Exception], bool] = lambda error: False
-    """Given the error of a step, makes `step` one that needs less memory, if that could help."""
+    parameters: Parameters
+    """Of the state's weights and variables."""
+    facts: dict[str, Any]
+    """For the `config` event."""
+    export_bytes: int
 
-    def state_at(self, checkpoint: Checkpoint | None, shapes: TrainState) -> TrainState:
+    def __init__(self, settings: Settings, devices: Layout) -> None:
+        self.settings, self.devices, self.resolved = settings, devices, resolved_config(settings)
+        batch = settings.data.batch_size, settings.training.gradient_accumulation
+        self._step_shape = StepShape(*batch, devices.data_size, devices.own_devices())
+
+    @property
+    def has_validation(self) -> bool:
+        return self.fingerprints.validation_data is not None
+
+    def identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """What a checkpoint's arrays and cursor mean. It is stored with them, and a resume compares it."""
+        training, own = self.settings.training, self._own_identity(checkpoint)
+        common = {
+            "base": self.fingerprints.model_weights,
+            "data": self.fingerprints.training_data,
+            "order": [*own["order"], training.shuffle, training.seed if training.shuffle else None],
+            "rows": self.batches.epoch_length,
+        }
+        return json.loads(json.dumps(own | common))
+
+    def compile(self, total_steps: int, directory: RunDirectory, identity: dict[str, Any]) -> None:
+        self.total_steps = total_steps
+        self.facts = self._compile(directory, identity) | {
+            "total_steps": total_steps,
+            "steps_per_epoch": self.batches.steps_per_epoch,
+            "devices": [device.device_kind for device in self.devices.devices],
+            "versions": versions(),
+        }
+
+    def state_at(self, checkpoint: Checkpoint | None) -> TrainState:
         if checkpoint is None:
-            return self.first_state()
-        # Not every checkpoint holds the factor, and the loop sets it before a step.
-        stored = checkpoint.restore(shapes._replace(rate_factor=cast(jax.Array, None)))
-        return stored._replace(rate_factor=put(np.float32(1), shapes.rate_factor.sharding))
+            return self._first_state()
+        # Not every checkpoint holds the factor, and the trainer sets it before a step.
+        shapes = self.step.state
+        state = from_stored(TrainState, checkpoint.restore(to_stored(shapes._replace(rate_factor=None))))  # type: ignore[arg-type]
+        return state._replace(rate_factor=put(np.float32(1), shapes.rate_factor.sharding))
 
-    def start_step(self, state: TrainState, data: StepData) -> Callable[[], Stepped]:
-        """Gives the device a step, which takes over `state`. The result waits for it, and repeats it if asked."""
+    def start_step(self, state: TrainState, data: StepData) -> Callable[[], StepResult]:
+        """Gives the device a step, which takes over `state`. The result waits for it, and repeats it if it overflows."""
 
-        def finish(state: TrainState, metrics: Metrics) -> Stepped:
-            while (metrics := jax.device_get(metrics)).retry:
-                state, metrics = self.step(state, data)
-            return state, metrics
+        def finish(state: TrainState, metrics: Metrics) -> StepResult:
+            metrics = jax.device_get(metrics)
+            return finish(*self._run_step(state, data)) if metrics.retry else (state, metrics)
 
-        if not self.is_language:  # a user's code is traced in the user's thread, under the JAX settings of that thread
-            dispatched = self.step(state, data)
-            return lambda: finish(*dispatched)
-        # On a GPU, the call of a step returns only after its last loop of unknown length, which is near its end.
-        return _in_thread(lambda: finish(*self.step(state, data))).result
+        if self.steps_in_thread:
+            return _in_thread(lambda: finish(*self._run_step(state, data))).result
+        dispatched = self._run_step(state, data)
+        return lambda: finish(*dispatched)
+
+    @abc.abstractmethod
+    def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """At least the arrays' `shapes`, the optimiser's kind as `moments`, and what decides the data's `order`."""
+
+    @abc.abstractmethod
+    def _compile(self, directory: RunDirectory, identity: dict[str, Any]) -> dict[str, Any]:
+        """Makes the step, and describes the run: to the user, and in the facts that it returns."""
+
+    @abc.abstractmethod
+    def _first_state(self) -> TrainState: ...
+
+    @abc.abstractmethod
+    def _run_step(self, state: TrainState, data: StepData) -> StepResult: ...
+
+    @abc.abstractmethod
+    def validate(self, state: TrainState) -> Evaluation: ...
+
+    @abc.abstractmethod
+    def export(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
+        """Writes a model folder. Every process calls it."""
+
+    def write_assets(self, in_use: Collection[str | None] | None) -> str | None:
+        """Stores what the weights need to be a model, and returns its version. One process calls it."""
+        return None
+
+    def samples(self, state: TrainState) -> Iterator[tuple[str, str]]:
+        """The sample prompts, each with its answer."""
+        return iter(())
+
+    def mfu(self, work: Work, targets: int, seconds: float) -> float | None:
+        return None
+
+    def explaining_memory(self) -> contextlib.AbstractContextManager:
+        """Turns running out of memory into advice."""
+        return contextlib.nullcontext()
+
+    def shrink_step(self, error: Exception) -> bool:
+        """Given the error of a step, changes to one that needs less memory, if that could help."""
+        return False
 
 
-def _in_thread(function: Callable[[], Stepped]) -> Future[Stepped]:
+def compiler_options(settings: Settings, layout: Layout) -> dict[str, Any]:
+    """For all that a job compiles: its step, validation and samples."""
+    if not layout.target.is_gpu:
+        return {}
+    options = _DETERMINISTIC if settings.training.deterministic else {}
+    return options | (overlap_options() if len(layout.devices) > 1 else {})
+
+
+def versions() -> dict[str, str]:
+    return {"jtrain": jtrain.__version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
+def _in_thread(function: Callable[[], StepResult]) -> Future[StepResult]:
     """Unlike an executor's, this thread does not keep a process alive whose collectives wait for one that died."""
-    future: Future[Stepped] = Future()
+    future: Future[StepResult] = Future()
 
     def run() -> None:
         try:

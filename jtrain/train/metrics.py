@@ -1,9 +1,4 @@
-"""What a trainer hands back to its caller.
-
-The events that follow from a step's report: what the guards did, and where epochs begin and end.
-
-Where the time goes.
-"""
+"""What a trainer reports: steps, validations, the result, the guards' actions, epochs, and where the time goes."""
 
 import contextlib
 import functools
@@ -12,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -21,26 +16,31 @@ from jtrain import messages
 from jtrain.errors import first_line
 from jtrain.events import Event, make_event
 from jtrain.run.resume import Progress
+from jtrain.stored import StoredAs
 from jtrain.train.guards import Verdict
 from jtrain.train.hooks import Listeners
+
+_PARTS = ("data", "step", "validation", "saving")
 
 
 @dataclass(frozen=True)
 class StepReport:
-    step: int
-    total_steps: int
-    epoch: int
-    loss: float
-    lr: float | None
-    grad_norm: float
-    tokens: int
-    targets: int
-    tok_s: float
-    mfu: float | None
-    elapsed_s: float
-    skipped: bool
+    """Its attributes are public, and its stored names are the fields of the log's `step` event."""
+
+    step: Annotated[int, StoredAs("step")]
+    total_steps: Annotated[int, StoredAs("total_steps")]
+    epoch: Annotated[int, StoredAs("epoch")]
+    loss: Annotated[float, StoredAs("loss")]
+    lr: Annotated[float | None, StoredAs("lr")]
+    grad_norm: Annotated[float, StoredAs("grad_norm")]
+    tokens: Annotated[int, StoredAs("tokens")]
+    targets: Annotated[int, StoredAs("targets")]
+    tok_s: Annotated[float, StoredAs("tok_s")]
+    mfu: Annotated[float | None, StoredAs("mfu")]
+    elapsed_s: Annotated[float, StoredAs("elapsed_s")]
+    skipped: Annotated[bool, StoredAs("skipped")]
     """A guard rejected the step, so nothing was updated."""
-    scalars: dict[str, Any]
+    scalars: Annotated[dict[str, Any], StoredAs("scalars")]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Evaluation:
     loss: float
     targets: int
     perplexity: float | None
-    """None unless the loss is a language model's."""
+    """Of a language model's cross-entropy, whatever its loss. None for a `Task`."""
     scalars: dict[str, Any]
 
 
@@ -94,15 +94,17 @@ def guard_event(report: StepReport, verdict: Verdict) -> Event | None:
 
 
 def count_guarded_step(progress: Progress, event: Event) -> None:
-    name = "clipped" if event["type"] == "zclip" else "skipped" if event.get("damped_to") is None else "damped"
+    name = "skipped" if event.get("damped_to") is None else "damped"
+    if event["type"] == "zclip":
+        name = "clipped"
     progress.guarded_steps[name] = progress.guarded_steps.get(name, 0) + 1
 
 
-class EpochTally:
-    """The sums live in `Progress`, so that an epoch's mean survives a resume."""
+class Epochs:
+    """Emits `epoch_start` and `epoch_end`. The sums live in `Progress`, so that an epoch's mean survives a resume."""
 
-    def __init__(self, listeners: Listeners, is_language: bool) -> None:
-        self._listeners, self._is_language = listeners, is_language
+    def __init__(self, listeners: Listeners, has_perplexity: bool) -> None:
+        self._listeners, self._has_perplexity = listeners, has_perplexity
 
     def enter(self, progress: Progress, epoch: int, now: float) -> None:
         if progress.epoch and progress.epoch["number"] != epoch:
@@ -122,15 +124,14 @@ class EpochTally:
         sums, progress.epoch = progress.epoch, None
         if sums:
             mean = sums["loss"] / sums["targets"] if sums["targets"] else float("nan")
-            fields = {"mean_loss": mean, "perplexity": perplexity(mean) if self._is_language else None}
+            fields = {"mean_loss": mean, "perplexity": perplexity(mean) if self._has_perplexity else None}
             times = {"time_s": now - sums["began"], "whole": is_whole}
             self._listeners.emit("epoch_end", step=progress.step, epoch=sums["number"], **fields, **times)
 
 
-_PARTS = ("data", "step", "validation", "saving")
-
-
 class Profile:
+    """Splits the wall time between the parts of the loop, and writes one profiler trace."""
+
     def __init__(self, interval: int, folder: Path) -> None:
         """An `interval` of 0 means never."""
         self._interval, self._folder, self._has_traced = interval, folder, False

@@ -1,38 +1,48 @@
-"""The training step, for any task: guards, the optimiser, and the choice between old and new."""
+"""One training step, from a batch to the new state: forward pass, loss, backward pass, guards and optimiser.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A step is made from shapes alone. It needs no weights, data or run directory, and compiles for GPUs that are not here.
+"""
+
+import abc
+import functools
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jtrain.kernels.rounding import round_stochastically, to_fp32
-from jtrain.parallel.layout import Role, ShardingPlan, in_host_memory
+from jtrain.data.packing import Batch
+from jtrain.kernels.dispatch import matmul_precision
+from jtrain.models.decoder import ForwardPass
+from jtrain.models.spec import ModelSpec
+from jtrain.objectives import Objective, Statistics
+from jtrain.objectives.chunked_head import ChunkedHead
+from jtrain.parallel.layout import Layout, Role, in_host_memory
 from jtrain.parallel.zero import write_back
 from jtrain.parameters import Weights
+from jtrain.stored import StoredAs
+from jtrain.train.gradients import Accumulator, accumulate, noise_scale, require_jax_internals
 from jtrain.train.guards import Guards, GuardState, LossScale, Verdict, select
-from jtrain.train.optimizer import updates_applied
+from jtrain.train.optimizer import Optimizer
 
 
 class TrainState(NamedTuple):
-    """What a step changes and a checkpoint holds. Frozen weights travel beside it."""
+    """What a step changes and a checkpoint holds. Frozen weights are passed beside it."""
 
-    weights: Weights
-    variables: Weights
+    weights: Annotated[Weights, StoredAs("weights")]
+    variables: Annotated[Weights, StoredAs("variables")]
     """What the model itself changes, such as batch statistics."""
-    optimizer: Any
-    loss_scale: LossScale
+    optimizer: Annotated[Any, StoredAs("optimizer")]
+    loss_scale: Annotated[LossScale, StoredAs("loss_scale")]
     """Used under fp16. It is always there, so that a run can change its precision."""
-    guards: GuardState
-    rate_factor: Array
-    """Multiplies every update. It is 1 unless a rollback has lowered the rate, and follows from `Progress`."""
+    guards: Annotated[GuardState, StoredAs("guards")]
+    rate_factor: Annotated[Array, StoredAs("rate_factor")]
+    """Multiplies every update. It is 1 unless a rollback has lowered the learning rate."""
 
 
-class Outcome(NamedTuple):
-    """What a task makes of a step's batch."""
-
+class LossAndGradient(NamedTuple):
     loss: Array
     targets: Array
     gradient: Weights
@@ -52,75 +62,127 @@ class Metrics(NamedTuple):
     """The gradient overflowed fp16, and the same batch should be given again."""
 
 
-class Updater(NamedTuple):
-    optimizer: optax.GradientTransformation
-    schedule: optax.Schedule | None
-    """None if the optimiser is the user's own."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainStep(abc.ABC):
+    """The step of any model. A subclass says how its loss and gradient come about."""
+
+    layout: Layout
+    weights: Weights
+    """The shapes of what trains."""
+    variables: Weights = field(default_factory=dict)
+    optimizer: Optimizer
     guards: Guards
     grad_clip: float
     scales_loss: bool
-    plan: ShardingPlan
-    rounds_stochastically: bool = False
-    offloads: bool = False
-    """The optimiser's moments live in the host's memory, and visit the device for the update."""
 
-    def first_state(self, weights: Weights, variables: Weights) -> TrainState:
-        """The arrays are taken over, not copied."""
-        shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes(weights, variables)[2:])
-        return TrainState(weights, variables, *jax.jit(self._own_state, out_shardings=shardings)(weights))
+    def train_step(self, state: TrainState, *inputs: Any) -> tuple[TrainState, Metrics]:
+        scale = state.loss_scale.factor if self.scales_loss else jnp.float32(1)
+        return self._update(state, self.differentiate(state, scale, *inputs), scale)
 
-    def shapes(self, weights: Weights, variables: Weights) -> TrainState:
-        moments, *small = jax.eval_shape(self._own_state, weights)
-        variables, *small = (self.plan.placed(tree, None) for tree in (variables, *small))
-        moments = self.plan.placed(moments, Role.OPTIMIZER)
-        if self.offloads:
-            moments = jax.tree.map(lambda x: in_host_memory(x) if x.ndim else x, moments)
-        return TrainState(self.plan.placed(weights), variables, moments, *small)
-
-    def _own_state(self, weights: Weights) -> tuple[Any, LossScale, GuardState, Array]:
-        return self.optimizer.init(weights), LossScale.first(), GuardState.first(), jnp.float32(1)
-
-    def jit_step(self, differentiate: Callable[..., Outcome], shapes: TrainState, **options: Any) -> Any:
-        """`differentiate` takes the state, the loss scale, and whatever else the step is given."""
-
-        def train_step(state: TrainState, *inputs: Any) -> tuple[TrainState, Metrics]:
-            scale = state.loss_scale.factor if self.scales_loss else jnp.float32(1)
-            return self._update(state, differentiate(state, scale, *inputs), scale)
-
-        out_shardings = jax.tree.map(lambda shape: shape.sharding, shapes), self.plan.replicated
-        return jax.jit(train_step, donate_argnums=0, out_shardings=out_shardings, **options)
+    @abc.abstractmethod
+    def differentiate(self, state: TrainState, scale: Array, *inputs: Any, **named: Any) -> LossAndGradient: ...
 
     @jax.named_scope("optimizer")
-    def _update(self, state: TrainState, outcome: Outcome, scale: Array) -> tuple[TrainState, Metrics]:
-        norm = optax.tree.norm(outcome.gradient) / scale
-        guards, verdict = self.guards.judge(state.guards, outcome.loss, norm, outcome.targets)
-        # Clipped here, because optax's own link would go over the gradient twice more to find the norm again.
+    def _update(self, state: TrainState, result: LossAndGradient, scale: Array) -> tuple[TrainState, Metrics]:
+        layout = self.layout
+        norm = optax.tree.norm(result.gradient) / scale
+        guards, verdict = self.guards.judge(state.guards, result.loss, norm, result.targets)
+        # Clipped here, because optax's own clipping would go over the gradient twice more to find the norm again.
         factor = jnp.minimum(verdict.factor, self.grad_clip / norm) if self.grad_clip else verdict.factor
-        gradient = jax.tree.map(lambda x: x * (factor / scale), outcome.gradient)
+        gradient = jax.tree.map(lambda x: x * (factor / scale), result.gradient)
 
-        # From stage 1 on, each device updates only its own share.
-        weights = jax.lax.with_sharding_constraint(state.weights, self.plan.shardings(state.weights, Role.OPTIMIZER))
+        # From ZeRO stage 1 on, each device updates only its own shard.
+        weights = jax.lax.with_sharding_constraint(state.weights, layout.shardings(state.weights, Role.OPTIMIZER))
         moments = state.optimizer
-        if self.offloads:
+        if self.optimizer.is_offloaded:
             # The barrier keeps XLA from fetching them while the activations are still there.
             moments = jax.device_put(jax.lax.optimization_barrier((moments, norm))[0], jax.memory.Space.Device)
-        new = self._apply(gradient, weights, moments, state.rate_factor)
-        (weights, moments), variables = select(
-            verdict.skipped, ((weights, moments), state.variables), (new, outcome.variables)
-        )
+        old = (weights, moments), state.variables
+        new = self.optimizer.apply(gradient, weights, moments, state.rate_factor), result.variables
+        (weights, moments), variables = select(verdict.skipped, old, new)
 
         loss_scale, retry = state.loss_scale, jnp.bool_(False)
         if self.scales_loss:
-            loss_scale, retry = loss_scale.after(jnp.isfinite(outcome.loss), jnp.isfinite(norm))
-        lr = self.schedule(updates_applied(state.optimizer)) * state.rate_factor if self.schedule else None
-        metrics = Metrics(outcome.loss, outcome.targets, norm, lr, outcome.scalars, verdict, retry)
-        weights = write_back(self.plan, state.weights, weights)
+            loss_scale, retry = loss_scale.after(jnp.isfinite(result.loss), jnp.isfinite(norm))
+        lr = self.optimizer.learning_rate(state.optimizer, state.rate_factor)
+        metrics = Metrics(result.loss, result.targets, norm, lr, result.scalars, verdict, retry)
+        weights = write_back(layout, state.weights, weights)
         return TrainState(weights, variables, moments, loss_scale, guards, state.rate_factor), metrics
 
-    def _apply(self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array) -> tuple[Weights, Any]:
-        if not self.rounds_stochastically:
-            updates, moments = self.optimizer.update(gradient, moments, weights)
-            return optax.apply_updates(weights, optax.tree.scale(rate_factor, updates)), moments
-        updates, exact_moments = self.optimizer.update(gradient, *to_fp32((moments, weights)))
-        exact = optax.apply_updates(to_fp32(weights), optax.tree.scale(rate_factor, updates)), exact_moments
-        return round_stochastically(exact, (weights, moments), updates_applied(moments))
+    def jit(self, **options: Any) -> Any:
+        """`train_step`, writing the new state over the old."""
+        out_shardings = jax.tree.map(lambda shape: shape.sharding, self.state), self.layout.replicated
+        return jax.jit(self.train_step, donate_argnums=0, out_shardings=out_shardings, **options)
+
+    @functools.cached_property
+    def state(self) -> TrainState:
+        """The state's shapes and shardings."""
+        layout = self.layout
+        moments, *small = jax.eval_shape(self._first_values, self.weights)
+        moments = layout.placed(moments, Role.OPTIMIZER)
+        if self.optimizer.is_offloaded:
+            moments = jax.tree.map(lambda x: in_host_memory(x) if x.ndim else x, moments)
+        variables, small = layout.placed((self.variables, small), None)
+        return TrainState(layout.placed(self.weights), variables, moments, *small)
+
+    def first_state(self, weights: Weights, variables: Weights) -> TrainState:
+        """The arrays are taken over, not copied."""
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.state[2:])
+        return TrainState(weights, variables, *jax.jit(self._first_values, out_shardings=shardings)(weights))
+
+    def _first_values(self, weights: Weights) -> tuple[Any, LossScale, GuardState, Array]:
+        return self.optimizer.chain.init(weights), LossScale.first(), GuardState.first(), jnp.float32(1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LanguageStep(TrainStep):
+    """The step of a language model, for any objective."""
+
+    spec: ModelSpec
+    forward: ForwardPass
+    objective: Objective
+    frozen: Weights
+    """Shapes and shardings, like `batch`. An embedding table that stays on the host is None."""
+    batch: Batch
+    kernels: dict[str, str]
+    """The backend of each operation."""
+    compiler_options: dict[str, Any]
+
+    def differentiate(
+        self, state: TrainState, scale: Array, frozen: Weights, batch: Batch, micro_steps: Array
+    ) -> LossAndGradient:
+        """`micro_steps` is the number of the batch's micro-batches that hold a sequence."""
+        weights = state.weights, frozen
+        statistics, gradient, first_parts = accumulate(
+            self._add_gradient, self.layout, self.forward, self.objective, weights, batch, micro_steps, scale
+        )
+        scalars = self.objective.scalars(statistics)
+        scalars |= noise_scale(first_parts, gradient, scale, statistics)
+        return LossAndGradient(statistics.mean_loss, statistics.count.sum(), gradient, {}, scalars)
+
+    def _add_gradient(self, accumulator: Accumulator, batch: Batch, scale: Array) -> Statistics:
+        """Adds `scale` times the gradient of the summed loss of one micro-batch, on one device."""
+        forward = self.forward
+
+        def hidden_states(inputs: Weights) -> Array:
+            return forward.hidden_states(self.spec.model(accumulator.weights(inputs)), batch)
+
+        with matmul_precision(forward.dtype):
+            hidden_nd, backward = jax.vjp(hidden_states, accumulator.inputs)
+            with accumulator.whole_sum(self.spec.trained_head) as head_sum:
+                model = self.spec.model(accumulator.weights(accumulator.inputs))
+                head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum)
+                statistics, d_hidden_nd = self.objective.loss(hidden_nd, head, batch)
+            # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
+            backward.with_refs(accumulator.sums)(d_hidden_nd)  # type: ignore[attr-defined]
+        return statistics
+
+    def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
+        """Call the result with the state, the frozen weights, a batch and its number of micro-steps."""
+        require_jax_internals(self.layout.stage)
+        layout = self.layout
+        micro_steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.replicated)
+        platform = "cuda" if layout.target.is_gpu else layout.devices[0].platform
+        with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+            traced = self.jit().trace(self.state, self.frozen, self.batch, micro_steps)
+            return traced.lower(lowering_platforms=(platform,)).compile(self.compiler_options | (options or {}))

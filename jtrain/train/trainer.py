@@ -1,9 +1,8 @@
-"""The loop. It owns the order of things; hooks decide when to validate, save, roll back and stop."""
+"""The training loop. It owns the order of things; hooks decide when to validate, save, roll back and stop."""
 
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
@@ -16,24 +15,13 @@ from jtrain.events import Action
 from jtrain.parallel import processes
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.resume import Progress, finite
+from jtrain.stored import to_stored
 from jtrain.train.hooks import Listeners, StopSignals, scalars_event
 from jtrain.train.job import Job
-from jtrain.train.metrics import EpochTally, Evaluation, Profile, Result, StepReport, count_guarded_step, guard_event
+from jtrain.train.metrics import Epochs, Evaluation, Profile, Result, StepReport, count_guarded_step, guard_event
 from jtrain.train.outputs import Outputs
 from jtrain.train.rollback import Rollbacks, validation_loss
 from jtrain.train.step import Metrics, TrainState
-
-
-@dataclass(frozen=True)
-class Routine:
-    """How the run is looked after."""
-
-    listeners: Listeners
-    rollbacks: Rollbacks
-    profile: Profile
-    patience: int
-    runs_ahead: bool
-    """The next step starts before trackers hear of this one. No code of the user's may run between the two."""
 
 
 class Trainer:
@@ -45,13 +33,19 @@ class Trainer:
         state: TrainState,
         progress: Progress,
         outputs: Outputs,
-        routine: Routine,
+        listeners: Listeners,
+        rollbacks: Rollbacks,
         resources: contextlib.ExitStack,
+        *,
+        runs_ahead: bool,
+        saves_on_signal: bool = True,
     ) -> None:
+        """If it `runs_ahead`, a step starts before trackers hear of the last. No user's code may run between them."""
         self._job, self._state, self._progress, self._outputs = job, state, progress, outputs
-        self._listeners, self._rollbacks, self._profile = routine.listeners, routine.rollbacks, routine.profile
-        self._patience, self._runs_ahead, self._resources = routine.patience, routine.runs_ahead, resources
-        self._epochs = EpochTally(self._listeners, job.is_language)
+        self._listeners, self._rollbacks, self._resources = listeners, rollbacks, resources
+        self._runs_ahead, self._saves_on_signal = runs_ahead, saves_on_signal
+        self._profile = Profile(job.settings.training.profile_interval, outputs.path / "profile")
+        self._epochs = Epochs(listeners, job.loss_is_cross_entropy)
         self._listeners.restore(progress.hooks)
         self._saved_step = progress.step if outputs.checkpoints.has(progress.step) else None
         self._upcoming: StepData | None = None
@@ -71,9 +65,9 @@ class Trainer:
             self.result = self._result("complete")
             return
         self.result = None
-        with StopSignals() as signals, self._job.explaining_memory():
+        with StopSignals(self._saves_on_signal) as signals, self._job.explaining_memory():
             self._begin()
-            if self._progress.step == 0 and self._job.validate:
+            if self._progress.step == 0 and self._job.has_validation:
                 self.evaluate()
             self._act(signals)
             while self.result is None:
@@ -86,7 +80,7 @@ class Trainer:
     def evaluate(self) -> Evaluation:
         """The loss on the validation data with the present weights."""
         progress, step = self._progress, self._progress.step
-        if self._job.validate is None:
+        if not self._job.has_validation:
             raise UserError("There is nothing to validate on. Set data.val.")
         if self._evaluated and self._evaluated[0] == step:
             return self._evaluated[1]
@@ -94,7 +88,7 @@ class Trainer:
         self._listeners.release()
         with self._profile.timing("validation"):
             evaluation = self._job.validate(self._state)
-            samples = list(self._job.sample(self._state))
+            samples = list(self._job.samples(self._state))
         self._evaluated = step, evaluation
         progress.validations = [entry for entry in progress.validations if entry[0] != step]
         progress.validations.append([step, progress.tokens, finite(evaluation.loss)])
@@ -102,7 +96,8 @@ class Trainer:
             with self._profile.timing("saving"):
                 self._outputs.offer_best(self._state, progress)
         fields = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity, "cumulative_tokens": progress.tokens}
-        if (predicted := progress.predicted_final_loss(self._job.total_steps)) is not None:
+        predicted = progress.predicted_final_loss(self._job.total_steps)
+        if predicted is not None:
             fields["predicted_final_loss"] = predicted
         self._listeners.emit("eval", step=step, **fields, scalars=evaluation.scalars)
         for prompt, text in samples:
@@ -146,7 +141,7 @@ class Trainer:
                     status = "failed" if isinstance(error, Exception) else "interrupted"
                     self._end(status, first_line(error) if error else "the caller left the loop")
                 self._listeners.close()
-                del self._state, self._job
+                del self._state, self._job, self._outputs  # they hold the device's memory
 
     def _begin(self) -> None:
         if self._clock_zero is not None:
@@ -160,7 +155,7 @@ class Trainer:
     def _step(self) -> StepReport:
         progress, job = self._progress, self._job
         with self._profile.timing("data"):
-            data = self._upcoming or job.feed.at(progress.cursor)
+            data = self._upcoming or job.batches.at(progress.cursor)
         if data.new_stage:
             self._listeners.emit("curriculum_transition", step=progress.step + 1, **data.new_stage)
         self._epochs.enter(progress, data.epoch, self._elapsed())
@@ -182,15 +177,16 @@ class Trainer:
             tokens=data.work.tokens,
             targets=int(metrics.targets),
             tok_s=data.work.tokens / seconds,
-            mfu=job.utilisation(data.work, int(metrics.targets), seconds),
+            mfu=job.mfu(data.work, int(metrics.targets), seconds),
             elapsed_s=self._elapsed(),
             skipped=bool(metrics.verdict.skipped),
             scalars={name: value.tolist() for name, value in metrics.scalars.items()},
         )
-        if event := guard_event(report, metrics.verdict):
+        event = guard_event(report, metrics.verdict)
+        if event:
             count_guarded_step(progress, event)
             self._listeners.send(event)
-        self._listeners.emit("step", **vars(report))
+        self._listeners.emit("step", **to_stored(report))
         self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
         return report
 
@@ -203,7 +199,7 @@ class Trainer:
         self._listeners.release()
         try:
             with self._profile.timing("data"):
-                self._upcoming = self._job.feed.at(data.next_cursor)
+                self._upcoming = self._job.batches.at(data.next_cursor)
         except Exception:
             wait()  # Python must not exit under a running step
             raise
@@ -213,12 +209,12 @@ class Trainer:
         return metrics, time.perf_counter() - started
 
     def _run_first(self, data: StepData) -> tuple[Metrics, float]:
-        """Nothing has been learnt since the start, so if it runs out of memory, a smaller one can take its place."""
+        """If the first step runs out of memory, nothing is lost yet, and a smaller one takes its place."""
         while True:
             try:
                 return self._run(data)
             except jax.errors.JaxRuntimeError as error:
-                if not self._job.step_down(error):
+                if not self._job.shrink_step(error):
                     raise
             self._collect_checkpoint(wait=True)
             self._reload(self._outputs.checkpoints.newest())  # the failed step may have taken the state with it
@@ -230,11 +226,11 @@ class Trainer:
         if listeners.take(Action.ROLL_BACK):
             self._roll_back()
         self._steer_around_spikes()
-        if listeners.take(Action.EVALUATE) and self._job.validate:
+        if listeners.take(Action.EVALUATE) and self._job.has_validation:
             self.evaluate()
             signal = listeners.agree(signals.received)
-        if reason := self._why_over() or (listeners.take(Action.STOP) and "a hook stopped the run"):
-            self._finish(reason, failed_save)
+        if self._why_over() or listeners.take(Action.STOP):
+            self._finish(self._why_over() or "a hook stopped the run", failed_save)
         elif failed_save:
             raise failed_save
         elif signal:
@@ -245,18 +241,19 @@ class Trainer:
             self._start_saving(after_pruning=True)
 
     def _why_over(self) -> str | None:
-        return self._progress.why_over(self._job.total_steps, self._patience)
+        return self._progress.why_over(self._job.total_steps, self._job.settings.training.patience)
 
     def _finish(self, reason: str, failed_save: TrainingError | None) -> None:
         progress = self._progress
         self._epochs.leave(progress, self._elapsed(), is_whole=False)
         if progress.step < self._job.total_steps:
             self._listeners.emit("early_stop", step=progress.step, reason=reason)
-        if self._job.validate:
+        if self._job.has_validation:
             self.evaluate()
-        self._rollbacks.require_sound_end(progress, is_validated=bool(self._job.validate))
+        self._rollbacks.require_sound_end(progress, is_validated=self._job.has_validation)
         self._listeners.release()
-        if failed_save := failed_save or self._failed_save(wait=True):  # no reason to go without final/
+        failed_save = failed_save or self._failed_save(wait=True)
+        if failed_save:  # no reason to go without final/
             messages.warn(first_line(failed_save))
         self._write_final_and_save()
         self._end("complete", reason)
@@ -298,21 +295,22 @@ class Trainer:
         self._pass_over()
 
     def _pass_over(self) -> None:
-        if event := self._rollbacks.pass_over(self._progress, self._job.feed, self._job.total_steps):
+        event = self._rollbacks.pass_over(self._progress, self._job.batches, self._job.total_steps)
+        if event:
             self._upcoming = None
             self._listeners.send(event)
 
     def _reload(self, checkpoint: Checkpoint | None) -> None:
         for array in jax.tree.leaves(self._state):  # there may be no room for two
             array.delete()
-        self._state = self._job.state_at(checkpoint, self._outputs.shapes)
+        self._state = self._job.state_at(checkpoint)
 
     def _save_and_wait(self) -> None:
         self._start_saving(after_pruning=False)
         processes.failing_together(lambda: self._collect_checkpoint(wait=True))
 
     def _start_saving(self, after_pruning: bool) -> None:
-        """`after_pruning`, the disk never holds more checkpoints than were reckoned with."""
+        """With `after_pruning`, old checkpoints are deleted first, so the disk never holds more than was checked."""
         self._listeners.release()
         with self._profile.timing("saving"):
             self._collect_checkpoint(wait=True)
@@ -323,7 +321,8 @@ class Trainer:
                 self._outputs.start_saving(self._state, self._progress, prune=not self._rollbacks.is_suspect())
 
     def _collect_checkpoint(self, wait: bool) -> None:
-        if (step := self._outputs.checkpoints.collect(wait)) is not None:
+        step = self._outputs.checkpoints.collect(wait)
+        if step is not None:
             self._saved_step = step
             self._listeners.emit("checkpoint", step=step, path=str(self._outputs.checkpoints.folder / str(step)))
 

@@ -1,39 +1,57 @@
-"""A language model's mean loss over a whole data set."""
+"""A language model's loss over a whole data set."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from jtrain.data.batches import EachOnce, EpochBatches, SequenceSource, StepShape
-from jtrain.data.packing import Sequences
-from jtrain.models.spec import HostTable
-from jtrain.objectives.next_token import LanguageTask, Tally
-from jtrain.parallel.layout import ShardingPlan
+from jtrain.data.packing import Batch
+from jtrain.kernels.dispatch import matmul_precision
+from jtrain.models.decoder import ForwardPass
+from jtrain.models.spec import HostEmbedding, ModelSpec
+from jtrain.objectives import Objective, Statistics
+from jtrain.objectives.chunked_head import ChunkedHead
+from jtrain.parallel.layout import Layout, Role
+from jtrain.parallel.zero import deferred
 from jtrain.parameters import Weights
-from jtrain.train.gradients import make_eval_step
 from jtrain.train.metrics import Evaluation, perplexity
 
 
-def validation_feed(rows: SequenceSource, plan: ShardingPlan, batch_size: int) -> EpochBatches:
-    shape = StepShape(min(batch_size, len(rows)), 1, len(plan.devices), plan.own_devices())
-    return EpochBatches(rows, EachOnce(len(rows), None), shape)
+def validation_batches(sequences: SequenceSource, layout: Layout, batch_size: int) -> EpochBatches:
+    shape = StepShape(min(batch_size, len(sequences)), 1, layout.data_size, layout.own_devices())
+    return EpochBatches(sequences, EachOnce(len(sequences), None), shape)
 
 
-def make_validator(
-    task: LanguageTask, plan: ShardingPlan, rows: Sequences, batch_size: int, compiler_options: dict[str, Any]
-) -> Callable[[Weights], Evaluation]:
-    feed, eval_step = validation_feed(rows, plan, batch_size), make_eval_step(task, plan, compiler_options)
+class Validator:
+    def __init__(
+        self, spec: ModelSpec, layout: Layout, forward: ForwardPass, objective: Objective, options: dict[str, Any]
+    ) -> None:
+        """`options` are the compiler's."""
+        self._layout, self._objective = layout, objective
 
-    def validate(weights: Weights) -> Evaluation:
-        table = HostTable(weights)
-        batches = (plan.put_batch(table.added_to(data.batch)) for data in feed.one_epoch())
-        tallies = (jax.device_get(eval_step(table.on_device, batch)) for batch in batches)
-        total = functools.reduce(Tally.plus, (Tally(*map(np.float64, tally)) for tally in tallies))
+        def eval_step(weights: Weights, batch: Batch) -> Statistics:
+            def on_device(own: Weights, batch: Batch) -> Statistics:
+                model = spec.model(deferred(layout, weights, own, forward.dtype))
+                batch = jax.tree.map(lambda x: x[0], batch)
+                with matmul_precision(forward.dtype):
+                    hidden_nd = forward.hidden_states(model, batch)
+                    head = ChunkedHead(model.head(forward.dtype), forward.head_chunk)
+                    return objective.loss(hidden_nd, head, batch)[0].over_devices()
+
+            in_specs = layout.specs(weights, Role.WEIGHT), layout.batch_sharding.spec
+            return layout.per_device(on_device, in_specs, P())(weights, batch)
+
+        self.eval_step = jax.jit(eval_step, compiler_options=options)
+
+    def evaluate(self, weights: Weights, batches: EpochBatches) -> Evaluation:
+        table = HostEmbedding(weights)
+        placed = (self._layout.put_batch(table.added_to(data.batch)) for data in batches.one_epoch())
+        each = (jax.tree.map(np.float64, jax.device_get(self.eval_step(table.on_device, batch))) for batch in placed)
+        total = functools.reduce(Statistics.plus, each)
         with np.errstate(invalid="ignore"):  # a bucket of positions may have no target
-            scalars = {name: value.tolist() for name, value in total.scalars().items()}
-        return Evaluation(float(total.mean_loss), int(total.targets.sum()), perplexity(total.mean_loss), scalars)
-
-    return validate
+            scalars = {name: value.tolist() for name, value in self._objective.scalars(total).items()}
+        cross_entropy = self._objective.cross_entropy(total)
+        return Evaluation(float(total.mean_loss), int(total.count.sum()), perplexity(cross_entropy), scalars)

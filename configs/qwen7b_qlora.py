@@ -1,4 +1,4 @@
-"""QLoRA on Qwen2.5-Coder-7B, for one small card. Pass --config.data.train=FILE to use your own data."""
+"""QLoRA on Qwen2.5-Coder-7B, for one small GPU. Pass --config.data.train=FILE to use your own data."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""A full fine-tune of Qwen2.5-Coder-7B on eight large cards. Pass --config.data.train=FILE to use your own data."""
+"""A full fine-tune of Qwen2.5-Coder-7B with ZeRO stage 3 (FSDP) on eight large GPUs. Pass --config.data.train=FILE."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""A small Qwen2 from random weights, on bytes. It needs no network."""
+"""Pretraining a small Qwen2 with a byte-level tokenizer. It needs no network."""
 
 from ml_collections import ConfigDict
 

@@ -27,24 +27,25 @@ def data_set(model: str, template: str | None, path: Path) -> DataSet:
 
 
 def write_file(seed_file: Path, path: Path, megabytes: int, form: str, rounds: int) -> None:
-    rows = itertools.cycle(json.loads(line) for line in seed_file.read_text(encoding="utf-8").splitlines())
+    problems = itertools.cycle(json.loads(line) for line in seed_file.read_text(encoding="utf-8").splitlines())
     with path.open("w", encoding="utf-8") as file:
         size, number = 0, 0
         while size < megabytes * 10**6:
             turns = []
-            for row in itertools.islice(rows, rounds):
-                turns.append({"role": "user", "content": f"{number}. {row['question']}"})
-                turns.append({"role": "assistant", "content": row["answer"]})
+            for problem in itertools.islice(problems, rounds):
+                turns.append({"role": "user", "content": f"{number}. {problem['question']}"})
+                turns.append({"role": "assistant", "content": problem["answer"]})
             text = "\n".join(turn["content"] for turn in turns)
             size += file.write(json.dumps({"text": text} if form == "text" else {"messages": turns}) + "\n")
             number += 1
 
 
 def bare_seconds(model: str, template: str | None, path: Path) -> float:
-    """Of `encode_batch` alone: reading, parsing and rendering are not counted."""
+    """Seconds in `encode_batch` alone: reading, parsing and rendering are not counted."""
     tokenizer, seconds = data_set(model, template, path).model.tokenizer, 0.0
     with path.open(encoding="utf-8") as file:
-        while records := [json.loads(line) for line in itertools.islice(file, 2000)]:
+        for lines in iter(lambda: list(itertools.islice(file, 2000)), []):
+            records = map(json.loads, lines)
             texts = [r.get("text") or tokenizer.template.render(Conversation(r["messages"])) for r in records]
             started = time.perf_counter()
             tokenizer.backend.encode_batch(texts)

@@ -11,10 +11,10 @@ import safetensors.numpy
 import jtrain
 from jtrain.config.keys import KEYS, flatten
 from jtrain.config.loading import override
-from jtrain.data.cache import load_corpus
-from jtrain.data.examples import Columns
-from jtrain.data.packing import Sequences, SourceSequences, Spans
+from jtrain.data.corpus import Spans, load_corpus
+from jtrain.data.packing import Sequences, SourceSequences
 from jtrain.data.preprocess import Intake
+from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import byte_tokenizer
 
 ROOT = Path(__file__).parents[1]

@@ -1,4 +1,4 @@
-"""What a config's data looks like once it is tokenised and packed."""
+"""`jtrain prepare`: what a config's data looks like once it is tokenised and packed."""
 
 import itertools
 from typing import Any
@@ -29,23 +29,23 @@ def prepare(settings: Settings, examples: int) -> dict[str, Any]:
     }
 
 
-def _describe(rows: Sequences, tokenizer: Tokenizer, examples: int) -> dict[str, Any]:
-    lengths = np.concatenate([source.record_lengths for source in rows.sources])
+def _describe(sequences: Sequences, tokenizer: Tokenizer, examples: int) -> dict[str, Any]:
+    lengths = np.concatenate([source.record_lengths for source in sequences.sources])
     spaced = np.geomspace if lengths.max() > 30 * lengths.min() else np.linspace
     counts, edges = np.histogram(lengths, np.unique(np.rint(spaced(lengths.min(), lengths.max() + 1, _BINS + 1))))
     return {
-        "records": rows.records,
-        "tokens": rows.tokens,
-        "targets": sum(map(_count_targets, rows.sources)),
-        "rows": len(rows),
-        "width": rows.seq_len,
-        "packing_efficiency": rows.tokens / len(rows) / rows.seq_len,
-        "fingerprint": rows.fingerprint,
+        "records": sequences.records,
+        "tokens": sequences.tokens,
+        "targets": sum(map(_count_targets, sequences.sources)),
+        "rows": len(sequences),
+        "width": sequences.seq_len,
+        "packing_efficiency": sequences.tokens / len(sequences) / sequences.seq_len,
+        "fingerprint": sequences.fingerprint,
         "lengths": [
             {"from": int(a), "to": int(b) - 1, "records": int(n)}
             for a, b, n in zip(edges, edges[1:], counts, strict=False)
         ],
-        "sources": [_describe_source(source, tokenizer, examples) for source in rows.sources],
+        "sources": [_describe_source(source, tokenizer, examples) for source in sequences.sources],
     }
 
 
@@ -57,16 +57,11 @@ def _count_targets(source: SourceSequences) -> int:
 def _describe_source(source: SourceSequences, tokenizer: Tokenizer, examples: int) -> dict[str, Any]:
     tallies, corpus, shown = source.corpus.tallies, source.corpus, []
     for piece in np.argsort(source.starts)[:examples]:
-        window = slice(source.starts[piece], source.starts[piece] + min(source.lengths[piece], _SHOWN_TOKENS))
+        start, length = source.starts[piece], int(source.lengths[piece])
+        window = slice(start, start + min(length, _SHOWN_TOKENS))
         pairs = zip([False, *corpus.is_target[window][1:].tolist()], corpus.ids[window].tolist(), strict=True)
         runs = itertools.groupby(pairs, key=lambda pair: pair[0])
         parts = [{"is_target": flag, "text": tokenizer.decode([token for _, token in run])} for flag, run in runs]
-        shown.append(
-            {
-                "tokens": int(source.lengths[piece]),
-                "is_cut": bool(source.lengths[piece] > _SHOWN_TOKENS),
-                "parts": parts,
-            }
-        )
+        shown.append({"tokens": length, "is_cut": length > _SHOWN_TOKENS, "parts": parts})
     dropped = {**tallies.dropped, **({"longer than data.seq_len": source.too_long} if source.too_long else {})}
     return {"name": source.name, **vars(tallies), "dropped": dropped, "records": source.records, "examples": shown}

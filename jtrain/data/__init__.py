@@ -1,1 +1,1 @@
-"""From users' files to batches."""
+"""From users' files to batches: sources > readers > record_forms > preprocess > corpus > packing > batches."""

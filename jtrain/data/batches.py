@@ -1,10 +1,8 @@
-"""Which rows an epoch has, and in what order.
-
-A step's batch, as a pure function of a cursor.
-"""
+"""The order of the sequences in each epoch, and a step's batch as a pure function of a cursor."""
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +12,54 @@ import numpy as np
 from jtrain.data.packing import NO_SEQUENCE, Work
 
 
+class SequenceSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def gather(self, numbers: np.ndarray, serials: np.ndarray, /) -> Any: ...
+
+    def work(self, numbers: np.ndarray, /) -> Work: ...
+
+
+class StepShape(NamedTuple):
+    """Empty sequences pad a micro-step to a multiple of `devices`. Only those of the `own` devices are read."""
+
+    batch_size: int
+    accumulation: int = 1
+    devices: int = 1
+    own: range = range(1)
+
+
+class StepData(NamedTuple):
+    batch: Any
+    """`[micro-step, sequence, position]`, of this process's devices."""
+    micro_steps: int
+    """How many hold a sequence: fewer than all at the end of an epoch."""
+    work: Work
+    epoch: int
+    """From 1."""
+    next_cursor: int
+    new_stage: dict[str, Any] | None = None
+    """Set in the first step of each later stage of a curriculum."""
+
+
+class BatchSource(Protocol):
+    """Where the trainer gets its batches. A cursor starts at 0, and is all that a checkpoint keeps of the position."""
+
+    epoch_length: int
+    """How far the cursor moves in an epoch; 1 if it counts steps. It is stored, for a resume to compare."""
+    sequences_per_step: int
+    steps_per_epoch: int
+
+    def at(self, cursor: int) -> StepData:
+        """The step that starts at `cursor`. It has no side effect, so the trainer may read ahead or roll back."""
+
+    def after(self, cursor: int) -> int:
+        """The next step's cursor, without reading a batch."""
+
+    def steps_until(self, epochs: int, cursor: int = 0) -> int:
+        """How many steps lie between `cursor` and the end of epoch number `epochs`."""
+
+
 def _shuffled(count: int, seed: int | None, *stream: int) -> np.ndarray:
     # Unlike Generator's, RandomState's stream is frozen, so a run resumes the same under a newer NumPy.
     return np.arange(count) if seed is None else np.random.RandomState([seed, *stream]).permutation(count)
@@ -21,21 +67,21 @@ def _shuffled(count: int, seed: int | None, *stream: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EachOnce:
-    """No `seed`, no shuffling."""
+    """An epoch has every sequence once, shuffled unless `seed` is None."""
 
     length: int
     seed: int | None
     first_sequence: int = 0
 
-    def rows(self, epoch: int) -> np.ndarray:
+    def sequences(self, epoch: int) -> np.ndarray:
         return self.first_sequence + _shuffled(self.length, self.seed, epoch)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """An epoch has as many rows as all sources together, shared out by weight.
+    """An epoch has as many sequences as all sources together, shared out by weight.
 
-    A source repeats a row only when it has given all its others, however many epochs that takes.
+    A source repeats a sequence only when it has given all its others, however many epochs that takes.
     """
 
     sizes: Sequence[int]
@@ -50,11 +96,11 @@ class Mixture:
     def counts(self) -> list[int]:
         return [max(round(sum(self.sizes) * weight / sum(self.weights)), 1) for weight in self.weights]
 
-    def rows(self, epoch: int) -> np.ndarray:
+    def sequences(self, epoch: int) -> np.ndarray:
         drawn = []
         for source, (size, count) in enumerate(zip(self.sizes, self.counts, strict=True)):
             first_pass, skipped = divmod(epoch * count, size)
-            passes = range(first_pass, first_pass + -(-(skipped + count) // size))
+            passes = range(first_pass, first_pass + math.ceil((skipped + count) / size))
             stream = np.concatenate([_shuffled(size, self.seed, number, source) for number in passes])
             drawn.append(sum(self.sizes[:source]) + stream[skipped : skipped + count])
         # Each source is spread evenly over the epoch, so that every step has about the right shares.
@@ -62,50 +108,17 @@ class Mixture:
         return np.concatenate(drawn)[np.argsort(places, kind="stable")]
 
 
-Order = EachOnce | Mixture
-
-
-class SequenceSource(Protocol):
-    def __len__(self) -> int: ...
-
-    def gather(self, rows: np.ndarray, serials: np.ndarray) -> Any: ...
-
-    def work(self, rows: np.ndarray) -> Work: ...
-
-
-class StepShape(NamedTuple):
-    """Empty rows pad a micro-step to a multiple of `devices`, and only the rows of the `own` ones are read."""
-
-    batch_size: int
-    accumulation: int = 1
-    devices: int = 1
-    own: range = range(1)
-
-
-class StepData(NamedTuple):
-    batch: Any
-    """`[micro-step, row, position]`, of this process's devices."""
-    micro_steps: int
-    """Those that hold a row: fewer than all at the end of an epoch."""
-    work: Work
-    epoch: int
-    """From 1."""
-    next_cursor: int
-    new_stage: dict[str, Any] | None = None
-    """Set in the first step of each later stage of a curriculum."""
-
-
 class EpochBatches:
-    """Its cursor is the number of rows consumed."""
+    """A `BatchSource` that goes through one epoch after another. Its cursor is the number of sequences consumed."""
 
-    def __init__(self, rows: SequenceSource, order: Order, shape: StepShape) -> None:
-        self._rows, self._batch_size, self.epoch_length = rows, shape.batch_size, order.length
+    def __init__(self, sequences: SequenceSource, order: EachOnce | Mixture, shape: StepShape) -> None:
+        self._sequences, self._batch_size, self.epoch_length = sequences, shape.batch_size, order.length
         self.sequences_per_step = shape.batch_size * shape.accumulation
-        self.steps_per_epoch = -(-self.epoch_length // self.sequences_per_step)
-        device_rows = -(-shape.batch_size // shape.devices)
-        self._shape = (shape.accumulation, shape.devices * device_rows)
-        self._own = np.s_[:, shape.own.start * device_rows : shape.own.stop * device_rows]
-        self._order = functools.lru_cache(maxsize=1)(order.rows)
+        self.steps_per_epoch = math.ceil(self.epoch_length / self.sequences_per_step)
+        per_device = math.ceil(shape.batch_size / shape.devices)
+        self._shape = (shape.accumulation, shape.devices * per_device)
+        self._own = np.s_[:, shape.own.start * per_device : shape.own.stop * per_device]
+        self._order = functools.lru_cache(maxsize=1)(order.sequences)
 
     def at(self, cursor: int) -> StepData:
         """A step never reaches into the next epoch, so an epoch's last one may be short."""
@@ -114,35 +127,33 @@ class EpochBatches:
         layout, serials = np.full(self._shape, NO_SEQUENCE), np.zeros(self._shape, np.int64)
         slots = np.divmod(np.arange(len(chosen)), self._batch_size)
         layout[slots], serials[slots] = chosen, cursor + np.arange(len(chosen))
-        batch, work = self._rows.gather(layout[self._own], serials[self._own]), self._rows.work(chosen)
-        return StepData(batch, -(-len(chosen) // self._batch_size), work, epoch + 1, cursor + len(chosen))
+        batch, work = self._sequences.gather(layout[self._own], serials[self._own]), self._sequences.work(chosen)
+        return StepData(batch, math.ceil(len(chosen) / self._batch_size), work, epoch + 1, cursor + len(chosen))
 
     def after(self, cursor: int) -> int:
-        """The next step's cursor."""
         return min(cursor + self.sequences_per_step, (cursor // self.epoch_length + 1) * self.epoch_length)
 
     def one_epoch(self) -> Iterator[StepData]:
         return map(self.at, range(0, self.epoch_length, self.sequences_per_step))
 
     def steps_until(self, epochs: int, cursor: int = 0) -> int:
-        """How many steps lie between `cursor` and the end of epoch number `epochs`."""
         done, first = divmod(cursor, self.epoch_length)
         if done >= epochs:
             return 0
-        return -(-(self.epoch_length - first) // self.sequences_per_step) + (epochs - done - 1) * self.steps_per_epoch
+        in_this_epoch = math.ceil((self.epoch_length - first) / self.sequences_per_step)
+        return in_this_epoch + (epochs - done - 1) * self.steps_per_epoch
 
 
 class CurriculumBatches:
-    """Stages that follow each other. Its cursor is the number of steps, and `epochs` are those of the last stage."""
+    """A `BatchSource` of consecutive stages. Its cursor counts steps, and `epochs` are those of the last stage."""
 
     epoch_length = 1
 
     def __init__(self, stages: Sequence[EpochBatches], names: Sequence[str], last_steps: Sequence[int]) -> None:
         self._stages, self._names, self._starts = stages, names, [0, *last_steps]
         self.sequences_per_step, self.steps_per_epoch = stages[-1].sequences_per_step, stages[-1].steps_per_epoch
-        epochs = (
-            -(-steps // stage.steps_per_epoch) for steps, stage in zip(np.diff(self._starts), stages, strict=False)
-        )
+        lengths = zip(np.diff(self._starts), stages, strict=False)
+        epochs = [math.ceil(steps / stage.steps_per_epoch) for steps, stage in lengths]
         self._epochs_before = np.cumsum([0, *epochs]).tolist()
 
     def at(self, cursor: int) -> StepData:
@@ -150,14 +161,12 @@ class CurriculumBatches:
         stage, steps = self._stages[index], cursor - self._starts[index]
         epochs, rest = divmod(steps, stage.steps_per_epoch)
         data = stage.at(epochs * stage.epoch_length + rest * stage.sequences_per_step)
-        news = {"stage": index + 1, "data": self._names[index]} if index and not steps else None
-        return data._replace(epoch=self._epochs_before[index] + data.epoch, next_cursor=cursor + 1, new_stage=news)
+        new_stage = {"stage": index + 1, "data": self._names[index]} if index and not steps else None
+        epoch = self._epochs_before[index] + data.epoch
+        return data._replace(epoch=epoch, next_cursor=cursor + 1, new_stage=new_stage)
 
     def after(self, cursor: int) -> int:
         return cursor + 1
 
     def steps_until(self, epochs: int, cursor: int = 0) -> int:
         return max(self._starts[-1] + epochs * self.steps_per_epoch - cursor, 0)
-
-
-BatchSource = EpochBatches | CurriculumBatches

@@ -2,11 +2,13 @@
 
 import ast
 import contextlib
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jtrain.data.record import Fields, is_blank, plain_name
+from jtrain.data.readers import Fields, IsHeader, Record, is_blank, plain_name
 from jtrain.errors import UserError
 
 Message = dict[str, Any]
@@ -14,6 +16,8 @@ Message = dict[str, Any]
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
 """Templates differ in which one they read, so a message with reasoning has them all."""
+CONVERSATION_KEYS = ("system", "tools", "functions", "chat_template_kwargs")
+"""Fields that are about a whole conversation, wherever they are written."""
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -31,6 +35,13 @@ _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoni
 _PART_TEXT_KEYS = ("text", "value", "content", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _MOST_LITERAL_CHARACTERS = 1 << 20
+# For files with one message in each record:
+_SPELLINGS = (("role", "content"), ("from", "value"))
+_CONVERSATION_ID = re.compile(
+    r"(conversation|conv|convo|chat|dialog|dialogue|session|thread|ticket|episode)_?(id|uuid|no|number|idx|index)?"
+)
+_POSITION = re.compile(r"(turn|message)_?(no|number|idx|index)|turn(_?id)?")
+_LOOK_AHEAD = 20
 
 
 class Mask(NamedTuple):
@@ -49,7 +60,7 @@ class Conversation(NamedTuple):
     """For the template."""
     masks: Sequence[Mask] = ()
     prompt_length: int = 0
-    """So many messages came as a `prompt`, and are context whatever their role."""
+    """The number of messages that came as a `prompt`. They are context whatever their role."""
 
     @property
     def has_system(self) -> bool:
@@ -66,7 +77,7 @@ class Conversation(NamedTuple):
         return {mask.message for mask in self.masks if mask.field is None}
 
     def excerpt(self, indices: Sequence[int]) -> "Conversation":
-        """With only these messages."""
+        """A copy with only these messages."""
         new_index = {old: new for new, old in enumerate(indices)}
         return self._replace(
             messages=[self.messages[index] for index in indices],
@@ -75,7 +86,7 @@ class Conversation(NamedTuple):
         )
 
     def with_system(self, text: str | None) -> "Conversation":
-        """Unless it has a system message of its own."""
+        """A copy that begins with this system message, unless it has one of its own."""
         if not text or self.has_system:
             return self
         return self._replace(
@@ -86,7 +97,7 @@ class Conversation(NamedTuple):
 
 
 def decoded(value: Any, name: str) -> Any:
-    """A spreadsheet's cell holds a list as text: in JSON, or from pandas as Python writes it."""
+    """Parses text as JSON or as a Python literal: a spreadsheet's cell holds a list in one of those ways."""
     if not isinstance(value, str):
         return value
     with contextlib.suppress(ValueError, RecursionError):
@@ -113,7 +124,7 @@ def refuse_media(fields: Fields, holder: str) -> None:
 
 
 class ConversationReader:
-    """Takes messages one by one."""
+    """Normalises messages one by one, and collects their masks."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -128,7 +139,7 @@ class ConversationReader:
             return
         message = _with_plain_keys(written)
         refuse_media(message, "a message")
-        # A template drops a role that it does not know, without a word.
+        # A template silently drops a role that it does not know.
         spelled = plain_name(str(message.get("role")))
         if spelled not in ROLES:
             raise UserError(f"a message has the unknown role {message.get('role')!r}. Use one of: {', '.join(ROLES)}.")
@@ -140,7 +151,8 @@ class ConversationReader:
         if spelled in ("function_call", "tool_call"):
             calls.append(message.pop("content", None))
         masks = self._read_text(message, calls, is_trained is not False)
-        if calls := [self._tool_call(call) for listed in calls for call in _listed_calls(listed)]:
+        calls = [self._tool_call(call) for listed in calls for call in _listed_calls(listed)]
+        if calls:
             message["tool_calls"] = calls
         if "content" not in message and not calls and REASONING not in message:
             raise UserError(f"a message of role {message['role']} has no content. Mend or remove the record.")
@@ -182,10 +194,12 @@ class ConversationReader:
                 self.unused += [f"{key} (of a part)" for key, value in part.items() if not is_blank(value)]
         if given and given[-1][0] == "content":
             message["content"] = "".join(text for text, _ in parts["content"])
-        if reasoning := "".join(text for text, _ in parts[REASONING]):
+        reasoning = "".join(text for text, _ in parts[REASONING])
+        if reasoning:
             message |= dict.fromkeys(REASONING_KEYS, reasoning)
         for name in _OFFSET_FLAGS:
-            if not is_blank(ranges := message.pop(name, None)):
+            ranges = message.pop(name, None)
+            if not is_blank(ranges):
                 parts["content"] = _parts_by_offsets(message.get("content", ""), objects(ranges, name), name)
         return self._masks(parts, is_trained, has_calls=any(calls))
 
@@ -235,7 +249,8 @@ def _pop_flag(fields: Fields) -> bool | None:
     """Whether a message or a part is to be trained on; None if it does not say."""
     verdicts = set()
     for name in _FLAGS:
-        if is_blank(value := fields.pop(name, None)):
+        value = fields.pop(name, None)
+        if is_blank(value):
             continue
         flag = _FLAG_VALUES.get(str(value).strip().lower())
         if flag is None:
@@ -276,3 +291,78 @@ def _parts_by_offsets(content: str, ranges: list[dict[str, Any]], name: str) -> 
 def _listed_calls(calls: Any) -> list[dict[str, Any]]:
     calls = decoded(calls or None, "a tool call") or []
     return objects([calls] if isinstance(calls, dict) else calls, "tool_calls")
+
+
+def is_message_header(cells: Sequence[str]) -> bool:
+    names = set(map(plain_name, cells))
+    return any(names.issuperset(spelling) for spelling in _SPELLINGS)
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    fields = {plain_name(name): item for name, item in value.items()}
+    return any(text in fields and plain_name(str(fields.get(role))) in ROLES for role, text in _SPELLINGS)
+
+
+def as_conversations(records: Iterator[Record], is_header: IsHeader) -> Iterator[Record]:
+    """Gathers records that are one message each into conversations, in memory. Other records pass unchanged."""
+    first = list(itertools.islice(records, _LOOK_AHEAD))
+    if not any(_is_bare_message(record.content, is_header) for record in first):
+        yield from itertools.chain(first, records)
+        return
+    rows: list[tuple[str, Fields]] = []
+    for place, content in itertools.chain(first, records):
+        if not isinstance(content, dict):  # left out, it would leave a gap in a conversation
+            raise UserError(f"{place}: {content}")
+        fields = {plain_name(name): value for name, value in content.items()}
+        if "role" in fields or "from" in fields or "content" in fields:
+            rows.append((place, fields))
+        else:
+            yield Record(place, content)
+    column = _id_column([fields for _, fields in rows])
+    groups: dict[str, list[tuple[str, Fields]]] = {}
+    current = ""
+    for place, fields in rows:
+        written = fields.pop(column, None) if column else None
+        current = current if written in (None, "") else str(written)  # a spreadsheet may have it in the first row only
+        groups.setdefault(current, []).append((place, fields))
+    for group in groups.values():
+        yield Record(group[0][0], _gathered_record([fields for _, fields in group]))
+
+
+def _is_bare_message(content: Any, is_header: IsHeader) -> bool:
+    """A record that is an example without its `content`, as with a prompt and a completion, is not one."""
+    return is_message(content) and not is_header([name for name in content if plain_name(name) != "content"])
+
+
+def _id_column(rows: Sequence[Fields]) -> str | None:
+    names = dict.fromkeys(name for row in rows for name in row)
+    for name in names:
+        if _CONVERSATION_ID.fullmatch(name):
+            return name
+    # A plain id is the message's own, unless it repeats.
+    ids = [str(row["id"]) for row in rows if row.get("id") not in (None, "")]
+    return "id" if len(set(ids)) < len(ids) else None
+
+
+def _gathered_record(rows: list[Fields]) -> Fields | UserError:
+    position = next((name for name in rows[0] if _POSITION.fullmatch(name)), None)
+    if position and all(str(row.get(position)).isdecimal() for row in rows):
+        numbers = [int(row.pop(position)) for row in rows]
+        if numbers != sorted(numbers) and len(set(numbers)) < len(numbers):
+            return UserError(f"{position} repeats, as if of several conversations. Add a column conversation_id.")
+        rows = [rows[index] for index in sorted(range(len(rows)), key=numbers.__getitem__)]
+    record: Fields = {"messages": []}
+    for row in rows:
+        # A table gives each message the columns of all.
+        message = {
+            name: value for name, value in row.items() if value not in (None, "") or name in ("content", "value")
+        }
+        for name in CONVERSATION_KEYS:
+            if name in message:
+                value = message.pop(name)
+                if record.setdefault(name, value) != value:
+                    return UserError(f"the messages of one conversation differ in {name}. Make it the same in all.")
+        record["messages"].append(message)
+    return record

@@ -1,14 +1,10 @@
-"""Planning rows from lengths alone.
-
-Holding out a share of a corpus for validation.
-
-Corpora laid out in rows of one width.
-"""
+"""Packing documents into sequences of one length, planned from their lengths alone, and gathering batches of them."""
 
 import bisect
 import contextlib
 import copy
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,103 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jtrain import messages
-from jtrain.data.cache import Corpus
-from jtrain.data.preprocess import Kind
+from jtrain.data.corpus import Corpus, Spans
 from jtrain.errors import UserError
 from jtrain.files import digest, replacing
-
-
-def split_documents(starts: np.ndarray, lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Pieces of at most `width` tokens. They overlap by one, because a piece's first token is no target."""
-    counts = -(-(lengths - 1) // (width - 1))
-    document = np.repeat(np.arange(len(lengths)), counts)
-    offsets = (np.arange(len(document)) - np.repeat(np.cumsum(counts) - counts, counts)) * (width - 1)
-    return starts[document] + offsets, np.minimum(lengths[document] - offsets, width)
-
-
-def pack_in_order(lengths: np.ndarray, width: int) -> np.ndarray:
-    """The row of each piece, starting a new row whenever the next piece does not fit."""
-    rows, row, free = np.empty(len(lengths), np.int64), -1, 0
-    for piece, length in enumerate(lengths.tolist()):
-        if length > free:
-            row, free = row + 1, width
-        rows[piece], free = row, free - length
-    return rows
-
-
-def pack_tightly(lengths: np.ndarray, width: int) -> np.ndarray:
-    """The row of each piece by best fit decreasing: longest first, each into the fullest row that takes it."""
-    rows, row_count = np.empty(len(lengths), np.int64), 0
-    rows_with_gap: defaultdict[int, list[int]] = defaultdict(list)
-    gaps: list[int] = []  # the sorted keys of `rows_with_gap`
-    order = np.argsort(-lengths, kind="stable")
-    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        best = bisect.bisect_left(gaps, length)
-        if best == len(gaps):
-            row, gap, row_count = row_count, width, row_count + 1
-        else:
-            gap = gaps[best]
-            row = rows_with_gap[gap].pop()
-            if not rows_with_gap[gap]:
-                del gaps[best]
-        rows[piece] = row
-        if left := gap - length:
-            if not rows_with_gap[left]:
-                bisect.insort(gaps, left)
-            rows_with_gap[left].append(row)
-    return rows
-
-
-class Spans(NamedTuple):
-    """Documents, or parts of them, in a corpus."""
-
-    starts: np.ndarray
-    lengths: np.ndarray
-    may_split: np.ndarray
-
-    @classmethod
-    def of(cls, corpus: Corpus) -> "Spans":
-        return cls(np.cumsum(corpus.lengths) - corpus.lengths, corpus.lengths, corpus.kinds == Kind.DOCUMENT)
-
-    def where(self, chosen: np.ndarray) -> "Spans":
-        return Spans(*(array[chosen] for array in self))
-
-
-def split(corpus: Corpus, fraction: float, seq_len: int, source: str) -> tuple[Spans, Spans]:
-    """For training and for validation. A record's side depends on its content alone, so twins stay together.
-
-    A document that is itself more than the share, such as a book in one file, gives up its end instead.
-    """
-    spans = Spans.of(corpus)
-    is_book = spans.may_split & (spans.lengths > max(fraction * spans.lengths.sum(), seq_len))
-    held = (_uniform(corpus.keys) < fraction) & ~is_book if is_book.any() else hold_out(corpus.keys, fraction, source)
-    tails = np.where(is_book, np.clip(np.rint(fraction * spans.lengths), 1, spans.lengths - 2), 0).astype(np.int64)
-    train = spans._replace(lengths=spans.lengths - tails)
-    # A tail begins one token early, because its first is no target.
-    cut = np.where(is_book, spans.lengths - tails - 1, 0)
-    return train.where(~held), Spans(spans.starts + cut, spans.lengths - cut, spans.may_split).where(held | is_book)
-
-
-def hold_out(keys: np.ndarray, fraction: float, source: str) -> np.ndarray:
-    """Which records to validate on, by their hashes: at least one, and not all."""
-    draws = _uniform(keys)
-    held = (draws < fraction) | (draws == draws.min())
-    if held.all():
-        raise UserError(f"{source} has too few different records for data.val_fraction. Add some, or set data.val.")
-    return held
-
-
-def _uniform(keys: np.ndarray) -> np.ndarray:
-    """From 0 to 1. Checksums of similar texts are related, which multiplying and folding undoes."""
-    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-    return (mixed >> np.uint64(11)) / 2.0**53
-
 
 NO_TARGET = -1
 NO_SEQUENCE = -1
 
-_WIDTH_MULTIPLE = 64
+_LENGTH_MULTIPLE = 64
 _CACHED_FROM_PIECES = 20_000
 
 Packer = Callable[[np.ndarray, int], np.ndarray]
@@ -128,18 +35,62 @@ class Batch(NamedTuple):
     targets: Any
     """The next token, or `NO_TARGET`."""
     serials: Any
-    """One for each row, with no position axis: how many rows the run consumed before it. Random keys follow it."""
+    """For each sequence, how many the run consumed before it. It has no position axis. Random keys derive from it."""
     looked_up: Any = None
     """The tokens' rows of an embedding table that is kept on the host, along a further axis."""
 
 
 class Work(NamedTuple):
+    """The size of a batch, for counting FLOPs: its real tokens, and the query-key pairs of its attention."""
+
     tokens: int
     attended_pairs: int
 
 
+def _split_documents(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pieces of at most `seq_len` tokens. They overlap by one, because a piece's first token is no target."""
+    counts = np.ceil((lengths - 1) / (seq_len - 1)).astype(np.int64)
+    document = np.repeat(np.arange(len(lengths)), counts)
+    offsets = (np.arange(len(document)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)
+    return starts[document] + offsets, np.minimum(lengths[document] - offsets, seq_len)
+
+
+def pack_in_order(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """The sequence of each piece, starting a new sequence whenever the next piece does not fit."""
+    sequences, sequence, free = np.empty(len(lengths), np.int64), -1, 0
+    for piece, length in enumerate(lengths.tolist()):
+        if length > free:
+            sequence, free = sequence + 1, seq_len
+        sequences[piece], free = sequence, free - length
+    return sequences
+
+
+def pack_tightly(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """Each piece's sequence by best fit decreasing: longest first, each into the fullest sequence that takes it."""
+    sequences, sequence_count = np.empty(len(lengths), np.int64), 0
+    sequences_with_gap: defaultdict[int, list[int]] = defaultdict(list)
+    gaps: list[int] = []  # the sorted keys of `sequences_with_gap`
+    order = np.argsort(-lengths, kind="stable")
+    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        best = bisect.bisect_left(gaps, length)
+        if best == len(gaps):
+            sequence, gap, sequence_count = sequence_count, seq_len, sequence_count + 1
+        else:
+            gap = gaps[best]
+            sequence = sequences_with_gap[gap].pop()
+            if not sequences_with_gap[gap]:
+                del gaps[best]
+        sequences[piece] = sequence
+        left = gap - length
+        if left:
+            if not sequences_with_gap[left]:
+                bisect.insort(gaps, left)
+            sequences_with_gap[left].append(sequence)
+    return sequences
+
+
 class SourceSequences:
-    """One source's pieces, and the row that each is in."""
+    """One source's pieces, and the sequence that each is in."""
 
     def __init__(self, name: str, corpus: Corpus, spans: Spans, seq_len: int, pack: Packer | None) -> None:
         self.name, self.corpus, self.record_lengths = name, corpus, spans.lengths
@@ -151,45 +102,46 @@ class SourceSequences:
                 f"{name}: all {self.too_long} records are longer than data.seq_len ({seq_len}); they have "
                 f"{spans.lengths.min()} to {spans.lengths.max()} tokens. Raise data.seq_len."
             )
-        starts, lengths = split_documents(spans.starts[kept], spans.lengths[kept], seq_len)
-        order, counts = self._plan(lengths, seq_len, pack)
+        starts, lengths = _split_documents(spans.starts[kept], spans.lengths[kept], seq_len)
+        order, counts = self._pack(lengths, seq_len, pack)
         self.starts, self.lengths = starts[order], lengths[order]
         self.first_piece = np.concatenate([[0], np.cumsum(counts)])
 
-    def _plan(self, lengths: np.ndarray, seq_len: int, pack: Packer | None) -> tuple[np.ndarray, np.ndarray]:
-        """The pieces in the order of their rows, and how many each row has."""
+    def _pack(self, lengths: np.ndarray, seq_len: int, pack: Packer | None) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces in the order of their sequences, and how many each sequence has."""
         if pack is None:
             return np.arange(len(lengths)), np.ones(len(lengths), np.int64)
         key = digest(hashlib.sha256(lengths.data).hexdigest(), seq_len, pack.__name__)
         path = self.corpus.folder / f"rows-{key}.npz"
-        if path.exists() and (cached := _read_plan(path)):
+        cached = _read_packing(path) if path.exists() else None
+        if cached:
             return cached
-        row_of_piece = pack(lengths, seq_len)
-        order, counts = np.argsort(row_of_piece, kind="stable"), np.bincount(row_of_piece)
+        sequence_of_piece = pack(lengths, seq_len)
+        order, counts = np.argsort(sequence_of_piece, kind="stable"), np.bincount(sequence_of_piece)
         if len(lengths) >= _CACHED_FROM_PIECES:
             with contextlib.suppress(OSError), replacing(path) as partial, partial.open("wb") as file:
-                np.savez(file, order=order, counts=counts, digest=_plan_digest(order, counts))
+                np.savez(file, order=order, counts=counts, digest=_packing_digest(order, counts))
         return order, counts
 
     def __len__(self) -> int:
         return len(self.first_piece) - 1
 
 
-def _read_plan(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+def _read_packing(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
     with contextlib.suppress(Exception), path.open("rb") as file, np.load(file) as cached:  # damage raises anything
         order, counts = cached["order"], cached["counts"]
-        if cached["digest"] == _plan_digest(order, counts):
+        if cached["digest"] == _packing_digest(order, counts):
             return order, counts
     messages.warn(f"The cached packing {path} is damaged, so it is made again.")
     return None
 
 
-def _plan_digest(*arrays: np.ndarray) -> str:
+def _packing_digest(*arrays: np.ndarray) -> str:
     return digest([(array.dtype.str, hashlib.sha256(array.data).hexdigest()) for array in arrays])
 
 
 class Sequences:
-    """The rows of one or more sources, numbered through."""
+    """The sequences of one or more sources, numbered consecutively."""
 
     def __init__(self, sources: Sequence[SourceSequences], seq_len: int) -> None:
         self.sources = list(sources)
@@ -197,10 +149,10 @@ class Sequences:
         self.records = sum(source.records for source in sources)
         self.tokens = sum(int(source.lengths.sum()) for source in sources)
         fullest = max(int(np.add.reduceat(source.lengths, source.first_piece[:-1]).max()) for source in sources)
-        self.seq_len = min(seq_len, -(-fullest // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
-        """`seq_len`, less the columns that would be padding in every row."""
+        self.seq_len = min(seq_len, math.ceil(fullest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+        """`seq_len`, less the positions that would be padding in every sequence."""
         self.documents = max(int(np.diff(source.first_piece).max()) for source in sources)
-        """The most that share a row."""
+        """The most documents in one sequence."""
         self._length = int(self.first_sequence[-1])
 
     def __len__(self) -> int:
@@ -219,17 +171,17 @@ class Sequences:
         return digest([source.corpus.fingerprint for source in self.sources])
 
     def first(self, count: int) -> "Sequences":
-        rows = copy.copy(self)
-        rows._length = count
-        return rows
+        sequences = copy.copy(self)
+        sequences._length = count
+        return sequences
 
-    def gather(self, rows: np.ndarray, serials: np.ndarray) -> Batch:
-        """The rows with these numbers, in an array of any shape. `NO_SEQUENCE` gives padding."""
-        zeros = np.zeros((*rows.shape, self.seq_len), np.int32)
+    def gather(self, numbers: np.ndarray, serials: np.ndarray) -> Batch:
+        """The sequences with these numbers, in an array of any shape. `NO_SEQUENCE` gives padding."""
+        zeros = np.zeros((*numbers.shape, self.seq_len), np.int32)
         batch = Batch(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32))
-        for slot, row in np.ndenumerate(rows):
+        for slot, sequence in np.ndenumerate(numbers):
             column = 0
-            for corpus, start, length in self._pieces(row) if row != NO_SEQUENCE else ():
+            for corpus, start, length in self._pieces(sequence) if sequence != NO_SEQUENCE else ():
                 ids = corpus.ids[start : start + length].astype(np.int32)
                 is_target = corpus.is_target[start + 1 : start + length]
                 batch.tokens[slot][column : column + length] = ids
@@ -238,14 +190,14 @@ class Sequences:
                 column += length
         return batch
 
-    def work(self, rows: np.ndarray) -> Work:
-        """From the lengths alone, so that no tokens are read."""
-        lengths = [length for row in rows for _, _, length in self._pieces(row)]
+    def work(self, numbers: np.ndarray) -> Work:
+        """Computed from the lengths alone, so that no tokens are read."""
+        lengths = [length for sequence in numbers for _, _, length in self._pieces(sequence)]
         return Work(sum(lengths), sum(length * (length + 1) // 2 for length in lengths))
 
-    def _pieces(self, row: int) -> Iterator[tuple[Corpus, int, int]]:
-        index = int(self.first_sequence.searchsorted(row, "right")) - 1
-        source, own = self.sources[index], row - self.first_sequence[index]
+    def _pieces(self, sequence: int) -> Iterator[tuple[Corpus, int, int]]:
+        index = int(self.first_sequence.searchsorted(sequence, "right")) - 1
+        source, own = self.sources[index], sequence - self.first_sequence[index]
         pieces = slice(source.first_piece[own], source.first_piece[own + 1])
         for start, length in zip(source.starts[pieces].tolist(), source.lengths[pieces].tolist(), strict=True):
             yield source.corpus, start, length

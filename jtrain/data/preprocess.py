@@ -1,7 +1,4 @@
-"""From texts to tokens and their targets.
-
-From files to texts with their targets, keeping count of all that is left out.
-"""
+"""From records to token ids and their targets, keeping count of all that is left out."""
 
 import array
 import datetime
@@ -18,14 +15,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jtrain.data.chat import Span
+from jtrain.data.chat_replies import has_text
+from jtrain.data.chat_sandbox import TemplateLimitError
+from jtrain.data.chat_template import Span
+from jtrain.data.chat_turns import ChatOptions, ChatRenderer, candidate_turns, is_dated
 from jtrain.data.conversations import Conversation
-from jtrain.data.examples import FLAGGED_REASON, NO_TARGET_REASON, Columns, Completion, LeftOut, Text, Tokens, recognise
-from jtrain.data.record import MOST_AT_ONCE, MOST_CHARACTERS, Fields, PlainText, Record, too_long
-from jtrain.data.replies import has_text
-from jtrain.data.sandbox import TemplateLimitError
-from jtrain.data.tokenizer import Tokenizer
-from jtrain.data.turns import ChatIntake, ChatOptions, candidate_turns, is_dated
+from jtrain.data.readers import MOST_CHARACTERS, Fields, PlainText, Record, too_long
+from jtrain.data.record_forms import (
+    FLAGGED_REASON,
+    NO_TARGET_REASON,
+    Columns,
+    Completion,
+    LeftOut,
+    Text,
+    Tokens,
+    recognise,
+)
+from jtrain.data.tokenizer import MOST_AT_ONCE, Tokenizer
 from jtrain.errors import UserError
 
 _BATCH_CHARACTERS = (1 << 17) * min(os.cpu_count() or 1, 16)  # the tokenizer spreads a batch over all cores
@@ -33,11 +39,18 @@ _PIECE_CHARACTERS = 1 << 15
 _FORCED_PIECE_CHARACTERS = 1 << 19
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\n)(?=\S)|(?<=\w)(?=[^\w\s])")
 _SEAM_CONTEXT = 256
+_MOST_NAMES = 100
+_MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their square
+_LONG_TEXT = 1 << 17
+_TOO_LONG_REASON = f"longer than the limit of {MOST_AT_ONCE:,} characters for one example"
+
+Transform = Callable[[Fields], Fields | list[Fields] | None]
 
 
 class Kind(enum.IntEnum):
-    DOCUMENT = 0
-    """May be split over rows."""
+    """The numbers are stored, and are part of a run's data fingerprint."""
+
+    DOCUMENT = 0  # may be split over sequences
     COMPLETION = 1
     CONVERSATION = 2
 
@@ -45,7 +58,7 @@ class Kind(enum.IntEnum):
 class Rendered(NamedTuple):
     text: str
     targets: list[Span] | None
-    """None: all of it."""
+    """Spans of characters, or None for the whole text."""
     kind: Kind
     key: int
     """A hash of the record."""
@@ -64,92 +77,10 @@ class Document(NamedTuple):
     is_last: bool = True
 
 
-def pieces_of(stretches: Iterable[str], tokenizer: Tokenizer) -> Iterator[Rendered]:
-    """Cuts a long text where that changes no token, so that it need not be whole in memory and can use all cores.
-
-    One with no such place in `MOST_AT_ONCE` characters is cut anywhere, which may split a token.
-    """
-    held, key, is_first, most = "", 0, True, MOST_AT_ONCE
-    for stretch in stretches:
-        held, key = held + stretch, zlib.crc32(stretch.encode(), key)
-        if len(held) > _PIECE_CHARACTERS and (seam := _find_seam(held, tokenizer)):
-            yield Rendered(held[:seam], None, Kind.DOCUMENT, key, is_first, is_last=False)
-            held, is_first = held[seam:], False
-        while len(held) > most:
-            most = _FORCED_PIECE_CHARACTERS
-            yield Rendered(held[:most], None, Kind.DOCUMENT, key, is_first, is_last=False)
-            held, is_first = held[most:], False
-    yield Rendered(held, None, Kind.DOCUMENT, key, is_first)
-
-
-def _find_seam(text: str, tokenizer: Tokenizer) -> int | None:
-    for match in itertools.islice(_SEAM.finditer(text, len(text) - 16 * _SEAM_CONTEXT, len(text) - _SEAM_CONTEXT), 8):
-        at = match.start()
-        before, after = text[at - _SEAM_CONTEXT : at], text[at : at + _SEAM_CONTEXT]
-        if tokenizer.encode(before) + tokenizer.encode(after) == tokenizer.encode(before + after):
-            return at
-    return None
-
-
-def encode(items: Iterable[Rendered | Document], tokenizer: Tokenizer) -> Iterator[Document]:
-    """The tokenizer works on one batch while the next is being read."""
-    with ThreadPoolExecutor(1, "tokenizer") as pool:
-        waiting: deque[tuple[list, Future]] = deque()
-        for batch in _batches(items):
-            texts = [item.text for item in batch if isinstance(item, Rendered)]
-            waiting.append((batch, pool.submit(tokenizer.backend.encode_batch_fast, texts)))
-            if len(waiting) > 2:
-                yield from _documents(*waiting.popleft(), tokenizer)
-        while waiting:
-            yield from _documents(*waiting.popleft(), tokenizer)
-
-
-def _batches(items: Iterable[Rendered | Document]) -> Iterator[list[Rendered | Document]]:
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        if (size := size + 64 + len(item[0])) > _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _documents(batch: list[Rendered | Document], encoded: Future, tokenizer: Tokenizer) -> Iterator[Document]:
-    """Each text was tokenised whole: its parts, tokenised apart, would give other ids at the seams."""
-    encodings, eos = iter(encoded.result()), tokenizer.decode([tokenizer.eos_id])
-    for item in batch:
-        if isinstance(item, Document):
-            yield item
-            continue
-        own = next(encodings).ids
-        is_framed = item.kind != Kind.CONVERSATION and (own or not item.is_first)
-        # A text that was saved with its BOS or EOS gets no second one.
-        has_start = own[: len(tokenizer.start_ids)] == tokenizer.start_ids
-        start = tokenizer.start_ids if is_framed and item.is_first and not has_start else []
-        end = [tokenizer.eos_id] if is_framed and item.is_last and not item.text.rstrip().endswith(eos) else []
-        framed = start + own + end
-        ids = np.frombuffer(array.array("I", framed), np.uint32)
-        is_target = (
-            bytearray(len(start))
-            + bytes([item.targets is None]) * len(own)
-            + b"\1" * (len(ids) - len(start) - len(own))
-        )
-        if item.targets:
-            for first, stop in tokenizer.tokens_over(item.text, ids[len(start) : len(start) + len(own)], item.targets):
-                is_target[len(start) + first : len(start) + stop] = b"\1" * (stop - first)
-        yield Document(ids, is_target, *item[2:])
-
-
-Transform = Callable[[Fields], Fields | list[Fields] | None]
-
-_MOST_NAMES = 100
-_MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their square
-_LONG_TEXT = 1 << 17
-_TOO_LONG_REASON = f"longer than the limit of {MOST_AT_ONCE:,} characters for one example"
-
-
 @dataclass
 class Tallies:
+    """What was read and left out. The field names are stored in the cache, and are keys of `prepare --json`."""
+
     formats: Counter[str] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
@@ -166,6 +97,8 @@ class Tallies:
 
 @dataclass
 class Intake:
+    """Renders records as texts with their targets, for `encode`. Records of token ids pass through."""
+
     columns: Columns
     tokenizer: Tokenizer
     vocab_size: int
@@ -176,7 +109,7 @@ class Intake:
     tallies: Tallies = field(default_factory=Tallies)
 
     def __post_init__(self) -> None:
-        self._chats = ChatIntake(self.tokenizer, self.chat)
+        self._chats = ChatRenderer(self.tokenizer, self.chat)
 
     def fingerprint(self) -> list[Any]:
         """All that decides the tokens, besides the files and the transform."""
@@ -225,12 +158,14 @@ class Intake:
         except Exception as error:
             error.add_note(f"The transform was given the record at {place}.")
             raise
-        results = [] if result is None else result if isinstance(result, list) else [result]
+        if result is None or (isinstance(result, list) and not result):
+            self.tallies.dropped["dropped by the transform"] += 1
+            return []
+        results = result if isinstance(result, list) else [result]
         if not all(isinstance(item, dict) for item in results):
             raise UserError(
                 f"{place}: the transform returned {str(result)[:60]}. Return a dict, a list of them, or None."
             )
-        self.tallies.dropped.update(["dropped by the transform"] * (not results))
         return results
 
     def _plain_text(self, place: str, content: PlainText) -> Iterator[Rendered]:
@@ -271,7 +206,8 @@ class Intake:
         return pieces_of(stretches, self.tokenizer)
 
     def _pretokenised(self, example: Tokens) -> Document:
-        if len(outside := example.ids[(example.ids < 0) | (example.ids >= self.vocab_size)]):
+        outside = example.ids[(example.ids < 0) | (example.ids >= self.vocab_size)]
+        if len(outside):
             raise UserError(
                 f"input_ids has {outside[0]}, outside the vocabulary of {self.vocab_size}. Use this model's tokenizer."
             )
@@ -279,7 +215,7 @@ class Intake:
         return Document(ids, example.is_target.tobytes(), Kind.DOCUMENT, zlib.crc32(ids.data))
 
     def _conversation(self, conversation: Conversation, unused: list[str]) -> list[Rendered]:
-        """It adds to `unused` the keys that the template does not read."""
+        """The conversation's examples. Adds to `unused` the keys that the template does not read."""
         tallies, chats = self.tallies, self._chats
         contents = [message["content"] for message in conversation.messages]
         key = _key(contents)
@@ -309,7 +245,7 @@ class Intake:
         return self._short_enough([Rendered(each.text, each.targets, Kind.CONVERSATION, key) for each in examples])
 
     def _short_enough(self, items: list[Rendered]) -> list[Rendered]:
-        """The others fit no row, and would take gigabytes to tokenise."""
+        """Drops the texts that fit no sequence and would take gigabytes to tokenise."""
         kept = []
         for item in items:
             if len(item.text) > MOST_AT_ONCE and item.targets:  # what follows the last target changes no loss
@@ -322,13 +258,13 @@ class Intake:
 
 
 def _is_too_long(conversation: Conversation, turns: list[int]) -> bool:
-    """Known before it is rendered for each turn. Earlier reasoning does not count, for a template may leave it out."""
+    """Judges without rendering each turn. Earlier reasoning does not count, for a template may leave it out."""
     messages = conversation.messages[: turns[-1] + 1]
     return sum(len(message["content"].rpartition("</think>")[2]) for message in messages) > MOST_AT_ONCE
 
 
 def _key(texts: Iterable[Any]) -> int:
-    """Of the words alone, so that a record stays on its side of `data.val_fraction` under any tokenizer."""
+    """A hash of the text alone, so that a record stays on its side of `data.val_fraction` under any tokenizer."""
     return zlib.crc32("".join(texts).encode())
 
 
@@ -336,6 +272,80 @@ def _whole_text(place: str, content: PlainText) -> str:
     stretches, size = [], 0
     for stretch in content.stretches:
         stretches.append(stretch)
-        if (size := size + len(stretch)) > MOST_CHARACTERS:
+        size += len(stretch)
+        if size > MOST_CHARACTERS:
             raise too_long(place)
     return "".join(stretches)
+
+
+def pieces_of(stretches: Iterable[str], tokenizer: Tokenizer) -> Iterator[Rendered]:
+    """Cuts a long text where that changes no token, so that it need not be whole in memory and can use all cores.
+
+    One with no such place in `MOST_AT_ONCE` characters is cut anywhere, which may split a token.
+    """
+    held, key, is_first, most = "", 0, True, MOST_AT_ONCE
+    for stretch in stretches:
+        held, key = held + stretch, zlib.crc32(stretch.encode(), key)
+        seam = _find_seam(held, tokenizer) if len(held) > _PIECE_CHARACTERS else None
+        if seam:
+            yield Rendered(held[:seam], None, Kind.DOCUMENT, key, is_first, is_last=False)
+            held, is_first = held[seam:], False
+        while len(held) > most:
+            most = _FORCED_PIECE_CHARACTERS
+            yield Rendered(held[:most], None, Kind.DOCUMENT, key, is_first, is_last=False)
+            held, is_first = held[most:], False
+    yield Rendered(held, None, Kind.DOCUMENT, key, is_first)
+
+
+def _find_seam(text: str, tokenizer: Tokenizer) -> int | None:
+    for match in itertools.islice(_SEAM.finditer(text, len(text) - 16 * _SEAM_CONTEXT, len(text) - _SEAM_CONTEXT), 8):
+        at = match.start()
+        before, after = text[at - _SEAM_CONTEXT : at], text[at : at + _SEAM_CONTEXT]
+        if tokenizer.encode(before) + tokenizer.encode(after) == tokenizer.encode(before + after):
+            return at
+    return None
+
+
+def encode(items: Iterable[Rendered | Document], tokenizer: Tokenizer) -> Iterator[Document]:
+    """Tokenises the texts, one batch in a thread while the next is being read."""
+    with ThreadPoolExecutor(1, "tokenizer") as pool:
+        waiting: deque[tuple[list, Future]] = deque()
+        for batch in _batches(items):
+            texts = [item.text for item in batch if isinstance(item, Rendered)]
+            waiting.append((batch, pool.submit(tokenizer.backend.encode_batch_fast, texts)))
+            if len(waiting) > 2:
+                yield from _documents(*waiting.popleft(), tokenizer)
+        while waiting:
+            yield from _documents(*waiting.popleft(), tokenizer)
+
+
+def _batches(items: Iterable[Rendered | Document]) -> Iterator[list[Rendered | Document]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += 64 + len(item[0])
+        if size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _documents(batch: list[Rendered | Document], encoded: Future, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Each text was tokenised whole: its parts, tokenised apart, would give other ids at the seams."""
+    encodings, eos = iter(encoded.result()), tokenizer.decode([tokenizer.eos_id])
+    for item in batch:
+        if isinstance(item, Document):
+            yield item
+            continue
+        own = next(encodings).ids
+        is_framed = item.kind != Kind.CONVERSATION and (own or not item.is_first)
+        # A text that was saved with its BOS or EOS gets no second one.
+        has_start = own[: len(tokenizer.start_ids)] == tokenizer.start_ids
+        start = tokenizer.start_ids if is_framed and item.is_first and not has_start else []
+        end = [tokenizer.eos_id] if is_framed and item.is_last and not item.text.rstrip().endswith(eos) else []
+        ids = np.frombuffer(array.array("I", start + own + end), np.uint32)
+        is_target = bytearray(len(start)) + bytes([item.targets is None]) * len(own) + b"\1" * len(end)
+        if item.targets:
+            for first, stop in tokenizer.tokens_over(item.text, ids[len(start) : len(start) + len(own)], item.targets):
+                is_target[len(start) + first : len(start) + stop] = b"\1" * (stop - first)
+        yield Document(ids, is_target, *item[2:])

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA
-from jtrain.data.folders import (
+from jtrain.data.dataset_folders import (
     HELD_OUT,
     TRAIN,
     Listing,
@@ -27,10 +27,9 @@ from jtrain.data.folders import (
     split_pattern,
     splits_named,
 )
-from jtrain.data.readers.files import JSON_SUFFIXES, TABLE_SUFFIXES, kind_suffix
+from jtrain.data.readers.formats import DATA_SUFFIXES, format_suffix
 from jtrain.errors import UserError
 
-_DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt", ".md", ".bin")
 _METADATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 # README.md, readme_zh.md and LICENSE-MIT.txt, but not license-server.md.
 _PAPERWORK = re.compile(r"((?i:(readme|licen[cs]e)([-_.][a-z]{2}){0,2})|(README|LICEN[CS]E)[-_.].*)\.(?i:md|txt)")
@@ -60,7 +59,7 @@ class _Search:
     is_training: bool
     held_out: set[Path]
     left_out: dict[str, str] = field(default_factory=dict)
-    """Why, for each file."""
+    """The reason for each file that is not read."""
 
     def on_disk(self) -> list[Path]:
         path = Path(self.source).expanduser()
@@ -87,7 +86,7 @@ class _Search:
         return self._in_matches(Listing(matches, listing.fetch), pattern)
 
     def _in_matches(self, listing: Listing, pattern: str) -> list[Path]:
-        """All that match, but for the files of the other side, unless the pattern spells out their split."""
+        """The files that match, less those of another split, unless the pattern spells that split out."""
         files = [name for name in listing.names if PurePosixPath(name).name not in _METADATA]
         if not files:
             raise UserError(
@@ -108,9 +107,8 @@ class _Search:
         prefix = f"{subset.folder}/" if subset.folder else ""
         data = _data_files(listing.names)
         files = [name.removeprefix(prefix) for name in data if name.startswith(prefix)]
-        splits = {
-            split: _matching_any(files, patterns) for split, patterns in (subset.splits or {}).items()
-        } or sharded_splits(files)
+        declared = {split: _matching_any(files, patterns) for split, patterns in (subset.splits or {}).items()}
+        splits = declared or sharded_splits(files)
         in_subset = {name for names in splits.values() for name in names} if subset.splits else set(files)
         if not in_subset:
             raise self._no_data(subset)
@@ -146,7 +144,7 @@ class _Search:
         return unlabelled
 
     def _by_split(self, splits: Mapping[str, list[str]], files: Sequence[str]) -> list[str]:
-        """Among splits that have names of their own, such as `train_sft`."""
+        """Chooses among splits that have names of their own, such as `train_sft`."""
         self.left_out |= {name: _OTHER_SPLIT for names in splits.values() for name in names}
         wanted: list[str | None] = [TRAIN] if self.is_training else [*HELD_OUT]
         if self.is_training or not any(map(split_of, splits)):
@@ -177,7 +175,7 @@ class _Search:
         reasons = {name: self.left_out.get(name, _NOT_DATA) for name in listing.names if name not in read}
         if reasons:
             groups = (
-                f"{reason}: {_some([name for name in reasons if reasons[name] == reason])}"
+                f"{reason}: {_abridged([name for name in reasons if reasons[name] == reason])}"
                 for reason in dict.fromkeys(reasons.values())
             )
             # A data file that belongs to no split at all may well have been meant.
@@ -189,10 +187,10 @@ class _Search:
         return [folder / name for name in chosen]
 
     def _note_pages(self, names: Sequence[str]) -> None:
-        pages = [name for name in names if kind_suffix(PurePosixPath(name)) == ".md"]
+        pages = [name for name in names if format_suffix(PurePosixPath(name)) == ".md"]
         if pages and self.is_training:
             messages.note(
-                f"{self.key}: these are taken for pages, and not for a held-out split: {_some(pages)}. "
+                f"{self.key}: these are taken for pages, and not for a held-out split: {_abridged(pages)}. "
                 "To hold them out, move them to a folder named test."
             )
 
@@ -203,18 +201,18 @@ class _Search:
                 "Restore the files, or give a pattern of those that are there, such as '**/*.jsonl'."
             )
         return UserError(
-            f"{self.key}: {self.source} has no {', '.join(_DATA_SUFFIXES)} file. "
+            f"{self.key}: {self.source} has no {', '.join(DATA_SUFFIXES)} file. "
             "For others, give a pattern such as '**/*.py'."
         )
 
     def _no_split(self, files: Sequence[str]) -> UserError:
         if self.is_training:
             return UserError(
-                f"{self.key}: {self.source} has no training split, only {_some(files)}. To train on held-out data "
+                f"{self.key}: {self.source} has no training split, only {_abridged(files)}. To train on held-out data "
                 "all the same, name the file, or give a pattern that spells out its split, such as 'test*'."
             )
         return UserError(
-            f"{self.key}: {self.source} has no validation or test split; its splits are in {_some(files)}. "
+            f"{self.key}: {self.source} has no validation or test split; its splits are in {_abridged(files)}. "
             f"Name the file to validate on, or unset {self.key} and set data.val_fraction."
         )
 
@@ -234,7 +232,7 @@ def _data_files(names: Sequence[str]) -> list[str]:
 
 
 def _has_data_suffix(name: str) -> bool:
-    return not name.endswith("/") and kind_suffix(PurePosixPath(name)) in _DATA_SUFFIXES
+    return not name.endswith("/") and format_suffix(PurePosixPath(name)) in DATA_SUFFIXES
 
 
 def _is_hidden(name: str) -> bool:
@@ -242,7 +240,7 @@ def _is_hidden(name: str) -> bool:
     return file.startswith((".", "~$")) or any(folder.startswith((".", "~$", "__")) for folder in folders)
 
 
-def _some(names: Sequence[str]) -> str:
+def _abridged(names: Sequence[str]) -> str:
     """The names; of many, the first few and a count of each kind."""
     if len(names) <= _MOST_NAMES:
         return ", ".join(names)

@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from jtrain import messages
-from jtrain.data.chat import RenderError
+from jtrain.data.chat_template import RenderError
 from jtrain.data.conversations import Conversation
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.errors import UserError

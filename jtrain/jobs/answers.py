@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from jtrain.config.schema import Settings
-from jtrain.data.record import MOST_AT_ONCE
+from jtrain.data.tokenizer import MOST_AT_ONCE
 from jtrain.errors import UserError
 from jtrain.jobs.language_step import compiler_options, compute_dtype
 from jtrain.jobs.model import ModelFiles

@@ -1,7 +1,8 @@
-"""The rows that a config names."""
+"""The training and validation sequences that a config names, with what a user should hear about them."""
 
 import datetime
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,26 @@ from typing import Any
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, DataSettings, Settings
 from jtrain.data.batches import BatchSource, CurriculumBatches, EachOnce, EpochBatches, Mixture, StepShape
-from jtrain.data.cache import Corpus, count_shared, load_corpus, remark_on
-from jtrain.data.examples import Columns
-from jtrain.data.packing import Sequences, SourceSequences, Spans, pack_in_order, pack_tightly, split
-from jtrain.data.preprocess import Intake, Kind, Transform
+from jtrain.data.chat_turns import ChatOptions
+from jtrain.data.corpus import Corpus, Spans, count_shared, load_corpus, split_for_validation
+from jtrain.data.packing import Packer, Sequences, SourceSequences, pack_in_order, pack_tightly
+from jtrain.data.preprocess import Intake, Kind, Tallies, Transform
+from jtrain.data.record_forms import Columns
 from jtrain.data.sources import find_files
-from jtrain.data.turns import ChatOptions
 from jtrain.errors import UserError
 from jtrain.jobs.language_step import require_positions
 from jtrain.jobs.model import ModelFiles
 
 READING = 2
 """Rises when a release gives some records other tokens, so that a resume can say so. A checkpoint without it has 1."""
+
+# Fields that say where a record is from, and not what it means.
+_HARMLESS = re.compile(
+    r"(.*_)?(id|idx|index|uid|uuid|hash|url|source|timestamp|date|lang|language|license)"
+    r"|unnamed:_0|__index_level_\d+__|created(_at)?|category|topic|tags|dataset|split|model(_name)?|meta(data)?"
+)
+_TEXT_LABELS = ("label", "labels", "target", "class", "answer", "output", "summary")
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -31,84 +40,82 @@ class DataSet:
     model: ModelFiles
     transform: Transform | None = None
     date: datetime.date | None = None
-    """For a template that writes today's."""
+    """For a chat template that writes today's date."""
 
     @functools.cached_property
     def train(self) -> Sequences:
-        data, training = self.settings.data, self.settings.training
-        pack = None if not data.packing else pack_tightly if training.shuffle else pack_in_order
-        rows = self._rows([(name, corpus, parts[0]) for name, corpus, parts in self._training_sources], pack)
-        if rows.is_chat and not self.model.tokenizer.end_of_turn_ids():
+        pack = pack_tightly if self.settings.training.shuffle else pack_in_order
+        sources = [(name, corpus, parts[0]) for name, corpus, parts in self._training_sources]
+        sequences = self._pack(sources, pack if self.settings.data.packing else None)
+        if sequences.is_chat and not self.model.tokenizer.end_of_turn_ids():
+            template = self.model.tokenizer.template
+            end = template.ending.end.strip() if template else ""
             messages.warn(
                 "The chat template ends a reply with no special token, so the model will not learn to stop. Add its "
-                f"end, {self._turn_end()!r}, with data.add_tokens, or use another template."
+                f"end, {end!r}, with data.add_tokens, or use another template."
             )
-        if not rows.is_chat:
-            self._warn_of_chat_keys(rows)
-        return rows
-
-    def _warn_of_chat_keys(self, rows: Sequences) -> None:
-        for name in ("train_on", "system", "template_vars", "overlong"):
-            if getattr(self.settings.data, name) == getattr(DataSettings, name):
-                continue
-            # It applies to a prompt and completion with no template too.
-            if name == "train_on" and any((source.corpus.kinds != Kind.DOCUMENT).any() for source in rows.sources):
-                continue
-            messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
-
-    def _turn_end(self) -> str:
-        template = self.model.tokenizer.template
-        return template.ending.end.strip() if template else ""
-
-    def warn_of_overlap(self) -> None:
-        """`data.val_fraction` keeps twins on one side, so only `data.val` can have any."""
-        if self.val is None or self.settings.data.val_fraction:
-            return
-        held_out = self.val.sources[0]
-        for source in self.train.sources:
-            if shared := count_shared(source.corpus, held_out.corpus):
-                messages.warn(
-                    f"{shared:,} records of the validation data ({held_out.name}) are also in the training data "
-                    f"({source.name}), so the validation loss will look better than it is."
-                )
+        if not sequences.is_chat:
+            self._warn_of_chat_keys(sequences)
+        return sequences
 
     @functools.cached_property
     def val(self) -> Sequences | None:
         """Always packed: records cannot see each other, so it changes only the time."""
         data = self.settings.data
         if data.val_fraction:
-            return self._rows(
-                [(name, corpus, parts[1]) for name, corpus, parts in self._training_sources], pack_tightly
-            )
+            sources = [(name, corpus, parts[1]) for name, corpus, parts in self._training_sources]
+            return self._pack(sources, pack_tightly)
         if not self._val_files:
             return None
         name = data.val or SAMPLE_DATA
         corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
-        return self._rows([(name, corpus, Spans.of(corpus))], pack_tightly)
+        return self._pack([(name, corpus, Spans.of(corpus))], pack_tightly)
+
+    def feed(self, shape: StepShape) -> BatchSource:
+        train, training = self.train, self.settings.training
+        seed = training.seed if training.shuffle else None
+        sizes, stages = list(map(len, train.sources)), training.curriculum
+        if stages:
+            orders = (EachOnce(size, seed, int(at)) for size, at in zip(sizes, train.first_sequence, strict=False))
+            batches = [EpochBatches(train, order, shape) for order in orders]
+            last_steps = [stage.until_step for stage in stages if stage.until_step]
+            return CurriculumBatches(batches, [stage.data for stage in stages], last_steps)
+        weights = [part.weight for part in self.settings.data.mixture]
+        return EpochBatches(train, Mixture(sizes, weights, seed) if weights else EachOnce(len(train), seed), shape)
+
+    def order(self) -> list[Any]:
+        """What, besides the tokens and the shuffling, decides which sequences a cursor means. Checkpoints store it."""
+        data, training = self.settings.data, self.settings.training
+        stages = [(stage.until_step, data.batch_size * training.gradient_accumulation) for stage in training.curriculum]
+        return [data.seq_len, data.packing, data.val_fraction, [part.weight for part in data.mixture], stages]
+
+    def warn_of_overlap(self) -> None:
+        """`data.val_fraction` keeps duplicates on one side, so only `data.val` can have any."""
+        if self.val is None or self.settings.data.val_fraction:
+            return
+        held_out = self.val.sources[0]
+        for source in self.train.sources:
+            shared = count_shared(source.corpus, held_out.corpus)
+            if shared:
+                messages.warn(
+                    f"{shared:,} records of the validation data ({held_out.name}) are also in the training data "
+                    f"({source.name}), so the validation loss will look better than it is."
+                )
+
+    def _warn_of_chat_keys(self, sequences: Sequences) -> None:
+        for name in ("train_on", "system", "template_vars", "overlong"):
+            if getattr(self.settings.data, name) == getattr(DataSettings, name):
+                continue
+            # It applies to a prompt and completion with no template too.
+            if name == "train_on" and any((part.corpus.kinds != Kind.DOCUMENT).any() for part in sequences.sources):
+                continue
+            messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
 
     @functools.cached_property
     def _val_files(self) -> list[Path]:
         data = self.settings.data
         is_sample = data.train == SAMPLE_DATA and not data.mixture and not self.settings.training.curriculum
         return find_files(data.val or SAMPLE_DATA, "val", "data.val") if data.val or is_sample else []
-
-    def feed(self, shape: StepShape) -> BatchSource:
-        rows, training = self.train, self.settings.training
-        seed, sizes = training.seed if training.shuffle else None, list(map(len, rows.sources))
-        if stages := training.curriculum:
-            orders = (EachOnce(size, seed, int(first)) for size, first in zip(sizes, rows.first_sequence, strict=False))
-            last_steps = [stage.until_step for stage in stages if stage.until_step]
-            return CurriculumBatches(
-                [EpochBatches(rows, order, shape) for order in orders], [s.data for s in stages], last_steps
-            )
-        weights = [part.weight for part in self.settings.data.mixture]
-        return EpochBatches(rows, Mixture(sizes, weights, seed) if weights else EachOnce(len(rows), seed), shape)
-
-    def order(self) -> list[Any]:
-        """What, besides the tokens and the shuffling, decides which rows a cursor means."""
-        data, training = self.settings.data, self.settings.training
-        stages = [(stage.until_step, data.batch_size * training.gradient_accumulation) for stage in training.curriculum]
-        return [data.seq_len, data.packing, data.val_fraction, [part.weight for part in data.mixture], stages]
 
     @functools.cached_property
     def _training_sources(self) -> list[tuple[str, Corpus, tuple[Spans, ...]]]:
@@ -126,35 +133,76 @@ class DataSet:
         for name, columns in listed or [(str(data.train), usual)]:
             files = find_files(name, "train", key if listed else "data.train", held_out=self._val_files)
             corpus = self._corpus(name, files, columns, data.max_records)
-            parts = split(corpus, data.val_fraction, data.seq_len, name) if data.val_fraction else (Spans.of(corpus),)
-            sources.append((name, corpus, parts))
+            if data.val_fraction:
+                sources.append((name, corpus, split_for_validation(corpus, data.val_fraction, data.seq_len, name)))
+            else:
+                sources.append((name, corpus, (Spans.of(corpus),)))
         return sources
 
     def _corpus(self, name: str, files: list[Path], columns: Columns, max_records: int | None = None) -> Corpus:
         data, model = self.settings.data, self.model
         require_positions(self.settings, model.arch)
         split_above = data.seq_len if data.overlong == "split" else None
+        chat = ChatOptions(data.train_on, data.system, split_above, self.date)
         intake = Intake(
-            columns,
-            model.tokenizer,
-            model.arch.vocab_size,
-            data.skip_bad_records,
-            self.transform,
-            ChatOptions(data.train_on, data.system, split_above, self.date),
-            max_records,
+            columns, model.tokenizer, model.arch.vocab_size, data.skip_bad_records, self.transform, chat, max_records
         )
         corpus = load_corpus(files, intake, data.encoding)
-        remark_on(name, corpus.tallies)
+        _report_tallies(name, corpus.tallies)
         return corpus
 
-    def _rows(self, sources: list[tuple[str, Corpus, Spans]], pack: Any) -> Sequences:
+    def _pack(self, sources: list[tuple[str, Corpus, Spans]], pack: Packer | None) -> Sequences:
         seq_len = self.settings.data.seq_len
-        rows = Sequences([SourceSequences(*source, seq_len, pack) for source in sources], seq_len)
-        for source in (source for source in rows.sources if source.too_long):
+        sequences = Sequences([SourceSequences(*source, seq_len, pack) for source in sources], seq_len)
+        for source in (source for source in sequences.sources if source.too_long):
             can_split = source.corpus.is_chat and self.settings.data.overlong == "drop"
             advice = " data.overlong=split cuts a conversation between turns." if can_split else ""
             messages.warn(
                 f"{source.name}: dropped {source.too_long:,} of {len(source.record_lengths):,} records that are longer "
                 f"than data.seq_len ({seq_len}). The longest has {source.record_lengths.max():,} tokens.{advice}"
             )
-        return rows
+        return sequences
+
+
+def _report_tallies(name: str, tallies: Tallies) -> None:
+    """Tells the user what was left out of the source `name`, or is odd in it."""
+    for reason, count in tallies.dropped.items():
+        first = f" The first: {tallies.first_bad_record}" if reason == "bad" else ""
+        messages.warn(f"{name}: left out {count:,} records that are {reason}.{first}")
+    _warn_of_unused_keys(name, tallies)
+    if tallies.empty_replies:
+        messages.warn(f"{name}: {tallies.empty_replies:,} empty replies are left out of the targets.")
+    if tallies.empty_prompts:
+        messages.warn(f"{name}: {tallies.empty_prompts:,} conversations have an empty prompt. They are kept.")
+    if tallies.quoting_special_tokens:
+        messages.warn(
+            f"{name}: {tallies.quoting_special_tokens:,} conversations have the text of a special token in a "
+            "user's, system or tool message. It becomes that token, as in transformers."
+        )
+    if tallies.starting_inside_token:
+        messages.warn(
+            f"{name}: in {tallies.starting_inside_token:,} conversations, the start of a reply and the whitespace that "
+            "ends its prompt make one token, which generation never sees. Strip replies that begin with a newline. For "
+            "replies without reasoning, switch it off: data.template_vars='{enable_thinking: false}'."
+        )
+    if tallies.several_examples:
+        messages.note(
+            f"{name}: {tallies.several_examples:,} conversations become several examples each, so that every turn "
+            "has the context that it would have at generation, or fits data.seq_len."
+        )
+
+
+def _warn_of_unused_keys(name: str, tallies: Tallies) -> None:
+    unused = {key: count for key, count in tallies.unused_columns.items() if not _HARMLESS.fullmatch(key)}
+    if not unused:
+        return
+    listed = ", ".join(f"{key} in {count:,}" for key, count in list(unused.items())[:_MOST_NAMED])
+    more = f", and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""
+    advice = ""
+    labels = [key for key in _TEXT_LABELS if key in unused]
+    if labels and "text" in tallies.forms:
+        advice = (
+            f" The model learns to continue the text. For it to answer with the {labels[0]}, set "
+            f"data.input_column=text and data.output_column={labels[0]}."
+        )
+    messages.warn(f"{name}: these keys have no effect on training: {listed} records{more}.{advice}")

@@ -16,9 +16,9 @@ from jtrain import messages
 from jtrain.commands.doctor import versions
 from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.batches import BatchSource, StepData, StepShape
+from jtrain.data.chat_turns import is_dated
 from jtrain.data.packing import Sequences, Work
 from jtrain.data.preprocess import Transform
-from jtrain.data.turns import is_dated
 from jtrain.files import digest
 from jtrain.hf.load import TABLES
 from jtrain.jobs.answers import make_answerer, prompt_ids

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from jtrain.config.keys import KEYS
 from jtrain.config.schema import DistributedSettings, Settings
 from jtrain.data.batches import BatchSource, StepShape
-from jtrain.data.folders import matches_on_disk
+from jtrain.data.dataset_folders import matches_on_disk
 from jtrain.parallel.layout import Machine
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory

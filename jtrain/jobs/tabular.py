@@ -19,9 +19,9 @@ from flax import nnx
 from jtrain import messages
 from jtrain.config.schema import DataSettings, Settings
 from jtrain.data.conversations import decoded
-from jtrain.data.packing import hold_out
-from jtrain.data.readers.files import Reader
-from jtrain.data.record import plain_name
+from jtrain.data.corpus import hold_out
+from jtrain.data.readers import plain_name
+from jtrain.data.readers.formats import Reader
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError, suggest
 from jtrain.jobs.task import Task

@@ -10,7 +10,8 @@ import tokenizers
 from support import chat, write_jsonl
 
 import jtrain
-from jtrain.data.chat import CHATML
+from jtrain.data import chat_template
+from jtrain.data.chat_template import CHATML
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.jobs import language
@@ -359,7 +360,7 @@ def named(base, tmp_path):
 
 
 def test_templates_by_name_from_a_config_a_folder_or_the_hub(prepare, named, monkeypatch):
-    monkeypatch.setattr(chat, "download", lambda name, *_, **__: {"someone/chat-model": named}[name])
+    monkeypatch.setattr(chat_template, "download", lambda name, *_, **__: {"someone/chat-model": named}[name])
     records, expected = (chat("a", "b"), chat("a", "b") | {"tools": [TOOL]}), ["U:a|A:⟦b|⟧", "oven;U:a|A:⟦b|⟧"]
     assert prepare(*records, model=named) == expected
     for source in (named, named / "tokenizer_config.json", "someone/chat-model"):

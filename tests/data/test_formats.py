@@ -18,9 +18,9 @@ import zstandard
 from support import corpus_of, tool_use, write_jsonl
 
 from jtrain import files
-from jtrain.data.examples import Columns
 from jtrain.data.readers import json_records
-from jtrain.data.readers.files import Reader
+from jtrain.data.readers.formats import Reader
+from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import byte_tokenizer, load_tokenizer
 from jtrain.errors import UserError
 

@@ -10,12 +10,12 @@ import support
 from support import chat, corpus_of, flags, write_jsonl
 
 import jtrain
-from jtrain.data import preprocess, sandbox
-from jtrain.data.chat import CHATML
+from jtrain.data import chat_sandbox, preprocess
+from jtrain.data.chat_sandbox import TemplateLimitError
+from jtrain.data.chat_template import CHATML
+from jtrain.data.chat_turns import chat_examples
 from jtrain.data.conversations import Conversation
-from jtrain.data.sandbox import Budget, TemplateLimitError
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
-from jtrain.data.turns import chat_examples
 from jtrain.errors import UserError
 from jtrain.hf.gguf import modelfile
 from jtrain.main import main
@@ -90,9 +90,9 @@ RUNAWAYS = {
 
 @pytest.fixture(autouse=True)
 def _fewer_steps(monkeypatch):
-    monkeypatch.setattr(Budget, "_most_steps", 2000)
-    monkeypatch.setattr(sandbox, "_SECONDS_PER_STEP", 1.0)
-    monkeypatch.setattr(sandbox, "_MOST_SOURCE_TOKENS", 5000)
+    monkeypatch.setattr(chat_sandbox._Budget, "_most_steps", 2000)
+    monkeypatch.setattr(chat_sandbox, "_SECONDS_PER_STEP", 1.0)
+    monkeypatch.setattr(chat_sandbox, "_MOST_SOURCE_TOKENS", 5000)
 
 
 @contextlib.contextmanager
@@ -118,7 +118,7 @@ def test_a_runaway_template_is_stopped_before_it_fills_the_memory(name):
 
 
 def test_slow_steps_are_stopped_by_the_clock(monkeypatch):
-    monkeypatch.setattr(sandbox, "_SECONDS_PER_STEP", 1e-9)
+    monkeypatch.setattr(chat_sandbox, "_SECONDS_PER_STEP", 1e-9)
     with pytest.raises(TemplateLimitError, match="runs for more than"):
         render(FOR_EVER.replace("BODY", "{% if 'xy' in big %}{% endif %}"), "Hi")
 

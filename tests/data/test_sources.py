@@ -15,7 +15,7 @@ import support
 import yaml
 
 from jtrain.config.keys import to_settings
-from jtrain.data import folders
+from jtrain.data import dataset_folders
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError
 from jtrain.jobs.tabular import tabular_task
@@ -65,8 +65,8 @@ def local(tmp_path):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     place = Place(tmp_path / "snapshot", "hf://datasets/us/ferries")
-    monkeypatch.setattr(folders, "download", place.download)
-    monkeypatch.setattr(folders, "list_dataset", lambda name, revision: list(place.files))
+    monkeypatch.setattr(dataset_folders, "download", place.download)
+    monkeypatch.setattr(dataset_folders, "list_dataset", lambda name, revision: list(place.files))
     return place
 
 

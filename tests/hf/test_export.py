@@ -15,7 +15,7 @@ from export_support import LLAMA3_ROPE, TEXT, decoder_entry, store_in_format_1, 
 
 import jtrain
 from jtrain.config.keys import to_settings
-from jtrain.data.chat import CHATML
+from jtrain.data.chat_template import CHATML
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.hf import adapter, hub
 from jtrain.hf.adapter import Adapter

@@ -6,7 +6,7 @@ import datasets
 import pytest
 import yaml
 
-from jtrain.data.readers.files import Reader
+from jtrain.data.readers.formats import Reader
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError
 

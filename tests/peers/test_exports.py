@@ -19,7 +19,7 @@ from export_support import LLAMA3_ROPE, SPECIAL, TEXT, decoder_entry, edit_json,
 
 import jtrain
 from jtrain.config.keys import to_settings
-from jtrain.data.chat import CHATML
+from jtrain.data.chat_template import CHATML
 from jtrain.data.conversations import Conversation
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.hf.adapter import Adapter

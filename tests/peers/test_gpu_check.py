@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support import ROOT
 
-from jtrain.data.readers.files import Reader
+from jtrain.data.readers.formats import Reader
 from jtrain.errors import UserError
 from jtrain.hf.safetensors import TensorFiles, write_file
 

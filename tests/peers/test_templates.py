@@ -13,12 +13,12 @@ import trl
 from support import chat
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from jtrain.data.chat_turns import chat_examples, plain_example
 from jtrain.data.conversations import Conversation
-from jtrain.data.examples import Columns
 from jtrain.data.preprocess import Intake, encode
-from jtrain.data.record import Record
+from jtrain.data.readers import Record
+from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
-from jtrain.data.turns import chat_examples, plain_example
 from jtrain.errors import UserError
 
 CONVERSATIONS = 40

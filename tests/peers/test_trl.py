@@ -11,8 +11,8 @@ import transformers
 import trl
 from support import chat
 
+from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.tokenizer import load_tokenizer
-from jtrain.data.turns import ChatOptions
 
 TURNS = chat("Où est le café ?", "Là-bas.\n", "And the pier?", "It is closed today: 🙂")["messages"]
 SYSTEM = [{"role": "system", "content": "Be brief."}]

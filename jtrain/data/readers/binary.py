@@ -1,8 +1,6 @@
-"""Parquet, and Arrow's own streams and files.
+"""Readers of the binary formats: Parquet, Arrow, and llmq's token files. `BINARY_FORMATS` lists them."""
 
-llmq's token files: a header, documents back to back, and perhaps a bit for each token that is a target.
-"""
-
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
@@ -11,15 +9,27 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.data.conversations import decoded
-from jtrain.data.record import Fields, Record
+from jtrain.data.readers import Fields, Record
 from jtrain.errors import UserError, first_line
 
-PARQUET_MAGIC, FILE_MAGIC, STREAM_MAGIC = b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff"
-
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 _BATCH_ROWS = 256
+_LLMQ_HEADER_BYTES = 1024
+_CHUNK = 1 << 24
 
 
-def read_parquet(file: IO[bytes], name: str, report: Callable[[float], None]) -> Iterator[Record]:
+class Vocabulary(NamedTuple):
+    size: int
+    """The tokenizer's."""
+    end_ids: Sequence[int]
+    """Tokens that may end a document, the likeliest first."""
+
+
+Report = Callable[[float], None]
+"""Takes the share of the file that has been read."""
+
+
+def _read_parquet(file: IO[bytes], name: str, report: Report, _: Vocabulary | None) -> Iterator[Record]:
     import pyarrow.parquet  # slow to import, and most runs never need it
 
     try:
@@ -33,11 +43,11 @@ def read_parquet(file: IO[bytes], name: str, report: Callable[[float], None]) ->
         raise UserError(f"Cannot read {name} as Parquet: {first_line(error)}. Copy or download it again.") from None
 
 
-def read_arrow(file: IO[bytes], name: str, report: Callable[[float], None]) -> Iterator[Record]:
+def _read_arrow(file: IO[bytes], name: str, report: Report, _: Vocabulary | None) -> Iterator[Record]:
     import pyarrow.ipc
 
     size, number = os.fstat(file.fileno()).st_size, 0
-    is_stream = file.read(len(STREAM_MAGIC)) == STREAM_MAGIC
+    is_stream = file.read(len(_ARROW_STREAM_MAGIC)) == _ARROW_STREAM_MAGIC
     file.seek(0)
     try:
         if is_stream:
@@ -46,7 +56,7 @@ def read_arrow(file: IO[bytes], name: str, report: Callable[[float], None]) -> I
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         for batch in batches:
-            batch.validate(full=True)  # the format is read as it lies, with no checks of its own
+            batch.validate(full=True)  # reading alone checks nothing
             for start in range(0, len(batch), _BATCH_ROWS):
                 for row in _rows(batch.slice(start, _BATCH_ROWS)):
                     number += 1
@@ -89,36 +99,24 @@ def _with_json(value: Any, kind: Any) -> Any:
     return value
 
 
-MAGIC = b"BIN.TOK\n"
-
-_HEADER_BYTES = 1024
-_CHUNK = 1 << 24
-
-
-class Vocabulary(NamedTuple):
-    size: int
-    """The tokenizer's."""
-    end_ids: Sequence[int]
-    """Tokens that may end a document, the likeliest first."""
-
-
-def read_llmq(file: IO[bytes], name: str, vocabulary: Vocabulary, report: Callable[[float], None]) -> Iterator[Record]:
-    size = os.fstat(file.fileno()).st_size
-    version, token_bytes, count, their_size, has_mask = np.frombuffer(
-        file.read(28).ljust(28, b"\0")[8:], "<i4"
-    ).tolist()
+def _read_llmq(file: IO[bytes], name: str, report: Report, vocabulary: Vocabulary | None) -> Iterator[Record]:
+    """The file has a header, documents back to back, and perhaps a bit for each token that is a target."""
+    if not vocabulary:
+        raise UserError(f"{name} holds tokens, which only a language model can use.")
+    size, header = os.fstat(file.fileno()).st_size, file.read(28).ljust(28, b"\0")
+    version, token_bytes, count, their_size, has_mask = np.frombuffer(header[8:], "<i4").tolist()
     if version not in (1, 2) or token_bytes != 4:
         raise UserError(
             f"{name} has version {version} and {token_bytes} bytes a token. Only versions 1 and 2, with 4, are known."
         )
-    mask_at, mask_bytes = _HEADER_BYTES + 4 * count, -(-count // 8) * (has_mask == 1)
+    mask_at, mask_bytes = _LLMQ_HEADER_BYTES + 4 * count, math.ceil(count / 8) if has_mask == 1 else 0
     if count < 1 or size < mask_at + mask_bytes:
         raise UserError(f"{name} should hold {count:,} tokens, and is empty or cut short. Copy or make it again.")
     if version == 2 and their_size != vocabulary.size:
         messages.warn(
             f"{name} was made with {their_size:,} tokens, and this tokenizer has {vocabulary.size:,}. Check it."
         )
-    tokens = np.memmap(file, "<i4", "r", _HEADER_BYTES, count).view(np.ndarray)
+    tokens = np.memmap(file, "<i4", "r", _LLMQ_HEADER_BYTES, count).view(np.ndarray)
     mask = np.memmap(file, np.uint8, "r", mask_at, mask_bytes).view(np.ndarray) if mask_bytes else None
     chunks = range(0, count, _CHUNK)
     end = next((end for end in vocabulary.end_ids if any(end in tokens[at : at + _CHUNK] for at in chunks)), -1)
@@ -130,8 +128,17 @@ def read_llmq(file: IO[bytes], name: str, vocabulary: Vocabulary, report: Callab
         for stop in dict.fromkeys([*stops, count] if at == chunks[-1] else stops):
             fields = {"input_ids": tokens[start:stop]}
             if mask is not None:
-                bits = np.unpackbits(mask[start // 8 : -(-stop // 8)], bitorder="little")[start % 8 :][: stop - start]
-                fields["labels"] = np.where(bits, tokens[start:stop], -100)
+                bits = np.unpackbits(mask[start // 8 : math.ceil(stop / 8)], bitorder="little")
+                fields["labels"] = np.where(bits[start % 8 :][: stop - start], tokens[start:stop], -100)
             yield Record(f"{name}, token {start}", fields)
             start = stop
         report(start / count)
+
+
+BINARY_FORMATS = {
+    b"PAR1": ("Parquet", _read_parquet),
+    b"ARROW1\0\0": ("Arrow", _read_arrow),
+    _ARROW_STREAM_MAGIC: ("Arrow", _read_arrow),
+    b"BIN.TOK\n": ("llmq tokens", _read_llmq),
+}
+"""The name and the reader of each format, by the bytes that its files begin with."""

@@ -1,4 +1,4 @@
-"""CSV and TSV, with any of the usual delimiters, and perhaps a title above the header."""
+"""The reader of CSV and TSV, with any of the usual delimiters, and perhaps a title above the header."""
 
 import csv
 import io
@@ -6,22 +6,22 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from jtrain.data.record import MOST_CHARACTERS, Fields, IsHeader, Record, plain_name, too_long
+from jtrain.data.readers import MOST_CHARACTERS, Fields, IsHeader, Record, plain_name, too_long
 from jtrain.errors import UserError
 
 _DELIMITERS = (",", "\t", ";", "|")
 _MOST_TITLE_LINES = 30
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     header_line: int
     """From 0."""
     names: list[str]
     dialect: dict[str, Any]
 
 
-def find_layout(head: str, is_header: IsHeader | None) -> Layout | None:
-    """The first line that `is_header` accepts; without one, the first with as many names as any."""
+def find_layout(head: str, is_header: IsHeader | None) -> TableLayout | None:
+    """Finds the header: the first line that `is_header` accepts or, without that, the first with the most names."""
     lines = head.split("\n")
     readings = (layout for number, line in enumerate(lines[:_MOST_TITLE_LINES]) for layout in _readings(number, line))
     layouts = [layout for layout in readings if any(layout.names) and (is_header is None or is_header(layout.names))]
@@ -36,39 +36,22 @@ def find_layout(head: str, is_header: IsHeader | None) -> Layout | None:
     return layout
 
 
-def _readings(number: int, line: str) -> Iterator[Layout]:
-    # A lone column is read with tabs, so that its commas need no quotes.
-    for delimiter in [delimiter for delimiter in _DELIMITERS if delimiter in line] or ["\t"]:
-        is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
-        yield Layout(number, next(csv.reader([line[:100_000]], **dialect), []), dialect)
-
-
-def is_clearly_table(head: str, layout: Layout) -> bool:
-    """For a file whose name does not say so. Prose may begin with a line such as "Code, tests and docs"."""
+def is_clearly_table(head: str, layout: TableLayout) -> bool:
+    """Whether a file with another suffix is a table. Prose may begin with a line such as "Code, tests and docs"."""
     csv.field_size_limit(MOST_CHARACTERS)
     rows = list(itertools.islice(filter(any, csv.reader(io.StringIO(head), **layout.dialect)), 6))
     return layout.header_line == 0 and len(layout.names) > 1 and {len(row) for row in rows[1:5]} == {len(layout.names)}
 
 
-def _has_stray_quotes(lines: list[str]) -> bool:
-    """Many programs write TSV with no quoting, so that a quote is just a character."""
-    try:
-        csv.field_size_limit(MOST_CHARACTERS)
-        list(csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True))
-    except csv.Error as error:
-        return "expected after" in str(error)
-    return False
-
-
-def read_delimited(file: IO[str], name: str, layout: Layout) -> Iterator[Record]:
+def read_delimited(file: IO[str], name: str, layout: TableLayout) -> Iterator[Record]:
     named = [plain_name(cell) for cell in layout.names if cell.strip()]
-    if twice := next((column for column in named if named.count(column) > 1), None):
+    twice = next((column for column in named if named.count(column) > 1), None)
+    if twice:
         raise UserError(f"{name}, line {layout.header_line + 1}: two columns are called {twice}. Rename one.")
     csv.field_size_limit(MOST_CHARACTERS)
     skipped = layout.header_line + 1
     lines = itertools.islice(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), skipped, None)
-    reader, width = csv.reader(lines, strict=True, **layout.dialect), len(layout.names)
+    reader, columns = csv.reader(lines, strict=True, **layout.dialect), len(layout.names)
     while True:
         place = f"{name}, line {skipped + reader.line_num + 1}"
         try:
@@ -83,15 +66,29 @@ def read_delimited(file: IO[str], name: str, layout: Layout) -> Iterator[Record]
             ) from None
         if not "".join(cells).strip("\x1a \t\xa0") or [cell.lstrip("\ufeff") for cell in cells] == layout.names:
             continue
-        if any(map(str.strip, cells[width:])):
-            yield Record(
-                place,
-                UserError(
-                    f"{len(cells)} cells under {width} columns. Put quotes around a cell that holds the delimiter."
-                ),
-            )
+        if any(map(str.strip, cells[columns:])):
+            problem = f"{len(cells)} cells under {columns} columns. Put quotes around a cell that holds the delimiter."
+            yield Record(place, UserError(problem))
         else:
             yield Record(place, _fields(layout.names, cells))
+
+
+def _readings(number: int, line: str) -> Iterator[TableLayout]:
+    # A lone column is read with tabs, so that its commas need no quotes.
+    for delimiter in [delimiter for delimiter in _DELIMITERS if delimiter in line] or ["\t"]:
+        is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        yield TableLayout(number, next(csv.reader([line[:100_000]], **dialect), []), dialect)
+
+
+def _has_stray_quotes(lines: list[str]) -> bool:
+    """Many programs write TSV with no quoting, so that a quote is just a character."""
+    try:
+        csv.field_size_limit(MOST_CHARACTERS)
+        list(csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
 
 
 def _fields(names: list[str], cells: list[str]) -> Fields:

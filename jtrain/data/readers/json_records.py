@@ -1,109 +1,19 @@
-"""Files that hold a message in each record, where most hold a conversation.
+"""The reader of JSON: JSON Lines, arrays, objects that wrap an array, and objects back to back. It streams them."""
 
-JSON Lines, arrays, objects that wrap an array, and objects back to back. None is ever whole in memory.
-"""
-
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from jtrain import messages
-from jtrain.data.conversations import ROLES
-from jtrain.data.record import MOST_CHARACTERS, MOST_DEPTH, Fields, IsHeader, Record, plain_name, too_long
+from jtrain.data.conversations import CONVERSATION_KEYS, is_message
+from jtrain.data.readers import MOST_CHARACTERS, Fields, Record, plain_name, too_long
 from jtrain.errors import UserError
 
-CONVERSATION_KEYS = ("system", "tools", "functions", "chat_template_kwargs")
-"""Those that are about a whole conversation, wherever they are written."""
-
-_SPELLINGS = (("role", "content"), ("from", "value"))
-_CONVERSATION_ID = re.compile(
-    r"(conversation|conv|convo|chat|dialog|dialogue|session|thread|ticket|episode)_?(id|uuid|no|number|idx|index)?"
-)
-_POSITION = re.compile(r"(turn|message)_?(no|number|idx|index)|turn(_?id)?")
-_LOOK_AHEAD = 20
-
-
-def is_message_header(cells: Sequence[str]) -> bool:
-    names = set(map(plain_name, cells))
-    return any(names.issuperset(spelling) for spelling in _SPELLINGS)
-
-
-def is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    fields = {plain_name(name): item for name, item in value.items()}
-    return any(text in fields and plain_name(str(fields.get(role))) in ROLES for role, text in _SPELLINGS)
-
-
-def as_conversations(records: Iterator[Record], is_header: IsHeader) -> Iterator[Record]:
-    """The records as they are, unless they are bare messages. Those are gathered, in memory."""
-    first = list(itertools.islice(records, _LOOK_AHEAD))
-    if not any(_is_bare_message(record.content, is_header) for record in first):
-        yield from first
-        yield from records
-        return
-    rows: list[tuple[str, Fields]] = []
-    for place, content in itertools.chain(first, records):
-        if not isinstance(content, dict):  # left out, it would leave a gap in a conversation
-            raise UserError(f"{place}: {content}")
-        fields = {plain_name(name): value for name, value in content.items()}
-        if "role" in fields or "from" in fields or "content" in fields:
-            rows.append((place, fields))
-        else:
-            yield Record(place, content)
-    column = _id_column([fields for _, fields in rows])
-    groups: dict[str, list[tuple[str, Fields]]] = {}
-    current = ""
-    for place, fields in rows:
-        written = fields.pop(column, None) if column else None
-        current = current if written in (None, "") else str(written)  # a spreadsheet may have it in the first row only
-        groups.setdefault(current, []).append((place, fields))
-    for group in groups.values():
-        yield Record(group[0][0], _conversation([fields for _, fields in group]))
-
-
-def _is_bare_message(content: Any, is_header: IsHeader) -> bool:
-    """A record that is an example without its `content`, as with a prompt and a completion, is not one."""
-    return is_message(content) and not is_header([name for name in content if plain_name(name) != "content"])
-
-
-def _id_column(rows: Sequence[Fields]) -> str | None:
-    names = dict.fromkeys(name for row in rows for name in row)
-    for name in names:
-        if _CONVERSATION_ID.fullmatch(name):
-            return name
-    # A plain id is the message's own, unless it repeats.
-    ids = [str(row["id"]) for row in rows if row.get("id") not in (None, "")]
-    return "id" if len(set(ids)) < len(ids) else None
-
-
-def _conversation(rows: list[Fields]) -> Fields | UserError:
-    position = next((name for name in rows[0] if _POSITION.fullmatch(name)), None)
-    if position and all(str(row.get(position)).isdecimal() for row in rows):
-        numbers = [int(row.pop(position)) for row in rows]
-        if numbers != sorted(numbers) and len(set(numbers)) < len(numbers):
-            return UserError(f"{position} repeats, as if of several conversations. Add a column conversation_id.")
-        rows = [rows[index] for index in sorted(range(len(rows)), key=numbers.__getitem__)]
-    record: Fields = {"messages": []}
-    for row in rows:
-        # A table gives each message the columns of all.
-        message = {
-            name: value for name, value in row.items() if value not in (None, "") or name in ("content", "value")
-        }
-        for name in CONVERSATION_KEYS:
-            if name in message:
-                value = message.pop(name)
-                if record.setdefault(name, value) != value:
-                    return UserError(f"the messages of one conversation differ in {name}. Make it the same in all.")
-        record["messages"].append(message)
-    return record
-
-
-Gather = Callable[[Iterator[Record]], Iterator[Record]]
+_Gather = Callable[[Iterator[Record]], Iterator[Record]]
 
 _CHUNK = 1 << 18
+_MOST_DEPTH = 100
 _WRAPPERS = ("examples", "data")
 # Beside one of these, such a list is only one more field of a record.
 _OWN_CONTENT = {"text", "messages", "conversations", "completion", "response", "output", "answer", "input_ids"}
@@ -112,12 +22,13 @@ _ABOUT_THE_FILE = re.compile(
     r"\$?schema|version|id|name|title|description|licen[cs]e|authors?|source|url|date|created(_at)?|count|total|split"
 )
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files joined with `cat` have a byte-order mark in the middle
-_TOO_DEEP = f"nested more than {MOST_DEPTH} deep, which is the limit."
+_TOO_DEEP = f"nested more than {_MOST_DEPTH} deep, which is the limit."
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
-    if len(result) < len(pairs) and (twice := next((name for name, value in pairs if result[name] != value), None)):
+    twice = next((name for name, value in pairs if result[name] != value), None) if len(result) < len(pairs) else None
+    if twice:
         raise UserError(f"the key {twice} appears twice in one object. Keep one.")
     return result
 
@@ -130,7 +41,7 @@ def looks_like_json(head: str) -> bool:
     return bool(re.match(r'[\s\ufeff]*(\[\s*){0,2}\{\s*("(\\.|[^"\\\n])*"\s*:|\})', head))
 
 
-def read_json(file: IO[str], name: str, head: str, gather: Gather) -> Iterator[Record]:
+def read_json(file: IO[str], name: str, head: str, gather: _Gather) -> Iterator[Record]:
     """`head` is how the file begins. `gather` gets the records of each array by themselves."""
     first, *others = [line for line in head.split("\n") if line.strip()][:3] or [""]
     has_object_lines = any(re.match(r"\ufeff?\{.*\},?\s*$", line) for line in others)
@@ -144,7 +55,8 @@ def _lines(file: IO[str], name: str) -> Iterator[Record]:
         place = f"{name}, line {number}"
         if len(line) > MOST_CHARACTERS:
             raise too_long(place)
-        if line := line.strip().strip("\ufeff\x1a").removesuffix(","):
+        line = line.strip().strip("\ufeff\x1a").removesuffix(",")
+        if line:
             try:
                 yield _record(place, _DECODER.decode(line), line.count("[") + line.count("{"))
             except (ValueError, RecursionError) as error:
@@ -162,8 +74,8 @@ def _record(place: str, value: Any, brackets: int) -> Record:
         value = {"messages": value}
     if not isinstance(value, dict) and value is not None:
         return Record(place, UserError('a record must be a JSON object, such as {"text": "..."}.'))
-    level: list[Any] = [value] if brackets > MOST_DEPTH else []
-    for _ in range(MOST_DEPTH if level else 0):
+    level: list[Any] = [value] if brackets > _MOST_DEPTH else []
+    for _ in range(_MOST_DEPTH if level else 0):
         inside = (node.values() if isinstance(node, dict) else node for node in level if node)
         level = [child for children in inside for child in children if isinstance(child, dict | list)]
     return Record(place, UserError(_TOO_DEEP) if level else value or {})
@@ -183,14 +95,14 @@ def _with_defaults(record: Record, defaults: Fields) -> Record:
 class _Stream:
     """Walks the outermost array or object by hand, and leaves each value in it to the decoder."""
 
-    def __init__(self, file: IO[str], name: str, gather: Gather) -> None:
+    def __init__(self, file: IO[str], name: str, gather: _Gather) -> None:
         self._file, self._name, self._gather = file, name, gather
         self._unused_keys: dict[str, None] = {}
         self._text, self._at, self._line, self._counted = "", 0, 1, 0
 
     def records(self) -> Iterator[Record]:
-        while opening := self._peek():
-            yield from self._gather(self._array()) if opening == "[" else self._object()
+        while self._peek():
+            yield from self._gather(self._array()) if self._peek() == "[" else self._object()
             self._take(",")
         if self._unused_keys:
             messages.warn(
@@ -277,7 +189,7 @@ class _Stream:
 
     def _take(self, character: str) -> bool:
         is_next = self._peek() == character
-        self._at += is_next
+        self._at += int(is_next)
         return is_next
 
     def _expect(self, character: str) -> None:

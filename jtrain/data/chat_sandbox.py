@@ -1,9 +1,7 @@
-"""Running a chat template in Jinja's sandbox, within a budget.
+"""Running a chat template in Jinja's sandbox, within a budget of steps and characters.
 
 Loops and macros count their steps, and all that makes text or lists counts their size. Every such check takes the
 rendering's context, which also keeps Jinja from working out the value while it compiles.
-
-How much a chat template may do in one rendering, and what its values and calls cost.
 """
 
 import itertools
@@ -28,11 +26,14 @@ from jinja2.runtime import Context
 
 from jtrain.errors import UserError, first_line
 
-MOST_STEPS = 1_000_000
-MOST_CHARACTERS = 1 << 22
-"""In all that it makes on the way. A longer conversation raises both of these."""
-MOST_IN_ONE_VALUE = 1 << 28
-MOST_BITS = 4096
+MOST_SOURCE_CHARACTERS = 1 << 22
+
+_MOST_SOURCE_TOKENS = 100_000
+_MOST_STEPS = 1_000_000
+_MOST_CHARACTERS = 1 << 22
+"""In all the values of one rendering. A longer conversation raises both of these limits."""
+_MOST_IN_ONE_VALUE = 1 << 28
+_MOST_BITS = 4096
 
 _SECONDS_PER_STEP = 5e-6  # for steps that are few but slow, as in searching a long text
 _STEPS_BETWEEN_CLOCKS = 64
@@ -41,156 +42,6 @@ _COLLECTIONS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 _PADDING = frozenset(("center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"))
 _INTERLEAVING = frozenset(("expandtabs", "translate", "wordwrap", "urlize", "tojson"))
 _FORMAT_SPECS = re.compile(r"%(?:\([^()]*\))?([-+ #\d.*]*)|\{[^{}:]*(:[^{}]*\{?)?")
-
-
-class TemplateLimitError(UserError):
-    """The template's fault and not a record's, so nothing may skip it."""
-
-    def __init__(self, excess: str) -> None:
-        super().__init__(f"The chat template {excess}. Mend it, or set data.chat_template to another.")
-
-
-class Budget:
-    """Of one rendering. The conversation is measured only if the limits for an empty one do not suffice."""
-
-    _steps = _characters = 0
-    _most_steps, _most_characters = MOST_STEPS, MOST_CHARACTERS
-    _is_raised = False
-    _started: float | None = None
-
-    def __init__(self, variables: Mapping[str, Any], source_length: int) -> None:
-        self._variables, self._source_length = variables, source_length
-
-    def step(self) -> None:
-        self._steps += 1
-        if self._steps % _STEPS_BETWEEN_CLOCKS:
-            return
-        now = time.thread_time()
-        if self._started is None:
-            self._started = now
-        steps = max(self._steps, (now - self._started) / _SECONDS_PER_STEP)
-        if steps > self._most_steps:
-            self._raise_limits()
-        if self._steps > self._most_steps:
-            raise TemplateLimitError(f"takes more than the limit of {self._most_steps:,} steps of loops and calls")
-        if steps > self._most_steps:
-            raise TemplateLimitError(f"runs for more than the limit of {self._most_steps * _SECONDS_PER_STEP:.0f} s")
-
-    def spend(self, characters: int) -> None:
-        self._characters += characters
-        if self._characters > MOST_CHARACTERS:
-            self.require(0)
-            self._require_one_value(characters)
-
-    def require(self, characters: int) -> None:
-        """Room for a value that is about to be made."""
-        if self._characters + characters > self._most_characters:
-            self._raise_limits()
-        if self._characters + characters > self._most_characters:
-            raise TemplateLimitError(f"makes more than the limit of {self._most_characters:,} characters")
-        self._require_one_value(characters)
-
-    def _require_one_value(self, characters: int) -> None:
-        if characters > MOST_IN_ONE_VALUE:
-            raise TemplateLimitError(f"makes a value of more than the limit of {MOST_IN_ONE_VALUE:,} characters")
-
-    def size(self, value: Any) -> int:
-        """About that of `value` as text, or else enough to break the limit."""
-        if isinstance(value, str):
-            return len(value)
-        size = _size(value, self._most_characters)
-        if size > self._most_characters and not self._is_raised:
-            self._raise_limits()
-            return self.size(value)
-        return size
-
-    def _raise_limits(self) -> None:
-        """Real templates look back from each message, or add each tool to the text so far: work grows as a square."""
-        if not self._is_raised:
-            size = _size(list(self._variables.values()), MOST_IN_ONE_VALUE) + self._source_length
-            count = sum(map(_count_objects, self._variables.values()))
-            self._most_steps += size + 4 * count**2
-            self._most_characters += size * (32 + 4 * count)
-            self._is_raised = True
-
-
-def _count_objects(value: Any) -> int:
-    """Messages, tools, their parameters and their calls."""
-    if isinstance(value, dict):
-        return 1 + sum(map(_count_objects, value.values()))
-    return sum(map(_count_objects, value)) if isinstance(value, list) else 0
-
-
-def _size(value: Any, most: int) -> int:
-    """It stops above `most`, because a list that holds another twice can stand for any amount of text."""
-    size, pending, most = 0, [value], min(most, MOST_IN_ONE_VALUE)
-    while pending and size <= most:
-        item = pending.pop()
-        if isinstance(item, str | bytes):
-            size += len(item)
-        elif isinstance(item, dict):
-            size += 2 * _ITEM * len(item)
-            pending += [*item, *item.values()]
-        elif isinstance(item, _COLLECTIONS):
-            size += _ITEM * len(item)
-            pending += item
-        elif isinstance(item, jinja2.utils.Namespace):
-            pending.append(item._Namespace__attrs)
-    return size
-
-
-def own_size(value: Any) -> int:
-    """Without what it shares with other values."""
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    return _ITEM * len(value) if isinstance(value, (list, tuple, dict)) else 0
-
-
-def require_operation(budget: Budget, operator: str, left: Any, right: Any) -> None:
-    """Room for the result of `*`, `**` or `%`."""
-    if isinstance(left, int) and isinstance(right, int):
-        bits = {"*": left.bit_length() + right.bit_length(), "**": (left.bit_length() - 1) * right}.get(operator, 0)
-        if bits > MOST_BITS:
-            raise TemplateLimitError(f"makes a number of more than the limit of {MOST_BITS:,} bits")
-    elif operator == "%":
-        require_call(budget, "format", left, right if isinstance(right, tuple) else [right])
-    elif operator == "*" and isinstance(right, int):
-        budget.require(budget.size(left) * right)
-    elif operator == "*" and isinstance(left, int):
-        budget.require(budget.size(right) * left)
-
-
-def require_call(budget: Budget, name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """Room for the result of the filter, method or function `name`, if that can be far larger than its input."""
-
-    def widths(values: Iterable[Any]) -> Iterable[int]:
-        return (abs(value) if isinstance(value, int) else budget.size(value) for value in values)
-
-    if name in _PADDING:
-        budget.require(_ITEM * sum(widths(arguments)))
-    elif name in _INTERLEAVING:
-        budget.require(budget.size(subject) * max(widths(arguments), default=0))
-    elif name == "indent":
-        budget.require((len(str(subject).splitlines()) + 1) * sum(widths(arguments)))
-    elif name == "join" and arguments:  # of the items and the separator, either may be the subject
-        items, separator = (arguments[0], subject) if isinstance(subject, str | bytes) else (subject, arguments[0])
-        budget.require(length_hint(items) * budget.size(separator))
-    elif name == "replace" and len(arguments) > 1:
-        old, new = arguments[:2]
-        count = subject.count(old) if isinstance(subject, bytes) else str(subject).count(str(old))
-        budget.require(count * budget.size(new))
-    elif name in ("format", "format_map") and isinstance(subject, str | bytes):
-        specs = ["".join(groups) for groups in _FORMAT_SPECS.findall(str(subject))]
-        padding = sum(int(digits[:20]) for spec in specs for digits in re.findall(r"[1-9]\d*", spec))
-        given = sum(spec.count("*") + spec.count("{") for spec in specs) * sum(widths(arguments))
-        budget.require(padding + given + len(specs) * max(map(budget.size, arguments), default=0))
-    elif name == "generate_lorem_ipsum":
-        budget.require(1000 * math.prod(max(width, 1) for width in widths(arguments)))
-
-
-MOST_SOURCE_CHARACTERS = 1 << 22
-_MOST_SOURCE_TOKENS = 100_000
-
 _BUDGET = "the budget"  # no template can spell this variable
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _CALL_SITE_OPTIONS = {"_loop_vars", "_block_vars"}  # Jinja adds these to a call, and drops them again
@@ -205,8 +56,15 @@ _FREE_FILTERS = frozenset(
 )
 
 
-class Program:
-    """A compiled template."""
+class TemplateLimitError(UserError):
+    """The template's fault and not a record's, so nothing may skip it."""
+
+    def __init__(self, excess: str) -> None:
+        super().__init__(f"The chat template {excess}. Mend it, or set data.chat_template to another.")
+
+
+class SandboxedTemplate:
+    """A compiled template whose every rendering has a budget."""
 
     def __init__(self, source: str) -> None:
         environment = _Sandbox()
@@ -233,9 +91,9 @@ class Program:
         self.globals = environment.globals
 
     def run(self, variables: dict[str, Any]) -> str:
-        """`variables` must have the `globals` too."""
+        """Renders the template. `variables` must include `globals`."""
         template = self._template
-        variables[_BUDGET] = Budget(variables, self._length)
+        variables[_BUDGET] = _Budget(variables, self._length)
         try:
             # `Template.render` would copy all variables twice more.
             return "".join(template.root_render_func(Context(template.environment, variables, None, template.blocks)))
@@ -246,8 +104,146 @@ class Program:
 
 
 def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """The `tojson` filter of transformers. Jinja's own escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class _Budget:
+    """What one rendering has used. The conversation is measured only if the limits for an empty one are reached."""
+
+    _steps = _characters = 0
+    _most_steps, _most_characters = _MOST_STEPS, _MOST_CHARACTERS
+    _is_raised = False
+    _started: float | None = None
+
+    def __init__(self, variables: Mapping[str, Any], source_length: int) -> None:
+        self._variables, self._source_length = variables, source_length
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CLOCKS:
+            return
+        now = time.thread_time()
+        if self._started is None:
+            self._started = now
+        steps = max(self._steps, (now - self._started) / _SECONDS_PER_STEP)
+        if steps > self._most_steps:
+            self._raise_limits()
+        if self._steps > self._most_steps:
+            raise TemplateLimitError(f"takes more than the limit of {self._most_steps:,} steps of loops and calls")
+        if steps > self._most_steps:
+            raise TemplateLimitError(f"runs for more than the limit of {self._most_steps * _SECONDS_PER_STEP:.0f} s")
+
+    def spend(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            self.require(0)
+            self._require_one_value(characters)
+
+    def require(self, characters: int) -> None:
+        """Raises unless there is room for a value that is about to be made."""
+        if self._characters + characters > self._most_characters:
+            self._raise_limits()
+        if self._characters + characters > self._most_characters:
+            raise TemplateLimitError(f"makes more than the limit of {self._most_characters:,} characters")
+        self._require_one_value(characters)
+
+    def _require_one_value(self, characters: int) -> None:
+        if characters > _MOST_IN_ONE_VALUE:
+            raise TemplateLimitError(f"makes a value of more than the limit of {_MOST_IN_ONE_VALUE:,} characters")
+
+    def size(self, value: Any) -> int:
+        """The rough length of `value` as text, or else enough to break the limit."""
+        if isinstance(value, str):
+            return len(value)
+        size = _size(value, self._most_characters)
+        if size > self._most_characters and not self._is_raised:
+            self._raise_limits()
+            return self.size(value)
+        return size
+
+    def _raise_limits(self) -> None:
+        """Real templates look back from each message, or add each tool to the text so far: work grows as a square."""
+        if not self._is_raised:
+            size = _size(list(self._variables.values()), _MOST_IN_ONE_VALUE) + self._source_length
+            count = sum(map(_count_objects, self._variables.values()))
+            self._most_steps += size + 4 * count**2
+            self._most_characters += size * (32 + 4 * count)
+            self._is_raised = True
+
+
+def _count_objects(value: Any) -> int:
+    """Counts messages, tools, their parameters and their calls."""
+    if isinstance(value, dict):
+        return 1 + sum(map(_count_objects, value.values()))
+    return sum(map(_count_objects, value)) if isinstance(value, list) else 0
+
+
+def _size(value: Any, most: int) -> int:
+    """Stops counting above `most`, because a list that holds another twice can stand for any amount of text."""
+    size, pending, most = 0, [value], min(most, _MOST_IN_ONE_VALUE)
+    while pending and size <= most:
+        item = pending.pop()
+        if isinstance(item, str | bytes):
+            size += len(item)
+        elif isinstance(item, dict):
+            size += 2 * _ITEM * len(item)
+            pending += [*item, *item.values()]
+        elif isinstance(item, _COLLECTIONS):
+            size += _ITEM * len(item)
+            pending += item
+        elif isinstance(item, jinja2.utils.Namespace):
+            pending.append(item._Namespace__attrs)
+    return size
+
+
+def _own_size(value: Any) -> int:
+    """The size of `value` without what it shares with other values."""
+    if isinstance(value, (str, bytes)):
+        return len(value)
+    return _ITEM * len(value) if isinstance(value, (list, tuple, dict)) else 0
+
+
+def _require_operation(budget: _Budget, operator: str, left: Any, right: Any) -> None:
+    """Requires room for the result of `*`, `**` or `%`."""
+    if isinstance(left, int) and isinstance(right, int):
+        bits = {"*": left.bit_length() + right.bit_length(), "**": (left.bit_length() - 1) * right}.get(operator, 0)
+        if bits > _MOST_BITS:
+            raise TemplateLimitError(f"makes a number of more than the limit of {_MOST_BITS:,} bits")
+    elif operator == "%":
+        _require_call(budget, "format", left, right if isinstance(right, tuple) else [right])
+    elif operator == "*" and isinstance(right, int):
+        budget.require(budget.size(left) * right)
+    elif operator == "*" and isinstance(left, int):
+        budget.require(budget.size(right) * left)
+
+
+def _require_call(budget: _Budget, name: str, subject: Any, arguments: Sequence[Any]) -> None:
+    """Requires room for the result of the filter, method or function `name`, if that can be far larger than its input."""
+
+    def widths(values: Iterable[Any]) -> Iterable[int]:
+        return (abs(value) if isinstance(value, int) else budget.size(value) for value in values)
+
+    if name in _PADDING:
+        budget.require(_ITEM * sum(widths(arguments)))
+    elif name in _INTERLEAVING:
+        budget.require(budget.size(subject) * max(widths(arguments), default=0))
+    elif name == "indent":
+        budget.require((len(str(subject).splitlines()) + 1) * sum(widths(arguments)))
+    elif name == "join" and arguments:  # of the items and the separator, either may be the subject
+        items, separator = (arguments[0], subject) if isinstance(subject, str | bytes) else (subject, arguments[0])
+        budget.require(length_hint(items) * budget.size(separator))
+    elif name == "replace" and len(arguments) > 1:
+        old, new = arguments[:2]
+        count = subject.count(old) if isinstance(subject, bytes) else str(subject).count(str(old))
+        budget.require(count * budget.size(new))
+    elif name in ("format", "format_map") and isinstance(subject, str | bytes):
+        specs = ["".join(groups) for groups in _FORMAT_SPECS.findall(str(subject))]
+        padding = sum(int(digits[:20]) for spec in specs for digits in re.findall(r"[1-9]\d*", spec))
+        given = sum(spec.count("*") + spec.count("{") for spec in specs) * sum(widths(arguments))
+        budget.require(padding + given + len(specs) * max(map(budget.size, arguments), default=0))
+    elif name == "generate_lorem_ipsum":
+        budget.require(1000 * math.prod(max(width, 1) for width in widths(arguments)))
 
 
 class _GenerationTags(jinja2.ext.Extension):
@@ -301,7 +297,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and type(left) is int:
             return left % right
-        require_operation(context.parent[_BUDGET], operator, left, right)
+        _require_operation(context.parent[_BUDGET], operator, left, right)
         return _made(context, self.binop_table[operator](left, right))
 
 
@@ -326,10 +322,10 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-def _before_call(budget: Budget, name: str, subject: Any, arguments: list[Any]) -> None:
+def _before_call(budget: _Budget, name: str, subject: Any, arguments: list[Any]) -> None:
     budget.step()
     budget.spend(sum(map(budget.size, arguments)))
-    require_call(budget, name, subject, arguments)
+    _require_call(budget, name, subject, arguments)
 
 
 @jinja2.pass_context
@@ -351,7 +347,7 @@ def _whole(context: Context, value: Any) -> Any:
 
 @jinja2.pass_context
 def _made(context: Context, value: Any) -> Any:
-    context.parent[_BUDGET].spend(len(value) if type(value) is str else own_size(value))
+    context.parent[_BUDGET].spend(len(value) if type(value) is str else _own_size(value))
     return value
 
 

@@ -3,14 +3,6 @@
 A turn's context is the template's generation prompt for the messages before it, and its target is what the model must
 then write. One text serves all turns whose prompt and reply it begins with. Usually that is the whole conversation,
 rendered once.
-
-A quick way to the targets of plain conversations.
-
-Rendering a generation prompt for every turn takes time that grows with the square of their number. But a template
-writes the same text around the messages of any two conversations with the same roles, unless it finds something in
-them. So that text is learnt once, from stand-ins, and each conversation is rendered only to confirm it.
-
-From a conversation to its examples, under the config's keys for conversations.
 """
 
 import bisect
@@ -22,11 +14,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jtrain.data.chat import ChatTemplate, RenderError, Span, common_length
+from jtrain.data.chat_replies import EMPTY_REASONING, MARK, Prompted, lost_from_context, lost_text_error, lost_tool
+from jtrain.data.chat_template import ChatTemplate, RenderError, Span, common_length
 from jtrain.data.conversations import REASONING, REASONING_KEYS, Conversation, Mask, Message
-from jtrain.data.replies import EMPTY_REASONING, MARK, Prompted, lost_from_context, lost_text_error, lost_tool
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.errors import UserError
+
+# A template has a use for these, or they only tie a result to its call.
+_KNOWN_KEYS = frozenset(("role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS))
+_BOUNDARY_CHARACTERS = 8
+
+
+class ChatOptions(NamedTuple):
+    train_on: str = "assistant"
+    system: str | None = None
+    split_above: int | None = None
+    """A conversation with more tokens is cut between turns."""
+    date: datetime.date | None = None
+    """Today, for a template that writes it. None: the real one."""
 
 
 @dataclass
@@ -47,19 +52,126 @@ class ChatExample:
         return spans
 
 
+def is_dated(tokenizer: Tokenizer) -> bool:
+    return any("strftime_now" in source for source in tokenizer.templates.values())
+
+
+@dataclass
+class ChatRenderer:
+    """Makes the examples of conversations, under the config's keys for them."""
+
+    tokenizer: Tokenizer
+    options: ChatOptions
+
+    def __post_init__(self) -> None:
+        self._is_read: dict[tuple[ChatTemplate, str, str], bool] = {}
+        self._joins = functools.lru_cache(4096)(self._joins_uncached)
+
+    def template_for(self, conversation: Conversation) -> ChatTemplate:
+        template = self.tokenizer.template_for(bool(conversation.tools))
+        if template is None:
+            raise UserError(f"messages need a chat template, and there is none. {self.tokenizer.template_advice()}")
+        return template
+
+    def examples(self, conversation: Conversation, turns: list[int]) -> list[ChatExample]:
+        """The examples that train the assistant's messages at `turns`."""
+        template, date = self.template_for(conversation), self.options.date
+        may_be_plain = not conversation.variables and self.options.train_on != "all"
+        if date and "strftime_now" in template.names:
+            conversation = conversation._replace(variables={**conversation.variables, "strftime_now": date.strftime})
+        if self.options.split_above:
+            return list(self._split(template, conversation, turns))
+        plain = plain_example(template, conversation, turns) if may_be_plain else None
+        return [plain] if plain else chat_examples(template, conversation, turns, self.options.train_on == "all")
+
+    def _split(self, template: ChatTemplate, conversation: Conversation, turns: list[int]) -> Iterator[ChatExample]:
+        """Each piece is a conversation of its own: the system message, the tools, and turns from a user's on."""
+        messages = conversation.messages
+        opening = [0] if conversation.has_system else []
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        starts = sorted({len(opening), *(i for i in questions if i and messages[i - 1]["role"] == "assistant")})
+
+        def piece(start: int, own_turns: list[int]) -> list[ChatExample]:
+            is_whole = start == starts[0] and len(own_turns) == len(turns)
+            excerpt = conversation.excerpt([*opening, *range(start, len(messages) if is_whole else own_turns[-1] + 1)])
+            shifted = [turn - start + len(opening) for turn in own_turns]
+            return chat_examples(template, excerpt, shifted, self.options.train_on == "all")
+
+        done, earliest = 0, 0
+        while done < len(turns):
+            # The first turn of a piece keeps as much as fits of the context that no earlier piece has.
+            latest = bisect.bisect_right(starts, turns[done]) - 1
+            possible = starts[min(earliest, latest) : latest + 1]
+            first = bisect.bisect_left(possible, True, key=lambda at: self._fit(piece(at, turns[done : done + 1])))
+            start = possible[min(first, len(possible) - 1)]
+            # It takes more turns while they fit. One that does not fit alone is counted later, as too long.
+            count, step = 1, 1
+            while step and first < len(possible) and done + count < len(turns):
+                more = min(count + step, len(turns) - done)
+                if self._fit(piece(start, turns[done : done + more])):
+                    count, step = more, 2 * step
+                else:
+                    step = (more - count) // 2
+            yield from piece(start, turns[done : done + count])
+            done += count
+            earliest = bisect.bisect_right(starts, turns[done - 1])
+
+    def _fit(self, examples: list[ChatExample]) -> bool:
+        limit = self.options.split_above or 0
+        texts = (example.text[: max(stop for _, stop in example.targets)] for example in examples)
+        return all(len(text.encode()) < limit or self.tokenizer.encode_up_to(text, limit) is not None for text in texts)
+
+    def unused_keys(self, conversation: Conversation) -> Iterator[str]:
+        """The keys of its messages and variables that the template does not read."""
+        if not conversation.variables and conversation.has_only_text:
+            return
+        template = self.template_for(conversation)
+        yield from (f"{name} (of chat_template_kwargs)" for name in conversation.variables.keys() - template.names)
+        for index, message in enumerate(conversation.messages):
+            for key in message.keys() - _KNOWN_KEYS:
+                is_harmless = message[key] in ("", [], {}) or key == "id" or (key, message["role"]) == ("name", "tool")
+                if not is_harmless and not self._reads(template, conversation, index, key):
+                    yield f"{key} (of a message)"
+
+    def _reads(self, template: ChatTemplate, conversation: Conversation, index: int, key: str) -> bool:
+        """Whether the template reads a message's key. It is tried on the first message of that role that has it."""
+        messages = conversation.messages[: index + 1]
+        case = template, messages[-1]["role"], key
+        if case not in self._is_read:
+            without = [*messages[:-1], {name: value for name, value in messages[-1].items() if name != key}]
+            later = conversation.messages[index + 1 :]
+            try:
+                texts = {template.render(conversation._replace(messages=[*m, *later])) for m in (messages, without)}
+                self._is_read[case] = len(texts) > 1
+            except RenderError:  # it cannot do without
+                self._is_read[case] = True
+        return self._is_read[case]
+
+    def starts_inside_token(self, example: ChatExample) -> bool:
+        """Whether a reply's first character joins the prompt's last token, which at generation it cannot."""
+        text = example.text
+        return any(self._joins(text[max(at - _BOUNDARY_CHARACTERS, 0) : at + 1]) for at, _ in example.replies)
+
+    def _joins_uncached(self, text: str) -> bool:
+        if not text[-2:-1].isspace():
+            return False
+        before = self.tokenizer.encode(text[:-1])
+        return self.tokenizer.encode(text)[: len(before)] != before
+
+
 def candidate_turns(conversation: Conversation, train_on: str) -> list[int]:
     """The assistant's messages that `data.train_on` asks for, whether or not they are flagged or empty."""
-    messages, first = conversation.messages, 0 if train_on == "all" else conversation.prompt_length
-    turns = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
+    first = 0 if train_on == "all" else conversation.prompt_length
+    turns = [at for at, message in enumerate(conversation.messages) if at >= first and message["role"] == "assistant"]
     return turns[-1:] if train_on == "last" else turns
 
 
 def chat_examples(
     template: ChatTemplate, conversation: Conversation, turns: list[int], trains_all: bool = False
 ) -> list[ChatExample]:
-    """For the assistant's messages at `turns`. With `trains_all`, the last example trains on its context too."""
+    """The examples that train the messages at `turns`. With `trains_all`, the last trains on its context too."""
     messages, whole = conversation.messages, ChatExample(template.render(conversation))
-    # Those that begin the whole text are kept as lengths, or a long conversation's would take gigabytes.
+    # Prompts that begin the whole text are kept as lengths, or a long conversation's would take gigabytes.
     rendered = (_prompt(template, conversation, index) for index in turns)
     kept = [len(prompt) if whole.text.startswith(prompt) else prompt for prompt in rendered]
 
@@ -74,7 +186,7 @@ def chat_examples(
         reply = turn["content"] + template.ending.end
         if len(turn) > 2 or "</think>" in reply or not _continues(whole.text, prompted.prompt, reply):
             reply = prompted.reply(turn, whole.text if index == len(messages) - 1 else None)
-        example, reply = _home(examples, prompted, reply)
+        example, reply = _example_for(examples, prompted, reply)
         example.replies.insert(0, (start, start + len(_with_one_end(reply, template))))
         for mask in conversation.masks:
             if mask.message == index:
@@ -121,11 +233,12 @@ def _continues(text: str, prompt: str, reply: str) -> bool:
     return text.startswith(reply, len(prompt)) and text.startswith(prompt)
 
 
-def _home(examples: list[ChatExample], prompted: Prompted, reply: str) -> tuple[ChatExample, str]:
+def _example_for(examples: list[ChatExample], prompted: Prompted, reply: str) -> tuple[ChatExample, str]:
     """The example that has this turn, which is added if there is none, and the reply as it stands there."""
     spellings = [reply]
     # Qwen3 writes an empty block of reasoning into the last turn only. An earlier one loses nothing without it.
-    if (empty := EMPTY_REASONING.match(reply)) and empty[1]:
+    empty = EMPTY_REASONING.match(reply)
+    if empty and empty[1]:
         spellings.append(reply[empty.end() :])
     for example in (examples[0], *examples[1:][-1:]):
         for spelling in spellings:
@@ -149,7 +262,8 @@ def _masked_in_reply(prompted: Prompted, turn: Message, reply: str, mask: Mask) 
     if at >= 0:
         return at + mask.start, at + mask.stop
     marked = prompted.reply(_marked(turn, mask))  # the template has trimmed the text, or taken it apart
-    if (empty := EMPTY_REASONING.match(marked)) and "</think>" not in reply:
+    empty = EMPTY_REASONING.match(marked)
+    if empty and "</think>" not in reply:
         marked = marked[empty.end() :]
     return _difference(reply, marked)
 
@@ -168,7 +282,7 @@ def _train_on_context(example: ChatExample, template: ChatTemplate, conversation
 
 
 def _marked(message: Message, mask: Mask) -> Message:
-    """With a mark in place of the masked text."""
+    """The message with `MARK` in place of the masked text."""
     if mask.field is None:
         kept = {key: value for key, value in message.items() if key not in (*REASONING_KEYS, "tool_calls")}
         return kept | {"content": MARK}
@@ -191,7 +305,12 @@ class _Frame(NamedTuple):
 
 
 def plain_example(template: ChatTemplate, conversation: Conversation, turns: list[int]) -> ChatExample | None:
-    """What `chat_examples` would give, if the conversation is plain and needs one example."""
+    """A fast path: what `chat_examples` would give, if the conversation is plain and needs one example.
+
+    Rendering a generation prompt for every turn takes time that grows with the square of their number. But a template
+    writes the same text around the messages of any two conversations with the same roles, unless it finds something in
+    them. So that text is learnt once, from stand-ins, and each conversation is rendered only to confirm it.
+    """
     messages = conversation.messages
     if conversation.tools or conversation.masks or not conversation.has_only_text:
         return None
@@ -225,123 +344,3 @@ def _frame(template: ChatTemplate, roles: tuple[str, ...], turns: tuple[int, ...
     replies = zip(turns, example.replies, strict=True)
     margins = [(found[at].start() - start, stop - found[at].end()) for at, (start, stop) in replies]
     return _Frame(re.split(f"{MARK}\\d+{MARK}", example.text), margins)
-
-
-# A template has a use for these, or they only tie a result to its call.
-_KNOWN_KEYS = frozenset(("role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS))
-_SEAM_CHARACTERS = 8
-
-
-class ChatOptions(NamedTuple):
-    train_on: str = "assistant"
-    system: str | None = None
-    split_above: int | None = None
-    """A conversation with more tokens is cut between turns."""
-    date: datetime.date | None = None
-    """Today, for a template that writes it. None: the real one."""
-
-
-def is_dated(tokenizer: Tokenizer) -> bool:
-    return any("strftime_now" in source for source in tokenizer.templates.values())
-
-
-@dataclass
-class ChatIntake:
-    tokenizer: Tokenizer
-    options: ChatOptions
-
-    def __post_init__(self) -> None:
-        self._is_read: dict[tuple[ChatTemplate, str, str], bool] = {}
-        self._joins = functools.lru_cache(4096)(self._joins_uncached)
-
-    def template_for(self, conversation: Conversation) -> ChatTemplate:
-        template = self.tokenizer.template_for(bool(conversation.tools))
-        if template is None:
-            raise UserError(f"messages need a chat template, and there is none. {self.tokenizer.template_advice()}")
-        return template
-
-    def examples(self, conversation: Conversation, turns: list[int]) -> list[ChatExample]:
-        """For the assistant's messages at `turns`."""
-        template, date = self.template_for(conversation), self.options.date
-        may_be_plain = not conversation.variables and self.options.train_on != "all"
-        if date and "strftime_now" in template.names:
-            conversation = conversation._replace(variables={**conversation.variables, "strftime_now": date.strftime})
-        if self.options.split_above:
-            return list(self._split(template, conversation, turns))
-        if may_be_plain and (example := plain_example(template, conversation, turns)):
-            return [example]
-        return chat_examples(template, conversation, turns, self.options.train_on == "all")
-
-    def _split(self, template: ChatTemplate, conversation: Conversation, turns: list[int]) -> Iterator[ChatExample]:
-        """Each piece is a conversation of its own: the system message, the tools, and turns from a user's on."""
-        messages = conversation.messages
-        opening = [0] if conversation.has_system else []
-        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        starts = sorted({len(opening), *(i for i in questions if i and messages[i - 1]["role"] == "assistant")})
-
-        def piece(start: int, own_turns: list[int]) -> list[ChatExample]:
-            is_whole = start == starts[0] and len(own_turns) == len(turns)
-            excerpt = conversation.excerpt([*opening, *range(start, len(messages) if is_whole else own_turns[-1] + 1)])
-            shifted = [turn - start + len(opening) for turn in own_turns]
-            return chat_examples(template, excerpt, shifted, self.options.train_on == "all")
-
-        done, earliest = 0, 0
-        while done < len(turns):
-            # The first turn of a piece keeps as much as fits of the context that no earlier piece has.
-            latest = bisect.bisect_right(starts, turns[done]) - 1
-            possible = starts[min(earliest, latest) : latest + 1]
-            first = bisect.bisect_left(possible, True, key=lambda at: self._fit(piece(at, turns[done : done + 1])))
-            start = possible[min(first, len(possible) - 1)]
-            # It takes more turns while they fit. One that does not fit alone is counted later, as too long.
-            count, step = 1, 1
-            while step and first < len(possible) and done + count < len(turns):
-                more = min(count + step, len(turns) - done)
-                if self._fit(piece(start, turns[done : done + more])):
-                    count, step = more, 2 * step
-                else:
-                    step = (more - count) // 2
-            yield from piece(start, turns[done : done + count])
-            done += count
-            earliest = bisect.bisect_right(starts, turns[done - 1])
-
-    def _fit(self, examples: list[ChatExample]) -> bool:
-        limit = self.options.split_above or 0
-        texts = (example.text[: max(stop for _, stop in example.targets)] for example in examples)
-        return all(len(text.encode()) < limit or self.tokenizer.encode_up_to(text, limit) is not None for text in texts)
-
-    def unused_keys(self, conversation: Conversation) -> Iterator[str]:
-        """Those of its messages and variables that the template does not read."""
-        if not conversation.variables and conversation.has_only_text:
-            return
-        template = self.template_for(conversation)
-        yield from (f"{name} (of chat_template_kwargs)" for name in conversation.variables.keys() - template.names)
-        for index, message in enumerate(conversation.messages):
-            for key in message.keys() - _KNOWN_KEYS:
-                is_harmless = message[key] in ("", [], {}) or key == "id" or (key, message["role"]) == ("name", "tool")
-                if not is_harmless and not self._reads(template, conversation, index, key):
-                    yield f"{key} (of a message)"
-
-    def _reads(self, template: ChatTemplate, conversation: Conversation, index: int, key: str) -> bool:
-        """Tried on the first message of its role that has the key."""
-        messages = conversation.messages[: index + 1]
-        case = template, messages[-1]["role"], key
-        if case not in self._is_read:
-            without = [*messages[:-1], {name: value for name, value in messages[-1].items() if name != key}]
-            later = conversation.messages[index + 1 :]
-            try:
-                texts = {template.render(conversation._replace(messages=[*m, *later])) for m in (messages, without)}
-                self._is_read[case] = len(texts) > 1
-            except RenderError:  # it cannot do without
-                self._is_read[case] = True
-        return self._is_read[case]
-
-    def starts_inside_token(self, example: ChatExample) -> bool:
-        """Whether a reply's first character joins the prompt's last token, which at generation it cannot."""
-        text = example.text
-        return any(self._joins(text[max(at - _SEAM_CHARACTERS, 0) : at + 1]) for at, _ in example.replies)
-
-    def _joins_uncached(self, text: str) -> bool:
-        if not text[-2:-1].isspace():
-            return False
-        before = self.tokenizer.encode(text[:-1])
-        return self.tokenizer.encode(text)[: len(before)] != before

@@ -1,7 +1,4 @@
-"""A chat template: rendering a conversation as transformers does, and what it writes around a reply.
-
-Where chat templates come from, and how they are stored beside a tokenizer.
-"""
+"""Chat templates: finding and storing them, rendering as transformers does, and what they write around a reply."""
 
 import contextlib
 import datetime
@@ -16,15 +13,32 @@ import jinja2
 import jinja2.nodes
 
 from jtrain.config.schema import is_template_variable
+from jtrain.data.chat_sandbox import MOST_SOURCE_CHARACTERS, SandboxedTemplate, TemplateLimitError, to_json
 from jtrain.data.conversations import REASONING_KEYS, ROLES, Conversation, Message
-from jtrain.data.sandbox import MOST_SOURCE_CHARACTERS, Program, TemplateLimitError, to_json
 from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError, first_line
 from jtrain.files import read_json_object, read_text
 
 Span = tuple[int, int]
+Templates = dict[str, str]
+"""Jinja sources by name. Most tokenizers have only `default`."""
 
-# The conversations from which a template's habits are learnt.
+DEFAULT, TOOL_USE = "default", "tool_use"
+TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+
+_BUILT_IN = {"none": {}, "chatml": {DEFAULT: CHATML}}
+_NAMED_FOLDER = "additional_chat_templates"
+_FILE_SUFFIXES = (".jinja", ".j2", ".json", ".txt")
+_FILE_NAME = re.compile(r"\w[\w.-]*")
+
+# Probe messages, which are rendered to see what a template writes around them.
 _QUESTION = {"role": "user", "content": "QUESTION"}
 _ANSWER = {"role": "assistant", "content": "ANSWER"}
 _FUNCTION = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
@@ -49,22 +63,13 @@ class Ending(NamedTuple):
     """The template writes nothing: a turn ends, as in GLM, with the opening of the next, and `end` is that."""
 
 
-def common_length(text: str, other: str) -> int:
-    """Of the start that the two share."""
-    return len(os.path.commonprefix([text, other]))  # noqa: RUF071
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], special_tokens: Iterable[str]) -> None:
         """`named_tokens` are variables such as `eos_token`; `special_tokens` is the text of all special tokens."""
         self.source = source
         self._eos = named_tokens["eos_token"]
         self._special = re.compile("|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))))
-        self._program = Program(source)
+        self._program = SandboxedTemplate(source)
         self._globals = {
             **self._program.globals,
             **named_tokens,
@@ -72,11 +77,10 @@ class ChatTemplate:
             "raise_exception": _raise_exception,
             "strftime_now": datetime.datetime.now().strftime,
         }
-        self._tree = self._program.tree
         self.names = self._program.names
         """All variables that it reads."""
         self.variables = set(filter(is_template_variable, self.names))
-        """Those that a user may set."""
+        """The variables that a user may set."""
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         if self._wants_arguments_as_text:
@@ -101,7 +105,7 @@ class ChatTemplate:
             ) from None
 
     def _probe(self, *messages: Message, add_generation_prompt: bool = False) -> str:
-        """With a tool only if the template cannot do without."""
+        """Renders probe messages, with a tool only if the template needs one."""
         try:
             return self._render(Conversation(list(messages)), add_generation_prompt)
         except RenderError:
@@ -109,7 +113,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _wants_arguments_as_text(self) -> bool:
-        """DeepSeek's joins a tool call's arguments to a string."""
+        """Whether a tool call's arguments must be a string, as for DeepSeek's template."""
         for as_text in (False, True):
             with contextlib.suppress(RenderError):
                 self._probe(_QUESTION, _with_arguments_as_text(_CALLING) if as_text else _CALLING)
@@ -133,7 +137,7 @@ class ChatTemplate:
 
     def _through_special_token(self, text: str) -> str:
         special = self._special.search(text)
-        return text[: special.end()] if special else text.rstrip() or text
+        return text[: special.end()] if special else (text.rstrip() or text)
 
     @functools.cached_property
     def implied_end_of_call(self) -> str:
@@ -158,10 +162,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def sought_texts(self) -> list[str]:
-        """Those that may make it, or us, treat a message specially: all that it compares, passes on or keeps."""
+        """Texts that may get a message special treatment: all that the template compares, passes on or assigns."""
         nodes = jinja2.nodes
-        kept = [assignment.node for assignment in self._tree.find_all(nodes.Assign)]
-        users = self._tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test))
+        kept = [assignment.node for assignment in self._program.tree.find_all(nodes.Assign)]
+        users = self._program.tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test))
         seekers = [user for user in users if getattr(user, "name", None) != "join"]  # which only writes its text
         operands = [child for seeker in seekers for child in seeker.iter_child_nodes()]
         texts = {"</think>", self.ending.end, *(text for node in kept + operands for text in _literal_texts(node))}
@@ -193,46 +197,8 @@ class ChatTemplate:
         return None
 
 
-def _literal_texts(node: jinja2.nodes.Node) -> Iterator[str]:
-    nodes = jinja2.nodes
-    if isinstance(node, nodes.Const) and isinstance(node.value, str):
-        yield node.value
-    elif isinstance(node, nodes.Operand | nodes.Keyword | nodes.Tuple | nodes.List | nodes.CondExpr):
-        for child in node.iter_child_nodes():
-            yield from _literal_texts(child)
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    calls = [
-        call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
-    return message | {"tool_calls": calls}
-
-
-Templates = dict[str, str]
-"""Jinja sources by name. Most tokenizers have only `default`."""
-
-DEFAULT, TOOL_USE = "default", "tool_use"
-TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-
-_BUILT_IN = {"none": {}, "chatml": {DEFAULT: CHATML}}
-_NAMED_FOLDER = "additional_chat_templates"
-_FILE_SUFFIXES = (".jinja", ".j2", ".json", ".txt")
-_FILE_NAME = re.compile(r"\w[\w.-]*")
-
-
 def stored_templates(folder: Path) -> Templates:
-    """Those of a tokenizer's folder. As in transformers, Jinja files take the place of the config's field."""
+    """The templates in a tokenizer's folder. As in transformers, Jinja files win over the config's field."""
     files = {DEFAULT: folder / "chat_template.jinja"}
     files |= {file.stem: file for file in sorted((folder / _NAMED_FOLDER).glob("*.jinja"))}
     templates = {name: _read_file(file) for name, file in files.items() if file.is_file()}
@@ -240,28 +206,6 @@ def stored_templates(folder: Path) -> Templates:
         if not templates and (folder / name).is_file():
             templates = _from_field(folder / name)
     return templates
-
-
-def _read_file(file: Path) -> str:
-    if file.stat().st_size > MOST_SOURCE_CHARACTERS:
-        raise UserError(
-            f"{file} is larger than the limit of {MOST_SOURCE_CHARACTERS:,} bytes for a chat template. "
-            "Shorten it, or use another."
-        )
-    return read_text(file)
-
-
-def _from_field(file: Path) -> Templates:
-    field = read_json_object(file).get("chat_template") or {}
-    if isinstance(field, str):
-        return {DEFAULT: field}
-    if isinstance(field, list) and all(isinstance(entry, dict) for entry in field):
-        field = {str(entry.get("name")): entry.get("template") for entry in field}
-    if not isinstance(field, dict) or not all(isinstance(source, str) for source in field.values()):
-        raise UserError(f"{file}: chat_template must be Jinja text, or a list of {{name, template}}.")
-    if odd := [name for name in field if not _FILE_NAME.fullmatch(name)]:
-        raise UserError(f"{file}: a chat template cannot be called {odd[0]!r}. Use letters, digits and underscores.")
-    return field
 
 
 def chosen_templates(choice: str | None, own: Templates) -> Templates:
@@ -295,7 +239,7 @@ def chosen_templates(choice: str | None, own: Templates) -> Templates:
 
 
 def with_defaults(templates: Templates, system: str | None, variables: Mapping[str, Any]) -> Templates:
-    """Templates that supply these themselves, so that an exported model is prompted as it was trained.
+    """Builds the system text and variables into templates, so that an export is prompted as it was trained.
 
     Python's `repr` of a JSON value is a Jinja literal.
     """
@@ -321,3 +265,54 @@ def write_templates(folder: Path, templates: Templates) -> dict[str, Any]:
         return {"chat_template": templates[DEFAULT]}
     listed = [{"name": name, "template": source} for name, source in templates.items()]
     return {"chat_template": listed} if listed else {}
+
+
+def common_length(text: str, other: str) -> int:
+    """The length of the common prefix."""
+    return len(os.path.commonprefix([text, other]))  # noqa: RUF071
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _read_file(file: Path) -> str:
+    if file.stat().st_size > MOST_SOURCE_CHARACTERS:
+        raise UserError(
+            f"{file} is larger than the limit of {MOST_SOURCE_CHARACTERS:,} bytes for a chat template. "
+            "Shorten it, or use another."
+        )
+    return read_text(file)
+
+
+def _from_field(file: Path) -> Templates:
+    field = read_json_object(file).get("chat_template") or {}
+    if isinstance(field, str):
+        return {DEFAULT: field}
+    if isinstance(field, list) and all(isinstance(entry, dict) for entry in field):
+        field = {str(entry.get("name")): entry.get("template") for entry in field}
+    if not isinstance(field, dict) or not all(isinstance(source, str) for source in field.values()):
+        raise UserError(f"{file}: chat_template must be Jinja text, or a list of {{name, template}}.")
+    for name in field:
+        if not _FILE_NAME.fullmatch(name):
+            raise UserError(f"{file}: a chat template cannot be called {name!r}. Use letters, digits and underscores.")
+    return field
+
+
+def _literal_texts(node: jinja2.nodes.Node) -> Iterator[str]:
+    nodes = jinja2.nodes
+    if isinstance(node, nodes.Const) and isinstance(node.value, str):
+        yield node.value
+    elif isinstance(node, nodes.Operand | nodes.Keyword | nodes.Tuple | nodes.List | nodes.CondExpr):
+        for child in node.iter_child_nodes():
+            yield from _literal_texts(child)
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}

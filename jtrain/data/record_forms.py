@@ -1,4 +1,7 @@
-"""Recognising what a record holds."""
+"""Recognising a record's form (messages, ShareGPT, Alpaca, text, ...) by its fields, and making an example of it.
+
+A new form is a line in `_FORMS`. Unless it is text, messages, or a prompt and a reply, it needs a branch in `_example`.
+"""
 
 import functools
 import re
@@ -9,12 +12,19 @@ import numpy as np
 
 from jtrain.config.schema import is_template_variable
 from jtrain.data.conversations import ROLES, Conversation, ConversationReader, decoded, objects, refuse_media
-from jtrain.data.record import Fields, is_blank, plain_name
+from jtrain.data.readers import Fields, is_blank, plain_name
 from jtrain.errors import UserError, suggest
 
-IGNORED_LABEL = -100
+_IGNORED_LABEL = -100
 NO_TARGET_REASON = "empty, or with no reply"
 FLAGGED_REASON = "flagged as not to be trained on"
+
+_PAIR = "prompt and completion"
+_TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+_PASSAGES = ("input", "context")
+_VERDICTS = ("label", "kto_tag", "chosen")
+_MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I | re.S)
 
 
 class Text(NamedTuple):
@@ -44,19 +54,11 @@ class Form(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-_PAIR = "prompt and completion"
-_TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
-_PASSAGES = ("input", "context")
-_VERDICTS = ("label", "kto_tag", "chosen")
-_MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I | re.S)
-
-
 def _pairs(*pairs: str) -> list[Form]:
     return [Form(_PAIR, tuple(pair.split()), ("context", *_CHAT_FIELDS)) for pair in pairs]
 
 
-# The first that a record has, with a value in its first field, counts.
+# A record takes the first form whose required fields it has, with a value in the first of them.
 _FORMS = (
     Form("token ids", ("input_ids",), ("labels", "attention_mask", "position_ids", "seq_lengths", *_TOKEN_MASKS)),
     Form("messages", ("messages",), _CHAT_FIELDS),
@@ -70,13 +72,16 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Columns:
+    """`data.input_column` and `data.output_column`, which replace the known forms."""
+
     input: str | None = None
     output: str | None = None
 
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
         named = tuple(plain_name(name) for name in (self.input, self.output) if name)
-        return (Form(_PAIR if self.output else "text", named),) if named else _FORMS
+        form = Form(_PAIR if self.output else "text", named)
+        return (form,) if named else _FORMS
 
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
@@ -93,7 +98,7 @@ class Recognised(NamedTuple):
 def recognise(written: Fields, columns: Columns) -> Recognised:
     fields = {plain_name(name): value for name, value in written.items()}
     if len(fields) < len(written):
-        fields = _without_twins(written)
+        fields = _merge_duplicate_fields(written)
     present = _forms_among(tuple(fields), columns)
     form = next((form for form in present if not is_blank(fields[form.required[0]])), present[0] if present else None)
     if form is None:
@@ -128,11 +133,11 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _is_namesake(name: str, value: Any) -> bool:
-    """Such as a patient's `history`, in prose."""
+    """Whether a field only shares the name of a chat field, as a patient's `history` in prose does."""
     return name in ("history", "functions") and isinstance(value, str) and not value.lstrip().startswith("[")
 
 
-def _without_twins(written: Fields) -> Fields:
+def _merge_duplicate_fields(written: Fields) -> Fields:
     fields: Fields = {}
     for name, value in written.items():
         if is_blank(fields.get(plain_name(name))):
@@ -155,7 +160,7 @@ def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserErro
 
 
 def _is_good_example(form: Form, fields: Fields, others: Fields) -> bool:
-    """Looks at the fields that change what a record means. It takes those that it honours out of `others`."""
+    """False if a label or a weight says not to train on the record. Takes the labels it reads out of `others`."""
     reply = fields[form.required[-1]]
     # The supervised part of a preference data set repeats the chosen reply in a usual form.
     if form.optional and "chosen" in others and not isinstance(others["chosen"], bool) and others["chosen"] != reply:
@@ -197,7 +202,7 @@ def _example(form: Form, fields: Fields, extra: Fields, reader: ConversationRead
 
 
 def _messages(fields: Fields, name: str) -> list[Fields] | None:
-    """None if the field is text."""
+    """The messages in a field, or None if it is text."""
     value = fields[name]
     if isinstance(value, dict) and ("role" in value or "from" in value):
         return [value]
@@ -293,9 +298,9 @@ def _tokens(fields: Fields) -> Tokens:
         raise UserError("the record is several sequences packed into one. Write one record for each.")
     ids = arrays["input_ids"]
     labels = arrays.get("labels", ids)
-    if ((labels != ids) & (labels != IGNORED_LABEL)).any():
-        raise UserError(f"each label must equal its input id, or be {IGNORED_LABEL}. Do not shift the labels.")
-    is_target = labels != IGNORED_LABEL
+    if ((labels != ids) & (labels != _IGNORED_LABEL)).any():
+        raise UserError(f"each label must equal its input id, or be {_IGNORED_LABEL}. Do not shift the labels.")
+    is_target = labels != _IGNORED_LABEL
     for name in (name for name in _TOKEN_MASKS if name in arrays):
         if not np.isin(arrays[name], (0, 1)).all():
             raise UserError(f"{name} must be 1 for a target and 0 for the other tokens.")
@@ -306,9 +311,8 @@ def _tokens(fields: Fields) -> Tokens:
 def _whole_numbers(value: Any, name: str) -> np.ndarray:
     value = decoded(value, name)
     kinds = {int, float, bool} if "mask" in name else {int, float}
-    if not isinstance(value, np.ndarray) and not (isinstance(value, list) and set(map(type, value)) <= kinds):
-        raise UserError(f"{name} must be a list of whole numbers.")
-    numbers = np.asarray(value, np.float64)  # pandas turns a column with a gap into floats
-    if numbers.ndim != 1 or not (np.abs(numbers) < 2**53).all() or (numbers % 1).any():
-        raise UserError(f"{name} must be a list of whole numbers.")
-    return numbers.astype(np.int64)
+    if isinstance(value, np.ndarray) or (isinstance(value, list) and set(map(type, value)) <= kinds):
+        numbers = np.asarray(value, np.float64)  # pandas turns a column with a gap into floats
+        if numbers.ndim == 1 and (np.abs(numbers) < 2**53).all() and not (numbers % 1).any():
+            return numbers.astype(np.int64)
+    raise UserError(f"{name} must be a list of whole numbers.")

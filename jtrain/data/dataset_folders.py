@@ -1,8 +1,6 @@
-"""The names of the files in a folder, here or on the Hub, and a way to get those that are wanted.
+"""The layout of a data set's folder, on disk or on the Hub: its files, and the split and subset of each.
 
-Which split a file belongs to by its path, after the conventions of the `datasets` library.
-
-What a folder says of itself: the subsets in its card, and what `datasets.save_to_disk` recorded.
+It follows the `datasets` library: splits by path, subsets from the card, and the shards that `save_to_disk` recorded.
 """
 
 import glob
@@ -17,16 +15,29 @@ from urllib.parse import unquote
 import yaml
 
 from jtrain import messages
-from jtrain.data.readers.files import kind_suffix
+from jtrain.data.readers.formats import format_suffix
 from jtrain.download import download, list_dataset
 from jtrain.errors import UserError, first_line
 from jtrain.files import read_json_object
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+HELD_OUT = (VALIDATION, TEST)
 
 _HUB_PATH = re.compile(
     r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?/?(?P<inside>.*)"
 )
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^/\]]+\])")
+_KEYWORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), TEST),
+}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_ONLY_A_SPLIT = re.compile(r"[\W\d_]*(train|validation|valid|val|test)[\W\d_]*(\.md.*)?", re.IGNORECASE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
+_HARMLESS_KEYS = {"config_name", "data_dir", "data_files", "default", "description", "version", "features"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,12 @@ class Listing:
         return self.fetch([name]) / name
 
 
-def in_order(names: Sequence[str]) -> list[str]:
+def _in_order(names: Sequence[str]) -> list[str]:
     return sorted(names, key=lambda name: name.split("/"))
 
 
 def list_folder(folder: Path) -> Listing:
-    """Links are followed, and no folder is entered twice."""
+    """All files under `folder`. Links are followed, and no folder is entered twice."""
     names: list[str] = []
     entered = set(folder.resolve().parents)
     waiting = [folder]
@@ -72,7 +83,7 @@ def list_folder(folder: Path) -> Listing:
                 names.append(path.relative_to(folder).as_posix())
             else:  # such as a link to a folder that is gone
                 names.append(f"{path.relative_to(folder).as_posix()}/")
-    return Listing(in_order(names), lambda names: folder)
+    return Listing(_in_order(names), lambda names: folder)
 
 
 def list_matches(pattern: str) -> tuple[Listing, str]:
@@ -83,7 +94,7 @@ def list_matches(pattern: str) -> tuple[Listing, str]:
     unique: dict[Path, str] = {}
     for path in sorted(matches, key=lambda path: (len(path.parts), path)):
         unique.setdefault(path.parent.resolve() / path.name, path.relative_to(folder).as_posix())
-    return Listing(in_order(list(unique.values())), lambda names: folder), rest
+    return Listing(_in_order(list(unique.values())), lambda names: folder), rest
 
 
 def matches_on_disk(pattern: str) -> Iterator[Path]:
@@ -92,7 +103,7 @@ def matches_on_disk(pattern: str) -> Iterator[Path]:
 
 
 def _split_on_disk(pattern: str) -> tuple[Path, str]:
-    """The name of a folder that exists is no pattern, even if it is `[2026] project`."""
+    """`split_pattern`, but the name of a folder that exists is no pattern, even if it is `[2026] project`."""
     path = Path(pattern)
     existing = next(filter(os.path.isdir, path.parents), Path())
     base, rest = split_pattern(str(path.relative_to(existing)))
@@ -106,7 +117,7 @@ def split_pattern(pattern: str) -> tuple[str, str]:
 
 
 def matching(names: Sequence[str], pattern: str) -> list[str]:
-    """As in a shell: `*` stays within a name, and `**` crosses folders."""
+    """The names that match, as in a shell: `*` stays within a name, and `**` crosses folders."""
     wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     pieces = _WILDCARD.split(str(PurePosixPath(pattern)))
     pieces[0::2] = map(re.escape, pieces[0::2])
@@ -138,27 +149,14 @@ def list_hub(path: str, key: str) -> tuple[Listing, str | None, str]:
     inside = match["inside"].rstrip("/")
     listed = list_dataset(match["name"], revision)
     if listed is not None:
-        names = in_order(listed)
+        names = _in_order(listed)
         return Listing(names, fetch), revision, inside
     # With no connection this gives what was downloaded before; any other failure gets its message.
     folder = get([inside, f"{inside}/*"] if inside else ["*"])
     return list_folder(folder) if folder.is_dir() else Listing([], lambda names: folder), revision, inside
 
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-HELD_OUT = (VALIDATION, TEST)
-
-_KEYWORDS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "valid", "dev", "val"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), TEST),
-}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
-_ONLY_A_SPLIT = re.compile(r"[\W\d_]*(train|validation|valid|val|test)[\W\d_]*(\.md.*)?", re.IGNORECASE)
-
-
-class Label(NamedTuple):
+class SplitLabel(NamedTuple):
     split: str
     """`TRAIN`, `VALIDATION` or `TEST`."""
     is_folder: bool
@@ -166,13 +164,13 @@ class Label(NamedTuple):
 
 
 def splits_named(text: str) -> list[str]:
-    """In order: `[TRAIN, TEST]` for `training_testset`."""
+    """The splits that a name mentions, in order: `[TRAIN, TEST]` for `training_testset`."""
     words = (re.sub("(set|data)$", "", word.lower()) for word in _WORD.findall(text))
     return [_KEYWORDS[word] for word in words if word in _KEYWORDS]
 
 
 def split_of(name: str) -> str | None:
-    """The last keyword counts, as in `alpaca_eval_train`."""
+    """The split that a name means. Its last keyword counts, as in `alpaca_eval_train`."""
     named = splits_named(name)
     return named[-1] if named else None
 
@@ -187,11 +185,11 @@ def sharded_splits(names: Sequence[str]) -> dict[str, list[str]]:
     return splits
 
 
-def label_files(names: Sequence[str], ignored: Collection[str] = ()) -> dict[str, Label]:
-    """Those of the relative paths that name a split, other than an `ignored` one."""
+def label_files(names: Sequence[str], ignored: Collection[str] = ()) -> dict[str, SplitLabel]:
+    """The split of each relative path that names one, other than an `ignored` one."""
     parts = {name: PurePosixPath(name).parts for name in names}
     labels = _labels(parts, ignored)
-    pages = {name for name in names if kind_suffix(PurePosixPath(name)) == ".md"}
+    pages = {name for name in names if format_suffix(PurePosixPath(name)) == ".md"}
     if not pages or len(pages) == len(names) == len(labels):
         return labels
     # Among other files, how-to-train.md and dev/setup.md are pages about something, and not splits.
@@ -203,7 +201,7 @@ def label_files(names: Sequence[str], ignored: Collection[str] = ()) -> dict[str
     return {name: label for name, label in labels.items() if name not in pages}
 
 
-def _labels(parts: Mapping[str, Sequence[str]], ignored: Collection[str]) -> dict[str, Label]:
+def _labels(parts: Mapping[str, Sequence[str]], ignored: Collection[str]) -> dict[str, SplitLabel]:
     by_folder = {name: _folder_split(path[:-1], ignored) for name, path in parts.items()}
     has_held_out_folder = any(split in HELD_OUT for split in by_folder.values())
     labels = {}
@@ -211,23 +209,19 @@ def _labels(parts: Mapping[str, Sequence[str]], ignored: Collection[str]) -> dic
         folder, own = by_folder[name], split_of(path[-1])
         # training_data/test.csv is held out; train/test_tubes.csv, beside a folder test/, is not.
         if own and own not in ignored and (not folder or (own in HELD_OUT and not has_held_out_folder)):
-            labels[name] = Label(own, is_folder=False)
+            labels[name] = SplitLabel(own, is_folder=False)
         elif folder:
-            labels[name] = Label(folder, is_folder=True)
+            labels[name] = SplitLabel(folder, is_folder=True)
     return labels
 
 
 def _folder_split(folders: Sequence[str], ignored: Collection[str]) -> str | None:
-    """Of the innermost folder that names one. `train_test_split` names none."""
+    """The split of the innermost folder that names one. `train_test_split` names none."""
     for folder in reversed(folders):
         named = splits_named(folder)
         if named and named[-1] not in ignored and len({split == TRAIN for split in named}) == 1:
             return named[-1]
     return None
-
-
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
-_HARMLESS_KEYS = {"config_name", "data_dir", "data_files", "default", "description", "version", "features"}
 
 
 class Subset(NamedTuple):

@@ -1,4 +1,4 @@
-"""Which rows a run sees, and when."""
+"""Which sequences a run sees, and when."""
 
 import json
 from collections import Counter
@@ -10,7 +10,8 @@ from support import assert_same_tensors, corpus_of, events, final_tensors, flags
 
 import jtrain
 from jtrain.data.batches import EachOnce, EpochBatches, Mixture, StepShape
-from jtrain.data.packing import NO_TARGET, pack_in_order, pack_tightly, split
+from jtrain.data.corpus import split_for_validation
+from jtrain.data.packing import NO_TARGET, pack_in_order, pack_tightly
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.main import main
 
@@ -47,7 +48,7 @@ def test_each_target_is_trained_once_an_epoch(seed, tmp_path):
 
 
 def test_a_mixture_keeps_its_shares_and_repeats_no_row_early():
-    rows = np.concatenate([Mixture([10, 90], [3, 1], seed=0).rows(epoch) for epoch in range(5)])
+    rows = np.concatenate([Mixture([10, 90], [3, 1], seed=0).sequences(epoch) for epoch in range(5)])
     assert ((rows < 10).reshape(-1, 4).sum(1) == 3).all()
     assert sorted(rows[rows >= 10][:90]) == list(range(10, 100))
     assert all(sorted(one_pass) == list(range(10)) for one_pass in rows[rows < 10][:370].reshape(-1, 10))
@@ -57,7 +58,7 @@ def test_the_split_follows_the_record_not_its_place_or_tokenizer(tmp_path):
     def held_out(numbers, tokenizer):
         path = write_jsonl(tmp_path / "data.jsonl", [{"prompt": f"q{n}", "completion": "a"} for n in numbers])
         corpus = corpus_of(path, tokenizer)
-        train, val = split(corpus, 0.1, 64, "")
+        train, val = split_for_validation(corpus, 0.1, 64, "")
         assert len(train.starts) + len(val.starts) == len(numbers)
         return {numbers[index] for index in np.searchsorted(np.cumsum(corpus.lengths), val.starts, "right")}
 
@@ -67,7 +68,7 @@ def test_the_split_follows_the_record_not_its_place_or_tokenizer(tmp_path):
 
 def test_a_book_gives_up_its_end(tmp_path):
     (tmp_path / "book.txt").write_text("x" * 999)
-    train, val = split(corpus_of(tmp_path / "book.txt", BYTES), 0.1, 64, "")
+    train, val = split_for_validation(corpus_of(tmp_path / "book.txt", BYTES), 0.1, 64, "")
     assert [(part.starts.tolist(), part.lengths.tolist()) for part in (train, val)] == [([0], [900]), ([899], [101])]
 
 

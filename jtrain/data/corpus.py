@@ -1,30 +1,26 @@
-"""The tokens of some files, made once and then memory-mapped from a cache.
-
-What a user should hear about their data before it is trained on.
-"""
+"""A corpus: the tokens of some files, memory-mapped from a cache, and its validation split."""
 
 import array
 import hashlib
 import itertools
 import json
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import rich.console
 import rich.progress
 
 from jtrain import messages
-from jtrain.data.examples import NO_TARGET_REASON
 from jtrain.data.preprocess import Document, Intake, Kind, Tallies, encode
+from jtrain.data.readers import Record
 from jtrain.data.readers.binary import Vocabulary
-from jtrain.data.readers.files import Reader, kind_suffix
-from jtrain.data.record import Record
+from jtrain.data.readers.formats import Reader, format_suffix
+from jtrain.data.record_forms import NO_TARGET_REASON
 from jtrain.errors import UserError
 from jtrain.files import (
     cache_folder,
@@ -40,7 +36,10 @@ from jtrain.files import (
 )
 
 _CACHE_VERSION = 6  # raise it whenever the same input would give other files
+# A stored format, apart from `Corpus`'s field names: the cache's files and their types. Every checkpoint has a data
+# fingerprint made from the bytes of `_FINGERPRINTED`, in this order. Change either, and no existing run resumes.
 _ARRAYS = {"ids": np.uint32, "is_target": np.bool_, "lengths": np.int64, "kinds": np.uint8, "keys": np.uint32}
+_FINGERPRINTED = ("ids", "is_target", "lengths", "kinds")
 _SUMMARY = "summary.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
 
@@ -54,12 +53,12 @@ class Corpus:
     is_target: np.ndarray
     lengths: np.ndarray
     kinds: np.ndarray
-    keys: np.ndarray
+    keys: np.ndarray  # for each document, a hash of its record
     tallies: Tallies
     added_tokens: list[int]
-    """Those of the tokenizer's added tokens, special or not, that occur."""
+    """The tokenizer's added tokens, special or not, that occur."""
     fingerprint: str
-    """Of the tokens, so that saving a file another way does not change it."""
+    """A hash of the tokens, so that saving a file another way does not change it."""
 
     @property
     def is_chat(self) -> bool:
@@ -67,8 +66,8 @@ class Corpus:
 
 
 def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = None) -> Corpus:
-    """With a transform the files are always read, because nothing can tell whether a function has changed."""
-    files = [(input_digest(path), kind_suffix(path)) for path in paths]
+    """Reads the cache, or fills it. With a transform the files are always read, for the function may have changed."""
+    files = [(input_digest(path), format_suffix(path)) for path in paths]
     key = digest(_CACHE_VERSION, files, encoding, intake.fingerprint())
     folder = cache_folder("tokens") / key
     summary = None if intake.transform else _intact_summary(folder)
@@ -85,10 +84,17 @@ def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = No
             if hasattr(error, "__notes__"):  # the transform's own
                 raise
             raise UserError(f"Cannot write {folder}: {error.strerror}. Free space, or set JTRAIN_CACHE_DIR.") from None
-    arrays: dict[str, Any] = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
-    tallies = Tallies(**summary["tallies"])
+    arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
     return Corpus(
-        folder, **arrays, tallies=tallies, added_tokens=summary["added_tokens"], fingerprint=summary["fingerprint"]
+        folder,
+        ids=arrays["ids"],
+        is_target=arrays["is_target"],
+        lengths=arrays["lengths"],
+        kinds=arrays["kinds"],
+        keys=arrays["keys"],
+        tallies=Tallies(**summary["tallies"]),
+        added_tokens=summary["added_tokens"],
+        fingerprint=summary["fingerprint"],
     )
 
 
@@ -104,8 +110,8 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
             reader = Reader(path, is_header, encoding, vocabulary)
             reading[:] = [(reader, size)]
             stream = iter(reader)
-            first = list(itertools.islice(stream, 1))  # which tells the kind of the file
-            intake.tallies.formats[reader.kind] += 1
+            first = list(itertools.islice(stream, 1))  # which tells the file's format
+            intake.tallies.formats[reader.format] += 1
             yield from itertools.chain(first, stream)
             reading.clear()
             done += size
@@ -116,12 +122,12 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
         for document in encode(intake.items(records()), intake.tokenizer):
             yield document
             if time.monotonic() - shown > 0.2:
-                bar.update(task, completed=done + sum(reader.share_done * size for reader, size in reading))
+                bar.update(task, completed=done + sum(reader.share_done() * size for reader, size in reading))
                 shown = time.monotonic()
 
 
 def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: Sequence[Path]) -> dict[str, Any]:
-    """Returns the summary."""
+    """Writes the arrays and their summary, and returns the summary."""
     lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
     length = 0
     with (folder / "ids").open("wb", 1 << 20) as ids, (folder / "is_target").open("wb", 1 << 20) as is_target:
@@ -144,27 +150,28 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
     if not lengths:
         reasons = " or ".join(intake.tallies.dropped) or NO_TARGET_REASON
         why = intake.tallies.first_bad_record or f"its records are {reasons}."
-        raise UserError(f"{paths[0]}{' and the rest' * (len(paths) > 1)} has nothing to learn from: {why}")
+        name = f"{paths[0]} and the rest" if len(paths) > 1 else str(paths[0])
+        raise UserError(f"{name} has nothing to learn from: {why}")
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())
     hashes = {name: file_digest(folder / name) for name in _ARRAYS}
     occurs = np.zeros(intake.vocab_size, bool)
     with (folder / "ids").open("rb") as ids:
-        while chunk := ids.read(1 << 22):
+        for chunk in iter(lambda: ids.read(1 << 22), b""):
             occurs[np.frombuffer(chunk, np.uint32)] = True
     added = [token for token in sorted(intake.tokenizer.backend.get_added_tokens_decoder()) if occurs[token]]
     summary = {
         "sha256": hashes,
         "tallies": vars(intake.tallies),
         "added_tokens": added,
-        "fingerprint": digest([hashes[name] for name in _ARRAYS if name != "keys"]),
+        "fingerprint": digest([hashes[name] for name in _FINGERPRINTED]),
     }
     write_cached(folder / _SUMMARY, summary)
     return json.loads(json.dumps(summary))  # as it will be read back
 
 
 def _intact_summary(folder: Path) -> dict[str, Any] | None:
-    """None unless every file is as it was written."""
+    """The summary, or None unless every file is as it was written."""
     if not folder.exists():
         return None
     summary = read_cached(folder / _SUMMARY)
@@ -191,56 +198,50 @@ def _publish(partial: Path, folder: Path, hashes: dict[str, str]) -> None:
         remember_digest(folder / name, sha256)
 
 
-# Fields that say where a record is from, and not what it means.
-_HARMLESS = re.compile(
-    r"(.*_)?(id|idx|index|uid|uuid|hash|url|source|timestamp|date|lang|language|license)"
-    r"|unnamed:_0|__index_level_\d+__|created(_at)?|category|topic|tags|dataset|split|model(_name)?|meta(data)?"
-)
-_TEXT_LABELS = ("label", "labels", "target", "class", "answer", "output", "summary")
-_MOST_NAMED = 12
+class Spans(NamedTuple):
+    """Documents, or parts of them, in a corpus."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    may_split: np.ndarray
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "Spans":
+        return cls(np.cumsum(corpus.lengths) - corpus.lengths, corpus.lengths, corpus.kinds == Kind.DOCUMENT)
+
+    def where(self, chosen: np.ndarray) -> "Spans":
+        return Spans(*(array[chosen] for array in self))
 
 
-def remark_on(name: str, tallies: Tallies) -> None:
-    """`name` is that of the source."""
-    for reason, count in tallies.dropped.items():
-        first = f" The first: {tallies.first_bad_record}" if reason == "bad" else ""
-        messages.warn(f"{name}: left out {count:,} records that are {reason}.{first}")
-    _remark_on_unused(name, tallies)
-    if tallies.empty_replies:
-        messages.warn(f"{name}: {tallies.empty_replies:,} empty replies are left out of the targets.")
-    if tallies.empty_prompts:
-        messages.warn(f"{name}: {tallies.empty_prompts:,} conversations have an empty prompt. They are kept.")
-    if tallies.quoting_special_tokens:
-        messages.warn(
-            f"{name}: {tallies.quoting_special_tokens:,} conversations have the text of a special token in a "
-            "user's, system or tool message. It becomes that token, as in transformers."
-        )
-    if tallies.starting_inside_token:
-        messages.warn(
-            f"{name}: in {tallies.starting_inside_token:,} conversations, the start of a reply and the whitespace that "
-            "ends its prompt make one token, which generation never sees. Strip replies that begin with a newline. For "
-            "replies without reasoning, switch it off: data.template_vars='{enable_thinking: false}'."
-        )
-    if tallies.several_examples:
-        messages.note(
-            f"{name}: {tallies.several_examples:,} conversations become several examples each, so that every turn "
-            "has the context that it would have at generation, or fits data.seq_len."
-        )
+def split_for_validation(corpus: Corpus, fraction: float, seq_len: int, source: str) -> tuple[Spans, Spans]:
+    """The training and validation parts. A record's side depends on its content alone, so duplicates stay together.
+
+    A document that is itself more than the share, such as a book in one file, gives up its end instead.
+    """
+    spans = Spans.of(corpus)
+    is_book = spans.may_split & (spans.lengths > max(fraction * spans.lengths.sum(), seq_len))
+    held = (_uniform(corpus.keys) < fraction) & ~is_book if is_book.any() else hold_out(corpus.keys, fraction, source)
+    tails = np.where(is_book, np.clip(np.rint(fraction * spans.lengths), 1, spans.lengths - 2), 0).astype(np.int64)
+    train = spans._replace(lengths=spans.lengths - tails)
+    # A tail begins one token early, because its first is no target.
+    cut = np.where(is_book, spans.lengths - tails - 1, 0)
+    return train.where(~held), Spans(spans.starts + cut, spans.lengths - cut, spans.may_split).where(held | is_book)
 
 
-def _remark_on_unused(name: str, tallies: Tallies) -> None:
-    unused = {key: count for key, count in tallies.unused_columns.items() if not _HARMLESS.fullmatch(key)}
-    if not unused:
-        return
-    listed = ", ".join(f"{key} in {count:,}" for key, count in list(unused.items())[:_MOST_NAMED])
-    more = f", and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""
-    advice = ""
-    if "text" in tallies.forms and (labels := [key for key in _TEXT_LABELS if key in unused]):
-        advice = (
-            f" The model learns to continue the text. For it to answer with the {labels[0]}, set "
-            f"data.input_column=text and data.output_column={labels[0]}."
-        )
-    messages.warn(f"{name}: these keys have no effect on training: {listed} records{more}.{advice}")
+def hold_out(keys: np.ndarray, fraction: float, source: str) -> np.ndarray:
+    """Which records to validate on, by their hashes: at least one, and not all."""
+    draws = _uniform(keys)
+    held = (draws < fraction) | (draws == draws.min())
+    if held.all():
+        raise UserError(f"{source} has too few different records for data.val_fraction. Add some, or set data.val.")
+    return held
+
+
+def _uniform(keys: np.ndarray) -> np.ndarray:
+    """Maps hashes evenly to [0, 1). Checksums of similar texts are related, which multiplying and folding undoes."""
+    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed >> np.uint64(11)) / 2.0**53
 
 
 def count_shared(train: Corpus, val: Corpus) -> int:
@@ -257,7 +258,7 @@ def count_shared(train: Corpus, val: Corpus) -> int:
 
 
 def _documents_with_keys(corpus: Corpus, keys: np.ndarray) -> Iterator[tuple[int, bytes]]:
-    """Each as its key and a digest of its tokens."""
+    """The key, and a digest of the tokens, of each document whose key is in `keys`."""
     stops = np.cumsum(corpus.lengths)
     for index in np.flatnonzero(np.isin(corpus.keys, keys)):
         ids = corpus.ids[stops[index] - corpus.lengths[index] : stops[index]]

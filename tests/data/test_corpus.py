@@ -1,4 +1,4 @@
-"""From files to rows."""
+"""From records to a cached corpus, and its packed sequences."""
 
 import hashlib
 import json
@@ -146,6 +146,18 @@ def test_a_bad_file_is_refused(content, cause, read):
 def test_a_template_runs_in_the_sandbox(read):
     with pytest.raises(UserError, match="unsafe"):
         read([chat("x", "A")], byte_tokenizer("{{ messages.__class__.__mro__ }}"))
+
+
+@pytest.mark.parametrize(
+    ("template", "fingerprint"),
+    [(None, "85b5d8778f673dbcc003c1156fa67627"), ("none", "7d1ba56d3527a855c386fe71cd14a300")],
+)
+def test_the_data_fingerprint_is_the_releases(template, fingerprint, read):
+    """Computed with the release b8493fd. If these change, no existing run resumes. The keys decide its split."""
+    pair, ids = {"prompt": "Two?", "completion": "Yes."}, {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
+    corpus = read([{"text": "One."}, pair, ids], byte_tokenizer(template))
+    assert rows_of(corpus, 64).fingerprint == fingerprint
+    assert corpus.keys.tolist() == [1680270192, 1737437233, 2967478931]
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "lost"])

@@ -13,6 +13,8 @@ from jtrain.data.packing import NO_SEQUENCE, Work
 
 
 class SequenceSource(Protocol):
+    """Numbered sequences that batches are gathered from, such as `packing.Sequences`."""
+
     def __len__(self) -> int: ...
 
     def gather(self, numbers: np.ndarray, serials: np.ndarray, /) -> Any: ...
@@ -46,7 +48,7 @@ class BatchSource(Protocol):
     """Where the trainer gets its batches. A cursor starts at 0, and is all that a checkpoint keeps of the position."""
 
     epoch_length: int
-    """How far the cursor moves in an epoch; 1 if it counts steps. It is stored, for a resume to compare."""
+    """The sequences in an epoch, or 1 if the cursor counts steps. It is stored, for a resume to compare."""
     sequences_per_step: int
     steps_per_epoch: int
 

@@ -219,7 +219,7 @@ def _require_operation(budget: _Budget, operator: str, left: Any, right: Any) ->
 
 
 def _require_call(budget: _Budget, name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """Requires room for the result of the filter, method or function `name`, if that can be far larger than its input."""
+    """Requires room for the result of the filter, method or function `name`, if it can far exceed its input."""
 
     def widths(values: Iterable[Any]) -> Iterable[int]:
         return (abs(value) if isinstance(value, int) else budget.size(value) for value in values)

@@ -154,7 +154,7 @@ class _Search:
             if names:
                 break
         chosen = {file for split in names for file in splits[str(split)]}
-        if self.is_training:  # a card's pattern for training may cover its other splits too
+        if self.is_training:  # a dataset card's pattern for training may cover its other splits too
             chosen -= {file for split in splits if split_of(split) in HELD_OUT for file in splits[split]}
         if not chosen:
             raise self._no_split([name for name in files if name in self.left_out])

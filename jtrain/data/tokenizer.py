@@ -14,7 +14,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -101,7 +101,7 @@ class Tokenizer:
             raise UserError(
                 f"{source} has no {' or '.join(candidates)}. Set eos_token in a tokenizer_config.json beside it."
             )
-        self.eos_id: int = self.backend.token_to_id(eos)
+        self.eos_id = cast(int, self.backend.token_to_id(eos))
         self._config["eos_token"] = self._named["eos_token"] = eos
         pad_id = self.backend.token_to_id(self._named.get("pad_token", eos))
         self.pad_id: int = self.eos_id if pad_id is None else pad_id

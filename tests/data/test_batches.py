@@ -139,7 +139,12 @@ def test_prepare_shows_counts_drops_and_targets(make_config, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "records"), [("gsm8k-train.jsonl", 7473), ("sharegpt-identity.json", 500), ("tinyshakespeare.txt", 1)]
+    ("name", "records"),
+    [
+        pytest.param("gsm8k-train.jsonl", 7473, marks=pytest.mark.slow),
+        ("sharegpt-identity.json", 500),
+        ("tinyshakespeare.txt", 1),
+    ],
 )
 def test_real_files_need_no_column_names_and_pack_tightly(name, records, capsys):
     model, train = support.shared("models/qwen2.5-0.5b"), support.shared(f"data/{name}")

@@ -263,6 +263,7 @@ def test_the_hubs_conversion_to_parquet(hub):
     assert hub.find("train", converted) == "default/train/0000.parquet" and hub.revisions == {converted[1:]}
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_from_a_local_stand_in_and_then_offline(make_config, tmp_path):
     line = b'{"prompt": "Far?", "completion": "No."}\n'
     files = {"README.md": b"x", "data/train-0.jsonl": line * 2, "data/test-0.jsonl": line * 4, "data/dev.jsonl": line}

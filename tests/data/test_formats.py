@@ -162,10 +162,8 @@ def test_text_that_could_be_misread(name, content, options, expected, read):
 
 
 def test_parquet_rows_do_not_gain_each_others_tool_fields(read):
-    qwen, rows = (
-        load_tokenizer(support.shared("models/qwen2.5-0.5b")),
-        [tool_use({"city": "Oslo"}), tool_use({"zip": "1"}, "zip")],
-    )
+    qwen = load_tokenizer(support.shared("models/qwen2.5-0.5b"))
+    rows = [tool_use({"city": "Oslo"}), tool_use({"zip": "1"}, "zip")]
     assert read("a.parquet", parquet(rows), qwen).ids.tolist() == read("a.json", json.dumps(rows), qwen).ids.tolist()
 
 
@@ -173,11 +171,8 @@ def test_parquet_rows_do_not_gain_each_others_tool_fields(read):
 def test_llmq_token_files(version, masked, read):
     tokens, mask = [1, 2, 3, 256, 4, 5, 6, 7, 8, 256, 9, 10], [0, 0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 1]
     header = b"BIN.TOK\n" + np.array([version, 4, len(tokens), 259, masked], "<i4").tobytes()
-    content = (
-        header.ljust(1024, b"x")
-        + np.array(tokens, "<i4").tobytes()
-        + np.packbits(mask, bitorder="little").tobytes() * masked
-    )
+    bits = np.packbits(mask, bitorder="little").tobytes() if masked else b""
+    content = header.ljust(1024, b"x") + np.array(tokens, "<i4").tobytes() + bits
     corpus = read("a.bin", content)
     assert (corpus.ids.tolist(), corpus.lengths.tolist()) == (tokens, [4, 6, 2])
     assert corpus.is_target.tolist() == (mask if masked else [0, 1, 1, 1, 0, 1, 1, 1, 1, 1, 0, 1])

@@ -15,7 +15,6 @@ from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.batches import StepData
 from jtrain.data.packing import Sequences, Work
 from jtrain.data.preprocess import Transform
-from jtrain.data.turns import is_dated
 from jtrain.files import digest
 from jtrain.hf.load import TABLES
 from jtrain.jobs import memory_checks

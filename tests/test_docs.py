@@ -9,9 +9,8 @@ import support
 from support import ROOT
 
 import jtrain
-from jtrain import cli
 from jtrain.config.keys import to_settings
-from jtrain.main import main
+from jtrain.main import main, parse
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 EACH_PAGE = pytest.mark.parametrize("page", PAGES)
@@ -51,7 +50,7 @@ def test_a_walk_through_runs_on_a_tiny_model(page, result, base, tmp_path, monke
 @EACH_PAGE
 def test_commands_and_configs_are_valid(page, tmp_path):
     for arguments in commands(page):
-        name = getattr(cli.parse(arguments)[0], "config", None)
+        name = getattr(parse(arguments)[0], "config", None)
         assert name in (None, "mine.yaml") or jtrain.load_config(name)
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)

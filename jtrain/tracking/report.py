@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from jtrain.errors import UserError
 from jtrain.events import POSITIONS_IN_A_BUCKET
+from jtrain.files import write_text
 from jtrain.messages import printable
 from jtrain.tracking.history import History, differences
 from jtrain.tracking.log import clock, number
 
-MARK = '<meta name="generator" content="jtrain">'
+_MARK = '<meta name="generator" content="jtrain">'
 
 _TITLES = {
     "loss": "Training loss",
@@ -41,7 +43,21 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
-def render(histories: list[History]) -> str:
+def write_report(histories: list[History], output: Path) -> None:
+    """Overwrites no file but an earlier report."""
+    page = _render(histories)
+    try:
+        if output.is_file() and output.stat().st_size and _MARK.encode() not in output.read_bytes():
+            raise UserError(f"{output} exists, and is not an earlier report. Choose another --output.")
+        if output.exists() and not output.is_file():  # such as /dev/stdout
+            output.write_text(page, encoding="utf-8", errors="backslashreplace")
+        else:
+            write_text(output.resolve(), page)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+
+
+def _render(histories: list[History]) -> str:
     names = [history.folder.resolve().name for history in histories]
     if len(set(names)) < len(names):
         names = [str(history.folder) for history in histories]

@@ -4,7 +4,7 @@ import pytest
 import support
 
 import jtrain
-from jtrain.cli.overrides import read_config, split_overrides
+from jtrain.cli.flags import read_config, split_overrides
 from jtrain.config import keys
 from jtrain.config.keys import KEYS, find_key, to_settings
 from jtrain.errors import UserError

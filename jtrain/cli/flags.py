@@ -1,4 +1,4 @@
-"""The `--config.KEY=VALUE` flags."""
+"""The flags that commands share: `--json`, `--config` and the overrides `--config.KEY=VALUE`."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -12,27 +12,17 @@ from jtrain.errors import UserError
 
 _PREFIX = "--config."
 
-BASE_KEYS = ("model.path", "model.revision")
-"""Where an adapter's base is now."""
-VALIDATION_KEYS = (
-    "data.val",
-    "data.input_column",
-    "data.output_column",
-    "data.seq_len",
-    "data.encoding",
-    "data.skip_bad_records",
-    "data.train_on",
-    "data.overlong",
-)
-TEMPLATE_KEYS = ("data.chat_template", TEMPLATE_VARS, "data.system")
-
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a .py or .yaml config, or the name of a shipped one")
 
 
+def add_json_flag(parser: argparse.ArgumentParser, contents: str) -> None:
+    parser.add_argument("--json", action="store_true", help=f"print one JSON object: {contents}")
+
+
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """The other arguments, and the checked values of the overrides."""
+    """Returns the arguments that are left for argparse, and the checked values of the overrides by key."""
     rest: list[str] = []
     overrides: dict[str, Any] = {}
     pending = list(argv)
@@ -49,8 +39,10 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             if not has_value and key.kind is not bool:
                 raise UserError(f"{argument} needs a value: {argument}=VALUE.")
             value = pending.pop(0) if has_value else "true"
-        parsed = key.parse(f"{variable}: {value}" if variable else value)
-        overrides[key.name] = (overrides.get(key.name) or {}) | parsed if variable else parsed
+        if variable:
+            overrides[key.name] = (overrides.get(key.name) or {}) | key.parse(f"{variable}: {value}")
+        else:
+            overrides[key.name] = key.parse(value)
     return rest, overrides
 
 
@@ -71,6 +63,7 @@ def keys_help() -> str:
 
 
 def require_only(overrides: Mapping[str, Any], allowed: Sequence[str], purpose: str) -> None:
+    """Refuses an override that would have no effect on the command."""
     for name in overrides:
         if name not in allowed:
             remedy = f"These do: {', '.join(allowed)}." if allowed else "Leave it out."

@@ -16,7 +16,7 @@ from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.data.batches import BatchSource, StepShape
 from jtrain.data.preprocess import Transform
 from jtrain.errors import UserError, how_to_install
-from jtrain.events import Action, Hook, Tracker
+from jtrain.events import Action, Hook, Tracker, TrainingLog
 from jtrain.files import require_run_path
 from jtrain.jobs import resume
 from jtrain.jobs.language import LanguageRecipe, run_facts
@@ -32,8 +32,8 @@ from jtrain.run import model_folders
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import Progress
-from jtrain.tracking.log import TrainingLog
-from jtrain.tracking.store import Registry, RunStore, StateFile, registry_path
+from jtrain.tracking.status import StateFile
+from jtrain.tracking.store import Registry, RunStore, registry_path
 from jtrain.tracking.trackers import Background, ConsoleProgress, SlowTracker, TensorBoard, WeightsAndBiases
 from jtrain.train import outputs as finished
 from jtrain.train.hooks import Listeners, NoiseScale, every, save_after

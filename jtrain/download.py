@@ -1,4 +1,4 @@
-"""Fetching from the Hugging Face Hub."""
+"""Downloading files of models and data sets from the Hugging Face Hub."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ class NoProgress(tqdm):
 
 
 def download(name: str, revision: str | None, patterns: list[str], subject: str, **options: Any) -> Path:
-    """The folder of the repository's files that match. `subject` begins the message if it fails."""
+    """Downloads a repository's matching files and returns their folder. `subject` begins the message of a failure."""
     folder = _fetch(name, revision, patterns, subject, options)
     present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     for file in filter_repo_objects(present, allow_patterns=patterns):
@@ -53,11 +53,10 @@ def _fetch(name: str, revision: str | None, patterns: list[str], subject: str, o
 
 
 def list_dataset(name: str, revision: str | None) -> list[str] | None:
-    """The paths of a data set's files. None if the Hub does not give them; `download` then says why."""
+    """Returns the paths of a data set's files, or None if the Hub does not give them; `download` then says why."""
     with contextlib.suppress(Exception):  # the client passes on the errors of its HTTP library
         return huggingface_hub.list_repo_files(name, revision=revision, repo_type="dataset")
     with contextlib.suppress(Exception):  # newer clients remember the list, for use without a connection
-        return [
-            file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=revision, repo_type="dataset")
-        ]
+        files = huggingface_hub.get_cached_repo_tree(name, revision=revision, repo_type="dataset")
+        return [file.path for file in files]
     return None

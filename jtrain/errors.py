@@ -13,14 +13,14 @@ class TrainingError(RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or lists them all."""
+    """Returns a sentence that offers the nearest known word, or lists them all."""
     known = list(known)
     nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Returns the start of a library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
 

@@ -16,8 +16,8 @@ from jtrain.cli import config_commands, run_commands
 from jtrain.cli.flags import add_config_flag, keys_help, read_config, split_overrides
 from jtrain.config.keys import to_settings
 from jtrain.errors import TrainingError, UserError
+from jtrain.events import LOG_NAME, read_events
 from jtrain.messages import printable
-from jtrain.tracking.log import read_events
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -97,7 +97,7 @@ def _run_train(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
 
 def _show_answers(output_dir: Path, last_step: int) -> None:
     """Prints the first sample prompt's answers before and after training. The log has both even after a resume."""
-    samples = [event for event in read_events(output_dir / "training_log.jsonl") if event["type"] == "sample"]
+    samples = [event for event in read_events(output_dir / LOG_NAME) if event["type"] == "sample"]
     answers = {event["step"]: event["text"] for event in samples if event["prompt"] == samples[0]["prompt"]}
     if 0 in answers and last_step in answers:
         print()

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from jtrain.tracking.log import read_events
+from jtrain.events import read_events
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny.py"
 SMALLER = ("model.architecture.hidden_size=32", "model.architecture.intermediate_size=64", "data.batch_size=2")

@@ -18,8 +18,7 @@ from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
 from jtrain.files import to_json
 from jtrain.kernels.gpus import GPUS
-from jtrain.messages import gib, print_table
-from jtrain.tracking.log import clock
+from jtrain.messages import clock, gib, print_table
 from jtrain.tracking.terminal import plain, show, table
 
 _BAR_WIDTH = 40

@@ -12,9 +12,9 @@ from jtrain.config.keys import TEMPLATE_VARS, to_settings
 from jtrain.errors import UserError, how_to_install
 from jtrain.files import require_local, to_json
 from jtrain.messages import printable
-from jtrain.tracking.history import History
-from jtrain.tracking.store import registry_path
-from jtrain.tracking.terminal import comparison, find_run, listing, read_runs, show, watch
+from jtrain.tracking.status import History
+from jtrain.tracking.store import find_run, read_runs, registry_path
+from jtrain.tracking.terminal import comparison, listing, show, watch
 
 # The config keys that have an effect once training is over.
 _BASE_KEYS = ("model.path", "model.revision")  # where an adapter's base is now

@@ -14,8 +14,8 @@ from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends
 from jtrain.kernels.dispatch import Backends, obstacle
 from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4.dispatch import nf4_backends
-from jtrain.nvml import find_gpus, read_gpu
 from jtrain.parallel import launch
+from jtrain.tracking.status import find_gpus, read_gpu
 
 PASSED = "passed"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")

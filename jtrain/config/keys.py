@@ -1,9 +1,4 @@
-"""The schema as a flat table of dotted keys, and the check of a value against it.
-
-A YAML loader that refuses what is too large for a config. With aliases, a few lines can stand for gigabytes.
-
-What someone who wrote an unknown config key may have meant.
-"""
+"""The schema as a flat table of dotted keys: finding a key, checking a value, and turning a config into `Settings`."""
 
 import ast
 import contextlib
@@ -24,46 +19,23 @@ import yaml
 from jtrain.config.schema import Rules, Settings
 from jtrain.errors import UserError, suggest
 
+TEMPLATE_VARS = "data.template_vars"
+"""The one key whose value is a mapping, with names of the user's."""
+
+# Limits on YAML, in which a few lines of aliases can stand for gigabytes.
 MOST_CHARACTERS = 1 << 22
-MOST_VALUES = 100_000
-MOST_DEPTH = 100
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 100
 
-
-class LimitedLoader(yaml.SafeLoader):
-    """An alias counts as all that it stands for."""
-
-    def __init__(self, stream: str) -> None:
-        _require(len(stream), MOST_CHARACTERS, "characters")
-        super().__init__(stream)
-        self._values = self._characters = self._depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias = self.check_event(yaml.AliasEvent)
-        self._depth += 1
-        _require(self._depth, MOST_DEPTH, "levels of nesting")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        pending: list[Any] = [node]
-        while pending:
-            item = pending.pop()
-            self._values += 1
-            if isinstance(item, yaml.ScalarNode):
-                self._characters += len(item.value)
-            elif is_alias and isinstance(item, yaml.MappingNode):
-                pending += [part for pair in item.value for part in pair]
-            elif is_alias:
-                pending += item.value
-            if is_alias and item.end_mark is None:
-                raise UserError("an alias of the YAML is nested in its own anchor. Write the value out.")
-            _require(self._values, MOST_VALUES, "values")
-            _require(self._characters, MOST_CHARACTERS, "characters")
-        return node
-
-
-def _require(count: int, most: int, unit: str) -> None:
-    if count > most:
-        raise UserError(f"the YAML has more than the limit of {most:,} {unit}, with its aliases. Shorten it.")
-
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list of texts",
+    dict: "a mapping such as {name: value}",
+}
 
 # The names that transformers, TRL, PEFT, Axolotl, LLaMA-Factory, torchtune and nanoGPT have for our keys.
 _PEERS_NAMES = {
@@ -115,7 +87,7 @@ _PEERS_NAMES = {
     "tracking.wandb_project": "report_to",
     "tracking.experiment": "run_name",
 }
-# Those that no key of ours stands for.
+# Their options that no key of ours stands for.
 _PEERS_FEATURES = {
     "min_lr min_lr_rate min_lr_ratio lr_min cosine_min_lr_ratio": (
         "The learning rate has no floor: it falls to zero, unless training.lr_scheduler is constant."
@@ -129,42 +101,13 @@ _PEERS_FEATURES = {
 }
 _ADVICE = {name: f"Did you mean {key}?" for key, names in _PEERS_NAMES.items() for name in names.split()}
 _ADVICE |= {name: advice for names, advice in _PEERS_FEATURES.items() for name in names.split()}
-_NEAR = 0.8
-
-
-def advice_on(name: str, keys: Collection[str]) -> str:
-    """A sentence about the unknown key `name`. Sections do not count as likeness: all keys of one would be near."""
-    section, _, leaf = name.rpartition(".")
-    if leaf in _ADVICE:
-        return _ADVICE[leaf]
-    siblings = [key for key in keys if key.rpartition(".")[0] == section]
-    misplaced = [key for key in keys if key.endswith(f".{leaf}")]
-    if misplaced:
-        return f"Did you mean {difflib.get_close_matches(name, misplaced, n=1, cutoff=0)[0]}?"
-    for candidates in (siblings, keys):
-        by_leaf = {key.rpartition(".")[2]: key for key in candidates}
-        if nearest := difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=_NEAR):
-            return f"Did you mean {by_leaf[nearest[0]]}?"
-    if siblings:
-        return f"The keys of {section} are: {', '.join(key.rpartition('.')[2] for key in siblings)}."
-    return f"The sections are: {', '.join(dict.fromkeys(key.partition('.')[0] for key in keys))}."
-
-
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KIND_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    tuple: "a list of texts",
-    dict: "a mapping such as {name: value}",
-}
-TEMPLATE_VARS = "data.template_vars"
-"""The one key whose value is a mapping, with names of the user's."""
+_MIN_SIMILARITY = 0.8
 
 
 @dataclass(frozen=True)
 class Key:
+    """One field of the schema, under its dotted name."""
+
     name: str
     kind: type
     optional: bool
@@ -174,7 +117,7 @@ class Key:
     """For a list of sections, their dataclass."""
 
     def parse(self, value: Any) -> Any:
-        """The checked value. Text is converted, since flags and YAML deliver numbers and booleans as text."""
+        """Returns the checked value. Text is converted, since flags and YAML give numbers and booleans as text."""
         if self.optional and self._means_unset(value):
             return None
         if self.entry:
@@ -198,16 +141,18 @@ class Key:
 
     def _parse_entries(self, value: Any) -> tuple[dict[str, Any], ...]:
         keys = {key.name.rpartition(".")[2]: key for key in _keys_of(self.entry, f"{self.name}.")}
-        with contextlib.suppress(yaml.YAMLError):
-            value = yaml.load(value, LimitedLoader) or [] if isinstance(value, str) else value
+        if isinstance(value, str):
+            with contextlib.suppress(yaml.YAMLError):
+                value = yaml.load(value, LimitedLoader) or []
         if not isinstance(value, list | tuple) or not all(hasattr(entry, "items") for entry in value):
             raise UserError(
                 f"{self.name} must be a list such as [{{data: a.jsonl, {list(keys)[-1]}: 2}}, {{data: b.jsonl}}]."
             )
-        entries = [{_plain(name): item for name, item in entry.items() if item is not None} for entry in value]
+        entries = [{_normalize(name): item for name, item in entry.items() if item is not None} for entry in value]
         for entry in entries:
-            if unknown := next((name for name in entry if name not in keys), None):
-                raise UserError(f"Unknown key {unknown} in {self.name}. {suggest(unknown, keys)}")
+            for name in entry:
+                if name not in keys:
+                    raise UserError(f"Unknown key {name} in {self.name}. {suggest(name, keys)}")
             if "data" not in entry or ("output_column" in entry and "input_column" not in entry):
                 raise UserError(f"Each entry of {self.name} needs data, and with an output_column an input_column.")
         return tuple({name: keys[name].parse(item) for name, item in entry.items()} for entry in entries)
@@ -237,19 +182,12 @@ class Key:
         return self.kind(number)
 
     def _split(self, text: str) -> Sequence[str]:
-        """A list as Python or JSON writes it, or items between separators."""
+        """Reads a list as Python or JSON writes it, or as items between separators."""
         if re.match(r"""\s*[\[(]\s*["')\]]""", text):
             with contextlib.suppress(SyntaxError):
                 items = ast.literal_eval(text.strip())
                 return [items] if isinstance(items, str) else items
         return [item.strip() for item in text.split(self.rules.separator)] if self.rules.separator else [text]
-
-
-def _json_mapping(value: Any) -> dict[str, Any]:
-    value = value.to_dict() if hasattr(value, "to_dict") else value
-    if not isinstance(value, Mapping) or any(item is None for item in value.values()):  # as from {name:value}
-        raise TypeError
-    return json.loads(json.dumps(dict(value), default=str, allow_nan=False))  # YAML makes dates of some texts
 
 
 def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
@@ -270,49 +208,33 @@ _ALIASES = {f"{name.rpartition('.')[0]}.{alias}": key for name, key in KEYS.item
 _SECTIONS = {name.rpartition(".")[0] for name in KEYS}
 
 
-def _plain(name: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
 def find_key(name: str) -> Key:
-    name = _plain(name)
-    if key := KEYS.get(name) or _ALIASES.get(name):
+    name = _normalize(name)
+    key = KEYS.get(name) or _ALIASES.get(name)
+    if key:
         return key
     if name in _SECTIONS:
         raise UserError(f"{name} is a section of the config, not a key. Set its keys one by one.")
     raise UserError(f"Unknown config key {name}. {advice_on(name, KEYS)}")
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in ((_plain(name), value) for name, value in tree.items()):
-        if isinstance(value, Mapping) and prefix + name != TEMPLATE_VARS:
-            yield from flatten(value, f"{prefix}{name}.")
-        elif value is not None or f"{prefix}{name}" not in _SECTIONS:
-            yield f"{prefix}{name}", value
-
-
-def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked values of a nested config, by their keys' own names."""
-    values: dict[str, Any] = {}
-    for name, value in flatten(tree):
-        key = find_key(name)
-        if key.name in values:
-            raise UserError(f"{key.name} is set twice, once as {name}. Keep one.")
-        values[key.name] = key.default if value is None else key.parse(value)
-    return values
-
-
-def changed_keys(settings: Settings) -> list[str]:
-    return [name for name, value in flatten(dataclasses.asdict(settings)) if value != KEYS[name].default]
-
-
-def with_values(section: Any, values: Mapping[str, Any]) -> Any:
-    """Frozen settings with some dotted keys changed."""
-    changes: dict[str, Any] = {}
-    for name, value in values.items():
-        field, dot, rest = name.partition(".")
-        changes[field] = with_values(changes.get(field, getattr(section, field)), {rest: value}) if dot else value
-    return dataclasses.replace(section, **changes)
+def advice_on(name: str, keys: Collection[str]) -> str:
+    """Returns a sentence on what the unknown key `name` may have meant."""
+    section, _, leaf = name.rpartition(".")
+    if leaf in _ADVICE:
+        return _ADVICE[leaf]
+    siblings = [key for key in keys if key.rpartition(".")[0] == section]
+    misplaced = [key for key in keys if key.endswith(f".{leaf}")]
+    if misplaced:
+        return f"Did you mean {difflib.get_close_matches(name, misplaced, n=1, cutoff=0)[0]}?"
+    for candidates in (siblings, keys):  # by the last part alone, or all keys of a section would look alike
+        by_leaf = {key.rpartition(".")[2]: key for key in candidates}
+        nearest = difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=_MIN_SIMILARITY)
+        if nearest:
+            return f"Did you mean {by_leaf[nearest[0]]}?"
+    if siblings:
+        return f"The keys of {section} are: {', '.join(key.rpartition('.')[2] for key in siblings)}."
+    return f"The sections are: {', '.join(dict.fromkeys(key.partition('.')[0] for key in keys))}."
 
 
 def to_settings(config: Any) -> Settings:
@@ -330,3 +252,91 @@ def to_settings(config: Any) -> Settings:
         return section(**fields)
 
     return fill(Settings, "")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the dotted names and the values of a nested config, leaving out empty sections."""
+    for part, value in tree.items():
+        name = prefix + _normalize(part)
+        if isinstance(value, Mapping) and name != TEMPLATE_VARS:
+            yield from flatten(value, f"{name}.")
+        elif value is not None or name not in _SECTIONS:
+            yield name, value
+
+
+def parse_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the checked values of a nested config by key, with aliases resolved."""
+    values: dict[str, Any] = {}
+    for name, value in flatten(tree):
+        key = find_key(name)
+        if key.name in values:
+            raise UserError(f"{key.name} is set twice, once as {name}. Keep one.")
+        values[key.name] = key.default if value is None else key.parse(value)
+    return values
+
+
+def changed_keys(settings: Settings) -> list[str]:
+    return [name for name, value in flatten(dataclasses.asdict(settings)) if value != KEYS[name].default]
+
+
+def differences(configs: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Returns each config's value of every key on which these flat configs differ, the output folder aside."""
+    names = dict.fromkeys(name for config in configs for name in config if name != "training.output_dir")
+    by_name = {name: [config.get(name) for config in configs] for name in names}
+    return {name: values for name, values in by_name.items() if any(value != values[0] for value in values)}
+
+
+def with_values(section: Any, values: Mapping[str, Any]) -> Any:
+    """Returns a copy of frozen settings with some dotted keys changed."""
+    changes: dict[str, Any] = {}
+    for name, value in values.items():
+        field, dot, rest = name.partition(".")
+        changes[field] = with_values(changes.get(field, getattr(section, field)), {rest: value}) if dot else value
+    return dataclasses.replace(section, **changes)
+
+
+class LimitedLoader(yaml.SafeLoader):
+    """A YAML loader that refuses what is too large for a config. An alias counts as all that it stands for."""
+
+    def __init__(self, stream: str) -> None:
+        _require_within(len(stream), MOST_CHARACTERS, "characters")
+        super().__init__(stream)
+        self._values = self._characters = self._depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        _require_within(self._depth, _MAX_DEPTH, "levels of nesting")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        pending: list[Any] = [node]
+        while pending:
+            item = pending.pop()
+            self._values += 1
+            if isinstance(item, yaml.ScalarNode):
+                self._characters += len(item.value)
+            elif is_alias and isinstance(item, yaml.MappingNode):
+                pending += [part for pair in item.value for part in pair]
+            elif is_alias:
+                pending += item.value
+            if is_alias and item.end_mark is None:
+                raise UserError("an alias of the YAML is nested in its own anchor. Write the value out.")
+            _require_within(self._values, _MAX_VALUES, "values")
+            _require_within(self._characters, MOST_CHARACTERS, "characters")
+        return node
+
+
+def _require_within(count: int, most: int, unit: str) -> None:
+    if count > most:
+        raise UserError(f"the YAML has more than the limit of {most:,} {unit}, with its aliases. Shorten it.")
+
+
+def _json_mapping(value: Any) -> dict[str, Any]:
+    value = value.to_dict() if hasattr(value, "to_dict") else value
+    if not isinstance(value, Mapping) or any(item is None for item in value.values()):  # as from {name:value}
+        raise TypeError
+    return json.loads(json.dumps(dict(value), default=str, allow_nan=False))  # YAML makes dates of some texts
+
+
+def _normalize(name: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())

@@ -1,7 +1,4 @@
-"""Configs from Python files, YAML files and flags.
-
-What entrenar's training specs have beyond our schema.
-"""
+"""Reading a config from a Python file, a YAML file or one of entrenar's training specs, and overriding its keys."""
 
 import functools
 import os
@@ -29,6 +26,7 @@ from jtrain.config.keys import (
 from jtrain.errors import UserError
 from jtrain.files import read_text
 
+# Sections and modes of entrenar's specs that our schema lacks.
 _OTHER_JOBS = {
     "quantize": "To train on a 4-bit base, set lora.quantize_base.",
     "merge": "To merge an adapter, run `jtrain export RUN_DIR OUT_DIR --merge`.",
@@ -38,34 +36,8 @@ _OTHER_JOBS = {
 _MODES = {"causal_lm": "transformer", "regression": "tabular"}
 
 
-def translate(written: dict[str, Any]) -> dict[str, Any]:
-    """From dotted keys to ours. A key with no value keeps its default."""
-    for name in written:
-        if (section := name.partition(".")[0]) in _OTHER_JOBS:
-            raise UserError(f"{section} is not a job of the training config. Remove it. {_OTHER_JOBS[section]}")
-    values = dict(written)
-    if "training.grad_clip" in values and values["training.grad_clip"] is None:
-        values["training.grad_clip"] = 0
-    if (mode := values.pop("training.mode", None)) is not None:
-        wanted = _MODES.get(str(mode).strip().lower())
-        if wanted is None:
-            raise UserError(f"training.mode cannot be {mode!r}. Choose from: {', '.join(_MODES)}.")
-        if wanted != str(values.get("model.mode") or "transformer").strip().lower():
-            raise UserError(f"training.mode is {mode}, which needs model.mode: {wanted}. Make them agree.")
-    if (segments := values.pop("training.checkpoints", None)) is not None:
-        if not str(segments).isdecimal():
-            raise UserError(f"training.checkpoints is a number of recompute segments, not {segments!r}.")
-        if int(segments) and values.setdefault("memory.remat", "full") != "full":
-            raise UserError("training.checkpoints means memory.remat: full, and that is set otherwise. Keep one.")
-    if idle := [
-        name for name in ("training.distributed.role", "training.distributed.backend") if values.pop(name, None)
-    ]:
-        messages.note(f"{' and '.join(idle)}: no meaning here. Rank 0 coordinates, and JAX chooses the backend.")
-    return values
-
-
 def default_config() -> ConfigDict:
-    """Every key at its default. The tree is locked, so a mistyped key is an error."""
+    """Returns a config with every key at its default. It is locked, so a mistyped key is an error."""
     config = ConfigDict(type_safe=False)  # `to_settings` checks types, and takes 1 for a float
     for name, key in KEYS.items():
         *sections, leaf = name.split(".")
@@ -79,7 +51,7 @@ def default_config() -> ConfigDict:
 
 
 def load_config(path: str | os.PathLike[str]) -> ConfigDict:
-    """The config in a `.py` file with `get_config()`, in a `.yaml` file, or shipped under this name."""
+    """Returns the config in a `.py` file with `get_config()`, in a `.yaml` file, or shipped under this name."""
     path = Path(path).expanduser()
     if not path.is_file():
         path = _shipped(path)
@@ -88,10 +60,22 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     tree = _run_python(path) if path.suffix.lower() == ".py" else _read_yaml(path)
     config = default_config()
     try:
-        override(config, parse_tree(translate(dict(_unique(flatten(tree))))))
+        override(config, parse_tree(_translate_entrenar(dict(_unique(flatten(tree))))))
     except (UserError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     return config
+
+
+def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
+    """Sets dotted keys. Template variables are merged with those that are already set."""
+    for name, value in values.items():
+        key = find_key(name)
+        *sections, leaf = key.name.split(".")
+        section, parsed = functools.reduce(getattr, sections, config), key.parse(value)
+        if key.name == TEMPLATE_VARS:
+            parsed = (key.parse(section[leaf]) or {}) | parsed if parsed else None
+            section[leaf] = None  # a locked ConfigDict would take no new names
+        section[leaf] = parsed
 
 
 def _shipped(path: Path) -> Path:
@@ -105,27 +89,6 @@ def _shipped(path: Path) -> Path:
     return shipped[path.stem]
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen: set[str] = set()
-    for name, value in pairs:
-        if name in seen or len(seen) > 10 * len(KEYS):  # YAML's aliases can make a small file endless
-            raise UserError(f"{name} is set twice, or there are too many keys. Keep one of each.")
-        seen.add(name)
-        yield name, value
-
-
-def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
-    """Sets dotted keys. Template variables join those that are there."""
-    for name, value in values.items():
-        key = find_key(name)
-        *sections, leaf = key.name.split(".")
-        section, parsed = functools.reduce(getattr, sections, config), key.parse(value)
-        if key.name == TEMPLATE_VARS:
-            parsed = (key.parse(section[leaf]) or {}) | parsed if parsed else None
-            section[leaf] = None  # a locked ConfigDict would take no new names
-        section[leaf] = parsed
-
-
 def _run_python(path: Path) -> Mapping[str, Any]:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
@@ -134,42 +97,14 @@ def _run_python(path: Path) -> Mapping[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         reason = " ".join(str(error).replace("\\n", " ").split())
-        if unknown := re.search(r'Key "(\w+)" does not exist and cannot be added', reason):
+        unknown = re.search(r'Key "(\w+)" does not exist and cannot be added', reason)
+        if unknown:
             advice = advice_on(unknown[1], KEYS)
             raise UserError(f"{path}, line {line}: Unknown config key {unknown[1]}. {advice}") from None
         raise UserError(f"{path}, line {line}: {type(error).__name__}: {reason}") from None
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), which returns jtrain.default_config() with your changes.")
     return config.to_dict()
-
-
-class _Loader(LimitedLoader):
-    """Leaves scalars as text, for the schema to read: YAML's own rules make `010` eight and `no` false."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """PyYAML would keep the last of two equal keys, and lose a whole section without a word."""
-        seen = set()
-        for name, value in node.value:
-            if str(name.value).endswith("template_vars"):
-                _resolve_scalars(value)
-            if str(name.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name.value} appears twice", problem_mark=name.start_mark)
-            seen.add(str(name.value))
-        return super().construct_mapping(node, deep)
-
-
-def _resolve_scalars(node: yaml.Node) -> None:
-    """By YAML's own rules, where no schema gives the types. To a template, the text `false` is true."""
-    if isinstance(node, yaml.MappingNode):
-        for _, value in node.value:
-            _resolve_scalars(value)
-    elif isinstance(node, yaml.ScalarNode) and node.style is None:
-        node.tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:
@@ -191,3 +126,69 @@ def _read_yaml(path: Path) -> Mapping[str, Any]:
     if len(trees) != 1 or not isinstance(trees[0], dict):
         raise UserError(f"{path} must hold one document, with sections such as model:, data: and training:.")
     return trees[0]
+
+
+class _Loader(LimitedLoader):
+    """Leaves scalars as text, for the schema to read: YAML's own rules make `010` eight and `no` false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """Refuses a repeated key. PyYAML would keep the last, and silently lose a whole section."""
+        seen = set()
+        for name, value in node.value:
+            if str(name.value).endswith("template_vars"):
+                _resolve_scalars(value)
+            if str(name.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name.value} appears twice", problem_mark=name.start_mark)
+            seen.add(str(name.value))
+        return super().construct_mapping(node, deep)
+
+
+def _resolve_scalars(node: yaml.Node) -> None:
+    """Types scalars by YAML's own rules, where no schema does. To a template, the text `false` would be true."""
+    if isinstance(node, yaml.MappingNode):
+        for _, value in node.value:
+            _resolve_scalars(value)
+    elif isinstance(node, yaml.ScalarNode) and node.style is None:
+        node.tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: set[str] = set()
+    for name, value in pairs:
+        if name in seen or len(seen) > 10 * len(KEYS):  # YAML's aliases can make a small file endless
+            raise UserError(f"{name} is set twice, or there are too many keys. Keep one of each.")
+        seen.add(name)
+        yield name, value
+
+
+def _translate_entrenar(written: dict[str, Any]) -> dict[str, Any]:
+    """Replaces entrenar's dotted keys with ours. A key with no value keeps its default."""
+    for name in written:
+        section = name.partition(".")[0]
+        if section in _OTHER_JOBS:
+            raise UserError(f"{section} is not a job of the training config. Remove it. {_OTHER_JOBS[section]}")
+    values = dict(written)
+    if "training.grad_clip" in values and values["training.grad_clip"] is None:
+        values["training.grad_clip"] = 0
+    mode = values.pop("training.mode", None)
+    if mode is not None:
+        wanted = _MODES.get(str(mode).strip().lower())
+        if wanted is None:
+            raise UserError(f"training.mode cannot be {mode!r}. Choose from: {', '.join(_MODES)}.")
+        if wanted != str(values.get("model.mode") or "transformer").strip().lower():
+            raise UserError(f"training.mode is {mode}, which needs model.mode: {wanted}. Make them agree.")
+    segments = values.pop("training.checkpoints", None)
+    if segments is not None:
+        if not str(segments).isdecimal():
+            raise UserError(f"training.checkpoints is a number of recompute segments, not {segments!r}.")
+        if int(segments) and values.setdefault("memory.remat", "full") != "full":
+            raise UserError("training.checkpoints means memory.remat: full, and that is set otherwise. Keep one.")
+    unused = [name for name in ("training.distributed.role", "training.distributed.backend") if values.pop(name, None)]
+    if unused:
+        messages.note(f"{' and '.join(unused)}: no meaning here. Rank 0 coordinates, and JAX chooses the backend.")
+    return values

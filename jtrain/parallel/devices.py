@@ -19,7 +19,7 @@ from jax.experimental import topologies
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.kernels.gpus import Gpu
 from jtrain.kernels.triton import name_when_absent
-from jtrain.nvml import find_gpus
+from jtrain.tracking.status import find_gpus
 
 MEMORY_FRACTION = 0.94
 """Of an idle GPU, for XLA's pool. The rest is for the CUDA context, its libraries, CUDA graphs and NCCL."""

@@ -19,12 +19,12 @@ import jax
 
 from jtrain import messages
 from jtrain.errors import UserError
+from jtrain.events import read_events
 from jtrain.files import digest, read_json_object, remove_partials, write_json
 from jtrain.parallel import processes
 from jtrain.run import checkpoint_files, model_folders
 from jtrain.run.model_folders import copy_own_files, readable_stamp, recover, remove_own_files, stamped_folder
 from jtrain.run.resume import changed_training
-from jtrain.tracking.log import read_events
 
 _FIRST = "first"
 """Stands for the version of what the first release wrote, which names none."""

@@ -1,5 +1,6 @@
 """Runs as one HTML page that needs nothing else: no script, font or network."""
 
+import itertools
 import math
 from collections import Counter
 from pathlib import Path
@@ -8,15 +9,14 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from jtrain.config.keys import differences
 from jtrain.errors import UserError
 from jtrain.events import POSITIONS_IN_A_BUCKET
 from jtrain.files import write_text
-from jtrain.messages import printable
-from jtrain.tracking.history import History, differences
-from jtrain.tracking.log import clock, number
+from jtrain.messages import clock, number, printable
+from jtrain.tracking.status import History
 
 _MARK = '<meta name="generator" content="jtrain">'
-
 _TITLES = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
@@ -31,11 +31,11 @@ _TITLES = {
 _NOT_DRAWN = ("val_ppl", "predicted_final_loss", "mean_loss", "val_lse_mean", "val_lse_max")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")  # Okabe and Ito's
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 448, 10, 200
-_MOST_POINTS = 400
-_MOST_EVENTS = 200
+_MAX_POINTS = 400
+_MAX_EVENTS = 200
 
 
-class Chart(NamedTuple):
+class _Chart(NamedTuple):
     title: str
     x_label: str
     lines: list[tuple[str, list[tuple[float, float]]]]
@@ -44,7 +44,7 @@ class Chart(NamedTuple):
 
 
 def write_report(histories: list[History], output: Path) -> None:
-    """Overwrites no file but an earlier report."""
+    """Writes the page, overwriting no file but an earlier report."""
     page = _render(histories)
     try:
         if output.is_file() and output.stat().st_size and _MARK.encode() not in output.read_bytes():
@@ -61,28 +61,25 @@ def _render(histories: list[History]) -> str:
     names = [history.folder.resolve().name for history in histories]
     if len(set(names)) < len(names):
         names = [str(history.folder) for history in histories]
-    runs = [
-        _describe(history, name, _COLOURS[i % len(_COLOURS)])
-        for i, (history, name) in enumerate(zip(histories, names, strict=True))
-    ]
-    drawn = dict.fromkeys(
-        [*_TITLES, *(name for history in histories for name in history.curves if name not in _NOT_DRAWN)]
-    )
-    curves = {_TITLES.get(name, name): [history.points(name, _MOST_POINTS) for history in histories] for name in drawn}
+    runs = list(map(_summary, histories, names, itertools.cycle(_COLOURS)))
+    recorded = [name for history in histories for name in history.curves if name not in _NOT_DRAWN]
+    drawn = dict.fromkeys([*_TITLES, *recorded])
+    curves = {_TITLES.get(name, name): [history.points(name, _MAX_POINTS) for history in histories] for name in drawn}
     charts = [_chart(title, "step", points) for title, points in curves.items() if any(map(len, points))]
-    if max(map(len, by_position := [_loss_by_position(history) for history in histories])) > 1:
+    by_position = [_loss_by_position(history) for history in histories]
+    if max(map(len, by_position)) > 1:
         charts.append(_chart("Validation loss by position", "position", by_position))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     box = {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM}
-    return printable(
-        template.render(runs=runs, charts=charts, differences=differences([h.config for h in histories]), **box)
-    )
+    differing = differences([history.config for history in histories])
+    return printable(template.render(runs=runs, charts=charts, differences=differing, **box))
 
 
-def _describe(history: History, name: str, colour: str) -> dict[str, Any]:
+def _summary(history: History, name: str, colour: str) -> dict[str, Any]:
     header, step = history.header, history.latest.get("step", {})
     validated = history.curves["val_loss"]
+    best = min(validated, key=validated.__getitem__, default=None)
     facts = {
         "Status": history.status,
         "Model": header["model_name"],
@@ -91,14 +88,12 @@ def _describe(history: History, name: str, colour: str) -> dict[str, Any]:
         "Time": clock(step.get("elapsed_s", 0)),
         "Loss": number(history.last("loss")),
         "Validation loss": number(history.last("val_loss")),
-        "Best": f"{number(min(validated.values()))} at {min(validated, key=validated.__getitem__)}"
-        if validated
-        else "-",
+        "Best": "-" if best is None else f"{number(validated[best])} at {best}",
     }
     counts = Counter(event["type"] for event, _ in history.notable)
     events = [(event["step"], event["type"], words) for event, words in history.notable]
-    if len(events) > _MOST_EVENTS:
-        events = [event for event in events if event[1] not in ("zclip", "profile")][-_MOST_EVENTS:]
+    if len(events) > _MAX_EVENTS:
+        events = [event for event in events if event[1] not in ("zclip", "profile")][-_MAX_EVENTS:]
     prompts: dict[str, list[tuple[int, str]]] = {}
     for (prompt, at), text in history.samples.items():
         prompts.setdefault(prompt, []).append((at, text.strip() or repr(text)))
@@ -115,12 +110,11 @@ def _describe(history: History, name: str, colour: str) -> dict[str, Any]:
 
 def _loss_by_position(history: History) -> np.ndarray:
     losses = history.latest.get("eval", {}).get("scalars", {}).get("loss_by_position", [])
-    return np.array(
-        [(POSITIONS_IN_A_BUCKET * bucket, loss) for bucket, loss in enumerate(losses) if loss is not None]
-    ).reshape(-1, 2)
+    points = [(POSITIONS_IN_A_BUCKET * bucket, loss) for bucket, loss in enumerate(losses) if loss is not None]
+    return np.array(points).reshape(-1, 2)
 
 
-def _chart(title: str, x_label: str, series: list[np.ndarray]) -> Chart:
+def _chart(title: str, x_label: str, series: list[np.ndarray]) -> _Chart:
     everything = np.concatenate(series)
     x_ticks, y_ticks = _ticks(everything[:, 0], smallest_gap=1), _ticks(everything[:, 1])
 
@@ -130,19 +124,17 @@ def _chart(title: str, x_label: str, series: list[np.ndarray]) -> Chart:
     def y(values: np.ndarray) -> list[float]:
         return np.interp(values, y_ticks[[0, -1]], (_BOTTOM, _TOP)).round(1).tolist()
 
-    lines = [
-        (_COLOURS[i % len(_COLOURS)], list(zip(x(s[:, 0]), y(s[:, 1]), strict=True))) for i, s in enumerate(series)
-    ]
-    labelled = (
-        list(zip(scale(ticks), map(number, ticks), strict=True)) for scale, ticks in ((x, x_ticks), (y, y_ticks))
-    )
-    return Chart(title, x_label, lines, *labelled)
+    paths = [list(zip(x(points[:, 0]), y(points[:, 1]), strict=True)) for points in series]
+    x_labels = list(zip(x(x_ticks), map(number, x_ticks), strict=True))
+    y_labels = list(zip(y(y_ticks), map(number, y_ticks), strict=True))
+    return _Chart(title, x_label, list(zip(itertools.cycle(_COLOURS), paths)), x_labels, y_labels)
 
 
 def _ticks(values: np.ndarray, smallest_gap: float = 0) -> np.ndarray:
-    """Round numbers that enclose `values`."""
+    """Returns evenly spaced round numbers that enclose `values`."""
     low, high = values.min(), values.max()
     least = max((high - low) / 6, 1e-3 * abs(high), smallest_gap) or 1
-    gap = next(gap for times in (1, 2, 5, 10) if (gap := times * 10.0 ** math.floor(math.log10(least))) >= least)
+    magnitude = 10.0 ** math.floor(math.log10(least))
+    gap = next(times * magnitude for times in (1, 2, 5, 10) if times * magnitude >= least)
     first = math.floor(low / gap)
     return gap * np.arange(first, max(math.ceil(high / gap), first + 1) + 1)

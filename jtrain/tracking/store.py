@@ -1,94 +1,27 @@
-"""`training_state.json` and `heartbeat`: what a run is doing now.
+"""Runs in SQLite: every metric in the run's own `metrics.sqlite`, and the latest of each in the user's registry.
 
-Runs in SQLite: every metric in the run's own store, and the latest of each in the user's registry.
+The schema is a stored format. Parameters are stored under their config keys, and metrics under their names in events.
 """
 
 import contextlib
 import json
 import os
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jtrain.config.keys import flatten
 from jtrain.errors import UserError
-from jtrain.events import ENDINGS, Event
-from jtrain.files import read_text, require_local, write_json, write_text
-from jtrain.nvml import find_gpus, read_gpu
-from jtrain.tracking.log import is_logged, metrics_of, read_events, rewinds_to
+from jtrain.events import ENDINGS, Event, is_logged, metrics_of, rewinds_to
+from jtrain.files import require_local
+from jtrain.tracking.status import true_status
 
-FORMAT_VERSION = 1
-DEAD_AFTER_SECONDS = 60
+Run = dict[str, Any]
+"""A run as `jtrain runs --json` prints it."""
 
-_HISTORY = 100
-_FROM_STEP = {
-    "epoch": "epoch",
-    "loss": "loss",
-    "learning_rate": "lr",
-    "gradient_norm": "grad_norm",
-    "tokens_per_second": "tok_s",
-}
-
-
-class StateFile:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._state: dict[str, Any] = {}
-        self._gpus: list[Any] = []
-
-    def record(self, event: Event) -> None:
-        state = self._state
-        if event["type"] == "config":
-            config, self._gpus = event["config"], find_gpus()
-            state.update(dict.fromkeys(_FROM_STEP), format_version=FORMAT_VERSION, status="running")
-            state["loss_history"] = self._earlier_losses(event["step"])
-            state.update(step=event["step"], total_steps=event["total_steps"], start_timestamp_ms=event["timestamp"])
-            state.update(steps_per_epoch=event["steps_per_epoch"], model_name=event["model_name"])
-            state.update(total_epochs=-(-event["total_steps"] // event["steps_per_epoch"]))
-            state.update(optimizer_name=event["optimizer_name"], batch_size=config["data"]["batch_size"])
-        elif event["type"] == "step":
-            state.update(
-                {ours: event[theirs] for ours, theirs in _FROM_STEP.items()}, step=event["step"], status="running"
-            )
-            state["loss_history"] = [*state["loss_history"], event["loss"]][-_HISTORY:]
-        elif event["type"] in ENDINGS:
-            state.update(status=event["type"], step=event["step"])
-
-    def _earlier_losses(self, step: int) -> list[float | None]:
-        events = read_events(self._folder / "training_log.jsonl") if step else ()
-        losses = {event["step"]: event["loss"] for event in events if event["type"] == "step" and event["step"] <= step}
-        return [losses[at] for at in sorted(losses)[-_HISTORY:]]
-
-    def flush(self) -> None:
-        now = int(time.time() * 1000)
-        write_json(
-            self._folder / "training_state.json",
-            self._state | {"timestamp_ms": now, "gpus": [*map(read_gpu, self._gpus)]},
-        )
-        write_text(self._folder / "heartbeat", f"{now}\t{self._state['step']}\n")
-
-    def close(self) -> None:
-        """Nothing stays open."""
-
-
-def heartbeat_age(folder: Path) -> float | None:
-    """In seconds."""
-    try:
-        return time.time() - int(read_text(folder / "heartbeat").partition("\t")[0]) / 1000
-    except (UserError, ValueError):
-        return None
-
-
-def true_status(folder: Path, last_known: str, last_event_ms: int) -> str:
-    """A killed run cannot say so: it is the one that claims to be running and shows no sign of life."""
-    age = min(filter(None, [heartbeat_age(folder), time.time() - last_event_ms / 1000]), default=0)
-    return "dead" if last_known == "running" and age > DEAD_AFTER_SECONDS else last_known
-
-
-SCHEMA_VERSION = 1
-
+_RUN_STORE_NAME = "metrics.sqlite"
+_SCHEMA_VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS experiments (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
@@ -104,33 +37,17 @@ CREATE TABLE IF NOT EXISTS metrics (
     run_id INTEGER NOT NULL REFERENCES runs, name TEXT NOT NULL, step INTEGER NOT NULL, value REAL NOT NULL,
     PRIMARY KEY (run_id, name, step)
 ) WITHOUT ROWID;
-PRAGMA user_version = {SCHEMA_VERSION};
+PRAGMA user_version = {_SCHEMA_VERSION};
 COMMIT;
+"""
+_SELECT_RUNS = """
+SELECT runs.*, name AS experiment FROM runs JOIN experiments ON experiment_id = experiments.id ORDER BY runs.id
 """
 
 
-def registry_path() -> Path:
-    home = os.environ.get("JTRAIN_HOME") or "~/.jtrain"
-    require_local(home, "JTRAIN_HOME")
-    return Path(home).expanduser() / "runs.sqlite"
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[sqlite3.Connection]:
-    """For one transaction: a mounted drive uploads a file only when it is closed."""
-    path.parent.mkdir(exist_ok=True, parents=True)
-    with contextlib.closing(sqlite3.connect(path, timeout=10)) as database:
-        version = database.execute("PRAGMA user_version").fetchone()[0]
-        if version > SCHEMA_VERSION:
-            raise UserError(f"{path} has schema version {version}, from a newer jtrain. Upgrade jtrain.")
-        if version == 0:
-            database.executescript(_SCHEMA)
-        database.row_factory = sqlite3.Row
-        with database:
-            yield database
-
-
 class _Store:
+    """A tracker that collects events, and writes them in one transaction at each `flush`."""
+
     def __init__(self, file: Path, run_path: str) -> None:
         self._file, self._run_path = file, run_path
         self._pending: list[Event] = []
@@ -142,7 +59,7 @@ class _Store:
     def flush(self) -> None:
         if not self._pending:
             return
-        with opened(self._file) as database:
+        with _transaction(self._file) as database:
             for event in self._pending:
                 self._write(database, event)
         self._pending = []
@@ -153,7 +70,8 @@ class _Store:
     def _write(self, database: sqlite3.Connection, event: Event) -> None:
         if event["type"] == "config":
             self._register(database, event)
-        if (step := rewinds_to(event)) is not None:
+        step = rewinds_to(event)
+        if step is not None:
             database.execute("DELETE FROM metrics WHERE run_id = ? AND step > ?", (self._id, step or -1))
         if event["type"] in ("step", *ENDINGS):
             status = "running" if event["type"] == "step" else event["type"]
@@ -184,8 +102,10 @@ class _Store:
 
 
 class RunStore(_Store):
+    """The run's own store, with the metrics of every logged step."""
+
     def __init__(self, folder: Path, interval: int) -> None:
-        super().__init__(folder / "metrics.sqlite", ".")  # the folder may be moved
+        super().__init__(folder / _RUN_STORE_NAME, ".")  # the folder may be moved
         self._interval = interval
 
     def record(self, event: Event) -> None:
@@ -194,6 +114,8 @@ class RunStore(_Store):
 
 
 class Registry(_Store):
+    """The store of all the user's runs, with the latest value of each metric."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(registry_path(), os.fsencode(folder.resolve()).decode(errors="backslashreplace"))
 
@@ -206,3 +128,55 @@ class Registry(_Store):
         names = [(self._id, name) for name in metrics_of(event)]
         database.executemany("DELETE FROM metrics WHERE run_id = ? AND name = ?", names)
         super()._write_metrics(database, event)
+
+
+def registry_path() -> Path:
+    home = os.environ.get("JTRAIN_HOME") or "~/.jtrain"
+    require_local(home, "JTRAIN_HOME")
+    return Path(home).expanduser() / "runs.sqlite"
+
+
+def read_runs(store: Path) -> list[Run]:
+    """Returns a store's runs, each with its parameters and the latest value of each metric."""
+    if not store.is_file():
+        return []
+    try:
+        with _transaction(store) as database:
+            runs = [dict(row) for row in database.execute(_SELECT_RUNS)]
+            for run in runs:
+                parameters = database.execute("SELECT name, value FROM parameters WHERE run_id = :id", run)
+                run["parameters"] = {name: json.loads(value) for name, value in parameters}
+                latest = "SELECT name, value, max(step) FROM metrics WHERE run_id = :id GROUP BY name"
+                run["metrics"] = {name: value for name, value, _ in database.execute(latest, run)}
+                run["path"] = str((store.parent / run["path"]).resolve())
+                run["status"] = true_status(Path(run["path"]), run["status"], run["updated_ms"])
+                run["exists"] = Path(run["path"]).is_dir()
+    except sqlite3.Error as error:
+        raise UserError(f"Cannot read {store}: {error}. Move it away; the runs themselves are not affected.") from None
+    return runs
+
+
+def find_run(name: str) -> Run:
+    """Finds a run by its directory, which need not be registered, or by its number in the registry."""
+    own = read_runs(Path(name).expanduser() / _RUN_STORE_NAME)
+    if own:
+        return own[0] | {"id": None}
+    for run in read_runs(registry_path()):
+        if name == str(run["id"]) or Path(name).expanduser().resolve() == Path(run["path"]):
+            return run
+    raise UserError(f"There is no run {name}. Give a run directory, or a number from `jtrain runs`.")
+
+
+@contextlib.contextmanager
+def _transaction(path: Path) -> Iterator[sqlite3.Connection]:
+    """Opens the store for one transaction only, because a mounted drive uploads a file when it is closed."""
+    path.parent.mkdir(exist_ok=True, parents=True)
+    with contextlib.closing(sqlite3.connect(path, timeout=10)) as database:
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > _SCHEMA_VERSION:
+            raise UserError(f"{path} has schema version {version}, from a newer jtrain. Upgrade jtrain.")
+        if version == 0:
+            database.executescript(_SCHEMA)
+        database.row_factory = sqlite3.Row
+        with database:
+            yield database

@@ -1,8 +1,6 @@
-"""The progress bar, in a terminal or a notebook; plain lines anywhere else.
+"""The trackers that show a run as it trains: the console, TensorBoard and Weights & Biases.
 
-Keeping slow disks and services off the training loop.
-
-TensorBoard and Weights & Biases. Their libraries are slow to import, so that happens at the first event.
+`Background` keeps slow disks and services off the training loop. Slow libraries are imported at the first event.
 """
 
 import html
@@ -24,11 +22,23 @@ import rich.table
 
 from jtrain import messages
 from jtrain.errors import first_line
-from jtrain.events import ENDINGS, Event, Tracker, tell_each
+from jtrain.events import (
+    ENDINGS,
+    Event,
+    Tracker,
+    describe,
+    describe_guards,
+    is_logged,
+    metrics_of,
+    rewinds_to,
+    tell_each,
+)
 from jtrain.files import write_text
-from jtrain.messages import printable
-from jtrain.tracking.log import clock, describe, describe_guards, is_logged, metrics_of, rewinds_to
+from jtrain.messages import clock, printable
 
+_FLUSH_SECONDS = 2.0
+_MAX_FAILURES = 150
+_CLOSE_SECONDS = 120.0
 _REDRAW_SECONDS = 0.5
 _DESCRIBED = (
     *("skip", "outlier", "rollback", "pass_over", "lower_rate", "give_way"),
@@ -36,51 +46,9 @@ _DESCRIBED = (
 )
 
 
-class _Console(rich.console.Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` that reads us, and Rich would then exit before the checkpoint is saved."""
-        self.quiet = True
-
-
-class _TerminalBar:
-    def __init__(self, console: rich.console.Console) -> None:
-        text = rich.progress.TextColumn("{task.description}", table_column=rich.table.Column(no_wrap=True))
-        self._progress = rich.progress.Progress(rich.progress.BarColumn(), text, console=console)
-        self._task = self._progress.add_task("")
-        self._progress.start()
-
-    def show(self, step: int, total: int, text: str) -> None:
-        self._progress.update(self._task, completed=step, total=total, description=text)
-
-    def stop(self) -> None:
-        self._progress.stop()
-
-
-class _NotebookBar:
-    """One output that is redrawn. It needs no widgets."""
-
-    def __init__(self) -> None:
-        from IPython.display import display
-
-        self._latest: dict[str, str] = {"text/plain": ""}
-        self._output, self._drawn_at = display(self._latest, raw=True, display_id=True), -math.inf
-
-    def show(self, step: int, total: int, text: str) -> None:
-        bar = f'<progress value="{step}" max="{total}"></progress> <code>{html.escape(text)}</code>'
-        self._latest = {"text/plain": text, "text/html": bar}
-        if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
-            self._output.update(self._latest, raw=True)
-            self._drawn_at = time.monotonic()
-
-    def stop(self) -> None:
-        self._output.update(self._latest, raw=True)
-
-
-def _in_notebook() -> bool:
-    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
-
-
 class ConsoleProgress:
+    """Shows a progress bar in a terminal or a notebook, and prints plain lines anywhere else."""
+
     def __init__(self, interval: int) -> None:
         self._interval = interval
         self._console = _Console(force_jupyter=False)  # there, Rich would make an HTML output of each line
@@ -92,9 +60,8 @@ class ConsoleProgress:
             case "step":
                 self._show_step(event)
             case "eval":
-                heading = (
-                    f", heading for {event['predicted_final_loss']:.4f}" if "predicted_final_loss" in event else ""
-                )
+                predicted = event.get("predicted_final_loss")
+                heading = "" if predicted is None else f", heading for {predicted:.4f}"
                 self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}{heading}")
             case "sample":
                 self._print(printable(f"step {event['step']}: {event['prompt']!r} -> {event['text']!r}"))
@@ -107,7 +74,8 @@ class ConsoleProgress:
             case "complete" | "interrupted" | "failed":
                 self.close()
                 self._print(f"Run {event['type']} at step {event['step']}, after {clock(event['total_time_s'])}.")
-                if guards := describe_guards(event["guards"]):
+                guards = describe_guards(event["guards"])
+                if guards:
                     self._print(guards)
 
     def close(self) -> None:
@@ -134,9 +102,48 @@ class ConsoleProgress:
             self._print("  ".join([*parts, *rate, f"grad norm {event['grad_norm']:.3g}"]))
 
 
-_FLUSH_SECONDS = 2.0
-_MOST_FAILURES = 150
-_CLOSE_SECONDS = 120.0
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that reads us, and Rich would then exit before the checkpoint is saved."""
+        self.quiet = True
+
+
+class _TerminalBar:
+    def __init__(self, console: rich.console.Console) -> None:
+        text = rich.progress.TextColumn("{task.description}", table_column=rich.table.Column(no_wrap=True))
+        self._progress = rich.progress.Progress(rich.progress.BarColumn(), text, console=console)
+        self._task = self._progress.add_task("")
+        self._progress.start()
+
+    def show(self, step: int, total: int, text: str) -> None:
+        self._progress.update(self._task, completed=step, total=total, description=text)
+
+    def stop(self) -> None:
+        self._progress.stop()
+
+
+class _NotebookBar:
+    """A progress bar that redraws one output of a cell, and so needs no widgets."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._latest: dict[str, str] = {"text/plain": ""}
+        self._output, self._drawn_at = display(self._latest, raw=True, display_id=True), -math.inf
+
+    def show(self, step: int, total: int, text: str) -> None:
+        bar = f'<progress value="{step}" max="{total}"></progress> <code>{html.escape(text)}</code>'
+        self._latest = {"text/plain": text, "text/html": bar}
+        if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
+            self._output.update(self._latest, raw=True)
+            self._drawn_at = time.monotonic()
+
+    def stop(self) -> None:
+        self._output.update(self._latest, raw=True)
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 class SlowTracker(Tracker, Protocol):
@@ -176,7 +183,7 @@ class Background:
         tell_each(self._trackers, lambda tracker: tracker.close())
 
     def _flush(self, tracker: SlowTracker) -> None:
-        """A disk or a lock is often back a moment later."""
+        """Lets a tracker fail for a while, since a disk or a lock is often back a moment later."""
         try:
             tracker.flush()
             self._failures[tracker] = 0
@@ -184,7 +191,7 @@ class Background:
             self._failures[tracker] += 1
             if self._failures[tracker] == 1:
                 messages.warn(f"{type(tracker).__name__} failed, and will be tried again: {first_line(error)}")
-            elif self._failures[tracker] > _MOST_FAILURES:
+            elif self._failures[tracker] > _MAX_FAILURES:
                 raise
 
 
@@ -194,11 +201,12 @@ class TensorBoard:
         self._writer: Any = None
 
     def record(self, event: Event) -> None:
-        if (step := rewinds_to(event)) is not None:
+        step = rewinds_to(event)
+        if step is not None:
             from tensorboardX import SummaryWriter
 
             self.close()
-            suffix = f".{event['timestamp']}"  # its own name is the same within a second
+            suffix = f".{event['timestamp']}"  # file names would otherwise collide within a second
             self._writer = SummaryWriter(str(self._folder), purge_step=step and step + 1, filename_suffix=suffix)
         if is_logged(event, self._interval):
             for name, value in metrics_of(event).items():
@@ -219,7 +227,7 @@ class WeightsAndBiases:
     """Logs to the run that the user has open, and leaves it open. Without one, it starts and finishes its own."""
 
     _own_runs: ClassVar[list[Any]] = []
-    """The open ones of all trainers in this process."""
+    """The open runs that trackers in this process have started."""
 
     def __init__(self, folder: Path, interval: int) -> None:
         self._folder, self._interval = folder, interval
@@ -231,8 +239,10 @@ class WeightsAndBiases:
         if event["type"] == "config":
             self._start(event["config"])
         if event["type"] in ENDINGS and self._run in self._own_runs:
-            self._has_failed, self._run.summary["status"] = event["type"] == "failed", event["type"]
-        if is_logged(event, self._interval) and (metrics := metrics_of(event)):
+            self._has_failed = event["type"] == "failed"
+            self._run.summary["status"] = event["type"]
+        metrics = metrics_of(event) if is_logged(event, self._interval) else {}
+        if metrics:
             for name in metrics.keys() - self._metrics:  # one by one, so that the user's metrics keep their axes
                 self._run.define_metric(name, step_metric="step")  # W&B's own counter cannot go back after a rollback
             self._metrics.update(metrics)
@@ -250,7 +260,7 @@ class WeightsAndBiases:
             messages.note(f"Logging to the Weights & Biases run that is already open, {self._run.id}.")
 
     def _new_run(self, config: dict[str, Any]) -> Any:
-        """An argument of `wandb.init` would override its variable, so each is read here first."""
+        """Starts a run. An argument of `wandb.init` would override its environment variable, so each is read first."""
         import wandb
 
         id_file, tracking = self._folder / "wandb_id", config["tracking"]
@@ -286,7 +296,7 @@ class WeightsAndBiases:
 
 
 def _run_to_continue(id_file: Path) -> tuple[str | None, str | None]:
-    """The `id` and `resume` for `wandb.init`: the user's, or those that go on with this directory's run."""
+    """Returns `id` and `resume` for `wandb.init`: the user's, or those that continue this directory's run."""
     run_id, resume = os.environ.get("WANDB_RUN_ID") or None, os.environ.get("WANDB_RESUME") or None
     if resume == "never" or os.environ.get("WANDB_RESUME_FROM") or os.environ.get("WANDB_FORK_FROM"):
         return run_id, resume

@@ -20,8 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_parts.part import GIB, ROOT, Results, Setup, require
-from jtrain.events import Event
-from jtrain.tracking.log import read_events
+from jtrain.events import Event, read_events
 
 # The learning rates are high, so that a few steps leave a model that cannot be mistaken for its base.
 VARIANTS = {

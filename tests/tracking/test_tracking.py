@@ -16,10 +16,10 @@ from support import events, logged
 from tensorboardX.proto.event_pb2 import Event
 
 import jtrain
-from jtrain import nvml
 from jtrain.events import make_event
 from jtrain.kernels.gpus import Target
 from jtrain.main import main
+from jtrain.tracking.status import read_gpu
 from jtrain.tracking.trackers import Background, WeightsAndBiases
 from jtrain.train.job import Job
 
@@ -245,16 +245,16 @@ def test_wandb_may_be_disabled(tmp_path, wandb, monkeypatch):
     assert wandb.started[0].disabled and not list(tmp_path.glob("wandb*"))
 
 
-def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):
-    def unsupported(card):
+def test_gpu_readings_with_one_that_the_gpu_lacks(monkeypatch):
+    def unsupported(gpu):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda card: "Tesla T4")
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda card: types.SimpleNamespace(gpu=97))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda card: types.SimpleNamespace(used=1, total=2))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda card: 69_500)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda card, sensor: unsupported(card))
-    assert list(nvml.read_gpu(None).values()) == ["Tesla T4", 97, 1, 2, None, 69.5]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda gpu: "Tesla T4")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda gpu: types.SimpleNamespace(gpu=97))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda gpu: types.SimpleNamespace(used=1, total=2))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda gpu: 69_500)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda gpu, sensor: unsupported(gpu))
+    assert list(read_gpu(None).values()) == ["Tesla T4", 97, 1, 2, None, 69.5]
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_gpu_readings_with_one_that_the_card_lacks(monkeypatch):
         ("Tesla V100-SXM2-16GB", (7, 0), 80, 125, 0.1),
     ],
 )
-def test_mfu_uses_the_cards_own_peak_or_an_estimate(kind, capability, multiprocessors, data_sheet, within):
+def test_mfu_uses_the_gpus_own_peak_or_an_estimate(kind, capability, multiprocessors, data_sheet, within):
     target = Target(kind, capability, multiprocessors)
     assert target.peak_flops == pytest.approx(data_sheet * 1e12, rel=within + 1e-9)
     assert target.is_listed == (within == 0)

@@ -83,7 +83,7 @@ def _data_facts(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "  unused columns", _list_counts(source["unused_columns"])
         yield "  dropped", _list_counts(source["dropped"])
     yield "Kept", f"{part['records']:,} records, {part['tokens']:,} tokens, {part['targets']:,} targets"
-    yield "Rows", f"{part['rows']:,} of {part['width']:,} tokens, {part['packing_efficiency']:.1%} full"
+    yield "Sequences", f"{part['rows']:,} of {part['width']:,} tokens, {part['packing_efficiency']:.1%} full"
 
 
 def _list_counts(counts: Mapping[str, int]) -> str:

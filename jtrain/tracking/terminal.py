@@ -151,7 +151,7 @@ def comparison(runs: list[Run]) -> RenderableType:
     else:
         keys = differences(configs)
     metrics = sorted({name for run in runs for name in run["metrics"]})
-    rows = [
+    rows: list[list[Any]] = [
         ["experiment", *(run["experiment"] for run in runs)],
         ["status", *map(_status, runs)],
         ["reason", *(run["reason"] for run in runs)],

@@ -88,6 +88,21 @@ def test_the_store_and_tensorboard_have_each_step(runs, home):
     assert list(losses.values()) == pytest.approx(logged(runs[0]))
 
 
+def test_the_stored_names_of_the_state_file_and_the_store(runs, home):
+    assert " ".join(json.loads((home / "good/training_state.json").read_text())) == (
+        "epoch loss learning_rate gradient_norm tokens_per_second format_version status loss_history step total_steps "
+        "start_timestamp_ms steps_per_epoch model_name total_epochs optimizer_name batch_size timestamp_ms gpus"
+    )
+    store = sqlite3.connect(home / "good/metrics.sqlite")
+    for table, columns in {
+        "experiments": "id name",
+        "runs": "id experiment_id path status reason step total_steps started_ms updated_ms",
+        "parameters": "run_id name value",
+        "metrics": "run_id name step value",
+    }.items():
+        assert [column[1] for column in store.execute(f"PRAGMA table_info({table})")] == columns.split()
+
+
 def test_runs_lists_shows_and_compares(runs, home, capsys):
     listed = json.loads(shown(capsys, "runs", "--json"))["runs"]
     assert [(run["experiment"], run["status"], run["step"]) for run in listed] == [

@@ -25,7 +25,7 @@ from jtrain.parameters import size_in_bytes
 from jtrain.run.checkpoints import Checkpoints
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import Progress
-from jtrain.tracking.log import TrainingLog
+from jtrain.events import TrainingLog
 from jtrain.train.job import Job
 from jtrain.train.outputs import Outputs
 from jtrain.train.step import TrainState

@@ -18,7 +18,7 @@ from jtrain import messages
 from jtrain.config.keys import flatten, to_settings
 from jtrain.config.loading import default_config, override
 from jtrain.config.schema import ModelSettings, Settings
-from jtrain.data.folders import matches_on_disk
+from jtrain.data.dataset_folders import matches_on_disk
 from jtrain.data.packing import Sequences
 from jtrain.errors import UserError
 from jtrain.hf.adapter import CONFIG_FILE, Adapter

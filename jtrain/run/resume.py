@@ -14,7 +14,7 @@ import numpy as np
 from jtrain import messages
 from jtrain.config.keys import KEYS, flatten
 from jtrain.config.schema import DistributedSettings, Settings
-from jtrain.data.folders import matches_on_disk
+from jtrain.data.dataset_folders import matches_on_disk
 from jtrain.errors import UserError
 from jtrain.files import input_digest
 from jtrain.run.checkpoints import Checkpoint

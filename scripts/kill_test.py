@@ -17,18 +17,14 @@ from jtrain.tracking.log import read_events
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny.py"
 SMALLER = ("model.architecture.hidden_size=32", "model.architecture.intermediate_size=64", "data.batch_size=2")
-CADENCE = ("training.save_interval=20", "training.eval_interval=40", "training.max_checkpoints=1")
-STEPS_A_KILL = 60
+INTERVALS = ("training.save_interval=20", "training.eval_interval=40", "training.max_checkpoints=1")
+STEPS_PER_KILL = 60
 
 
 def start(folder: Path, steps: int) -> subprocess.Popen:
-    keys = [*SMALLER, *CADENCE, f"training.max_steps={steps}", f"training.output_dir={folder}"]
+    keys = [*SMALLER, *INTERVALS, f"training.max_steps={steps}", f"training.output_dir={folder}"]
     command = [sys.executable, "-m", "jtrain.main", f"--config={CONFIG}", *(f"--config.{key}" for key in keys)]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
-
-
-def count(folder: Path, kind: str) -> int:
-    return sum(event["type"] == kind for event in read_events(folder / "training_log.jsonl"))
 
 
 def read_log(folder: Path, start: int = 0) -> bytes:
@@ -44,10 +40,10 @@ def is_saving(folder: Path) -> bool:
     return any(folder.glob("checkpoints/.*.partial"))
 
 
-def kill_once(folder: Path, steps: int, chance: random.Random, aim_at_save: bool) -> bool:
-    """Whether the kill cut a save short."""
+def kill_once(folder: Path, steps: int, rng: random.Random, aim_at_save: bool) -> bool:
+    """Starts the run and kills it. Returns whether that cut a save short."""
     # Most tries get as far as a new checkpoint, so that the run moves on; the rest repeat old steps.
-    wanted_step = newest_step(folder) + (chance.random() < 0.8)
+    wanted_step = newest_step(folder) + (1 if rng.random() < 0.8 else 0)
     log_size = len(read_log(folder))
     process = start(folder, steps)
     while (
@@ -58,14 +54,14 @@ def kill_once(folder: Path, steps: int, chance: random.Random, aim_at_save: bool
         if process.poll() is not None:
             sys.exit(f"The run ended by itself, with status {process.returncode}.")
         time.sleep(0.01)
-    time.sleep(chance.uniform(0, 0.1))
+    time.sleep(rng.uniform(0, 0.1))
     process.kill()
     process.wait()
     return is_saving(folder)
 
 
 def end_state(folder: Path, steps: int) -> dict[str, bytes]:
-    """Weights, optimiser and guards, and the exported models."""
+    """Trains to the end, and returns the bytes of the last checkpoint's arrays and of the exported models."""
     if start(folder, steps).wait():
         sys.exit(f"The run in {folder} failed.")
     warnings.filterwarnings("ignore", "Sharding info")
@@ -79,16 +75,17 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, steps = random.Random(arguments.seed), STEPS_A_KILL * arguments.kills
+    rng, steps = random.Random(arguments.seed), STEPS_PER_KILL * arguments.kills
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["JTRAIN_HOME"] = temporary
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{temporary}/compiled")
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         expected, folder = end_state(Path(temporary, "unbroken"), steps), Path(temporary, "killed")
-        cut_saves = sum(kill_once(folder, steps, chance, aim_at_save=kill % 2 == 0) for kill in range(arguments.kills))
+        cut_saves = sum(kill_once(folder, steps, rng, aim_at_save=kill % 2 == 0) for kill in range(arguments.kills))
         actual = end_state(folder, steps)
         differing = [name for name in expected if actual[name] != expected[name]]
-        print(f"{arguments.kills} kills, {cut_saves} during a save, {count(folder, 'resume')} resumes.")
+        resumes = sum(event["type"] == "resume" for event in read_events(folder / "training_log.jsonl"))
+        print(f"{arguments.kills} kills, {cut_saves} during a save, {resumes} resumes.")
     print(f"{len(differing)} of {len(expected)} arrays and files differ from the unbroken run's.", *differing)
     sys.exit(bool(differing))
 

@@ -18,7 +18,7 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Weights are fetched last, so that a mistake in the data shows before a long download."""
+    """A model's files. The weights are fetched last, so that a mistake in the data shows before a long download."""
 
     name: str
     folder: Path
@@ -45,17 +45,15 @@ class ModelSource:
     def _adapter_error(self) -> UserError:
         base = read_json_object(self.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         first = f"Run `hf download {shlex.quote(self.name)} --local-dir adapter`. " if self.commit else ""
+        its_base = f"its base, {base}" if base else "its base"
         return UserError(
             f"model.path: {self.name} is an adapter, not a model. {first}Set lora.adapter to its folder, and "
-            f"model.path to its base{f', {base}' if base else ''}."
+            f"model.path to {its_base}."
         )
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors*"))
-
-
 def find_model(name: str, revision: str | None = None) -> ModelSource:
+    """Resolves `model.path`. Of a Hub model, it downloads all but the weights."""
     folder = Path(name).expanduser()
     if folder.name == "model.safetensors" and folder.is_file():
         folder = folder.parent
@@ -67,7 +65,10 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         raise UserError(f"model.path: {folder} is a file. Give the folder that holds it and its config.json.")
     if not HUB_ID.fullmatch(name):
         raise UserError(f"model.path: there is no folder {name}, and it is not a Hub id such as Qwen/Qwen2.5-0.5B.")
-    folder = download(
-        name, revision, _SMALL_FILES, f"model.path: {name} is not a folder here, and", tqdm_class=NoProgress
-    )
+    subject = f"model.path: {name} is not a folder here, and"
+    folder = download(name, revision, _SMALL_FILES, subject, tqdm_class=NoProgress)
     return ModelSource(name, folder, folder.name)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors*"))

@@ -1,4 +1,4 @@
-"""Safetensors files, read and written a little at a time."""
+"""Reading safetensors files one tensor at a time, and writing them one shard at a time."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +21,7 @@ FLOAT_TYPES: dict[str, np.dtype] = {
 SHARD_BYTES = 2 << 30
 
 
-class Entry(NamedTuple):
+class _Entry(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str
@@ -34,12 +34,12 @@ class TensorFiles:
         """`expects_finite` is for a language model: a user's own may have infinity in a mask."""
         self.folder, self._expects_finite = folder, expects_finite
         self.files = _list_files(folder, stem)
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, _Entry] = {}
         for path in self.files:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     header = file.get_slice(name)
-                    self.entries[name] = Entry(path, tuple(header.get_shape()), header.get_dtype())
+                    self.entries[name] = _Entry(path, tuple(header.get_shape()), header.get_dtype())
 
     def read(self, name: str) -> np.ndarray:
         # Opened anew each time: the pages of an open file count as our memory.
@@ -60,46 +60,22 @@ class TensorFiles:
 
 
 def is_finite(tensor: np.ndarray) -> bool:
-    """From the largest bit patterns of either sign, since NumPy is slow on 16-bit floats."""
+    """Whether all values are finite. It compares the largest bit patterns, since NumPy is slow on 16-bit floats."""
     if tensor.dtype not in FLOAT_TYPES.values():
         return bool(np.isfinite(tensor).all())
-    infinities = np.array([np.inf, -np.inf], tensor.dtype)
     signed, unsigned = f"i{tensor.itemsize}", f"u{tensor.itemsize}"
-    return bool(
-        tensor.view(signed).max(initial=0) < infinities.view(signed)[0]
-        and tensor.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
-    )
+    plus_infinity, minus_infinity = np.array([np.inf, -np.inf], tensor.dtype).view(unsigned).tolist()
+    largest_signed, largest_unsigned = (int(tensor.view(bits).max(initial=0)) for bits in (signed, unsigned))
+    return largest_signed < plus_infinity and largest_unsigned < minus_infinity
 
 
 def require_finite(name: str, tensor: np.ndarray) -> None:
-    """Of a trained tensor that is about to be written."""
+    """Refuses to write a trained tensor that holds an infinity or a NaN."""
     if not is_finite(tensor):
         raise TrainingError(
             f"{name} has values that are not finite, so the model is not written. Its training has diverged: export "
             "with --best, or train again at a lower optimizer.lr."
         )
-
-
-def _list_files(folder: Path, stem: str) -> list[Path]:
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise UserError(
-            f"{folder} has neither {single.name} nor {index.name}. Download the weights, or convert them with "
-            "transformers' save_pretrained. To train from scratch, set model.init=random."
-        )
-    shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise UserError(f"{index} has no weight_map. Download it again.")
-    return [folder / name for name in sorted({str(name) for name in shards.values()})]
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "np")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Download or copy it again.") from None
 
 
 def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -113,7 +89,7 @@ def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def write_sharded(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int = SHARD_BYTES) -> None:
-    """Holds one shard in memory at a time."""
+    """Writes `model.safetensors`, or shards and their index. It holds one shard in memory at a time."""
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     total = 0
@@ -137,3 +113,25 @@ def write_sharded(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard
         path = (folder / f"{number}.shard").rename(folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(names, path.name)
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _list_files(folder: Path, stem: str) -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise UserError(
+            f"{folder} has neither {single.name} nor {index.name}. Download the weights, or convert them with "
+            "transformers' save_pretrained. To train from scratch, set model.init=random."
+        )
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UserError(f"{index} has no weight_map. Download it again.")
+    return [folder / name for name in sorted({str(name) for name in shards.values()})]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "np")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Download or copy it again.") from None

@@ -1,9 +1,8 @@
-"""A state's arrays to and from Orbax's files, within a bound on the host's memory.
-
-The paths that Orbax is given: a checkpoint's own if that is safe, and otherwise links to it in a temporary folder.
+"""Writing and reading a checkpoint's arrays with Orbax, in groups that bound the host's memory.
 
 Orbax takes a path for a glob pattern, for a URL and for a key of TensorStore's. Under one with `[...]` it finds none
-of the parts that it has just written, skips their merge, and reports success.
+of the parts that it has just written, skips their merge, and reports success. So it gets a checkpoint's own path only
+if that is plain, and otherwise links to it in a temporary folder.
 """
 
 import contextlib
@@ -31,17 +30,20 @@ SMALLEST_GROUP_BYTES = 32 << 20
 """Each group costs a tenth of a second, so a state that is no larger is one group."""
 
 _CHUNK_BYTES = 32 << 20
+_PLAIN_PATH = re.compile(r"(?!.*(\.__lock|\.\.))[A-Za-z0-9_./ -]+")
+_INDEX = "manifest.ocdbt"
+_MERGED_JSON = re.compile(r"state/(_METADATA|_sharding|array_metadatas/.*)")
 
 
 def by_path(tree: Any) -> dict[str, Any]:
-    """Flat, so that the format does not depend on optax's classes."""
+    """A tree's leaves by their paths, so that the stored format does not depend on optax's classes."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
 def group_bytes(tree: Any) -> int:
-    """The most that is read or written at once, by all processes together. An array is never split."""
+    """The most bytes that are read or written at once, by all processes together. An array is never split."""
     return max(SMALLEST_GROUP_BYTES, *map(_bytes, jax.tree.leaves(tree)))
 
 
@@ -87,8 +89,8 @@ def read_back(folder: Path, shapes: Any) -> None:
 
 
 def write_in_groups(folder: Path, state: Any) -> None:
-    """Returns when all is written. The host holds a copy of one group at a time."""
-    with for_writing(folder) as path, _saving_context(state):
+    """Writes the state, and returns when it is done. The host holds a copy of one group at a time."""
+    with _for_writing(folder) as path, _saving_context(state):
         for group in _groups(state):
             ocp.partial.save(path, jax.tree.map(_for_orbax, group))
             gc.collect()  # Orbax leaves the group's copies in reference cycles
@@ -96,9 +98,9 @@ def write_in_groups(folder: Path, state: Any) -> None:
 
 
 def start_writing(folder: Path, state: Any) -> Callable[[], None]:
-    """Copies the whole state to the host. The result waits until all processes have written theirs."""
+    """Copies the whole state to the host. Returns a function that waits until all processes have written theirs."""
     with contextlib.ExitStack() as stack, _saving_context(state):
-        path = stack.enter_context(for_writing(folder))
+        path = stack.enter_context(_for_writing(folder))
         response = ocp.save_async(path, jax.tree.map(_for_orbax, by_path(state)))
         in_use = stack.pop_all()
 
@@ -107,6 +109,33 @@ def start_writing(folder: Path, state: Any) -> Callable[[], None]:
             response.result()
 
     return wait
+
+
+def require_reachable(folder: Path) -> None:
+    """Refuses a folder that Orbax can reach only through links, if those cannot be made."""
+    if not _PLAIN_PATH.fullmatch(str(folder)):
+        with _making_links(folder), tempfile.TemporaryDirectory(dir=_temporary_parent()) as temporary:
+            Path(temporary, "link").symlink_to(folder)
+
+
+@contextlib.contextmanager
+def for_reading(folder: Path, names: Collection[str], has_other_files: bool) -> Iterator[Path]:
+    """A folder with just those files of `folder`, merged if Orbax left them in parts. `folder` is not changed."""
+    folder = folder.absolute()
+    is_in_parts = f"state/{_INDEX}" not in names and any(name.endswith(_INDEX) for name in names)
+    if _PLAIN_PATH.fullmatch(str(folder)) and not has_other_files and not is_in_parts:
+        yield folder
+        return
+    with _making_links(folder):
+        temporary = tempfile.TemporaryDirectory(prefix="jtrain-", dir=_temporary_parent())
+    with temporary:
+        view = Path(temporary.name, "arrays")
+        if is_in_parts:
+            _merge(folder, names, view)
+        else:
+            for name in names:
+                _link(view / name, folder / name)
+        yield view
 
 
 def _saving_context(state: Any) -> Any:
@@ -129,9 +158,9 @@ def _for_orbax(array: jax.Array) -> jax.Array:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps the chunks that the writer's threads have freed, which can be more than a group."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Has glibc give back what the writer's threads have freed, which can be more than a group."""
+    with contextlib.suppress(AttributeError):  # other C libraries have no such function
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _on_host(leaf: Any) -> np.ndarray:
@@ -142,12 +171,13 @@ def _on_host(leaf: Any) -> np.ndarray:
 
 
 def _groups(tree: Any) -> list[dict[str, Any]]:
+    """The leaves by path, packed into groups of at most `group_bytes`: the largest first, each where it first fits."""
     limit = group_bytes(tree)
     groups: list[dict[str, Any]] = []
     for name, leaf in sorted(by_path(tree).items(), key=lambda item: -_bytes(item[1])):
-        roomy = (group for group in groups if sum(map(_bytes, group.values())) + _bytes(leaf) <= limit)
-        if (group := next(roomy, None)) is None:
-            groups.append(group := {})
+        group = next((group for group in groups if sum(map(_bytes, group.values())) + _bytes(leaf) <= limit), {})
+        if not group:
+            groups.append(group)
         group[name] = leaf
     return groups
 
@@ -156,22 +186,11 @@ def _bytes(leaf: Any) -> int:
     return leaf.size * leaf.dtype.itemsize
 
 
-_PLAIN = re.compile(r"(?!.*(\.__lock|\.\.))[A-Za-z0-9_./ -]+")
-_INDEX = "manifest.ocdbt"
-_MERGED_JSON = re.compile(r"state/(_METADATA|_sharding|array_metadatas/.*)")
-
-
-def require_reachable(folder: Path) -> None:
-    if not _is_plain(folder):
-        with _making_links(folder), tempfile.TemporaryDirectory(dir=_temporary_parent()) as temporary:
-            Path(temporary, "link").symlink_to(folder)
-
-
 @contextlib.contextmanager
-def for_writing(folder: Path) -> Iterator[Path]:
+def _for_writing(folder: Path) -> Iterator[Path]:
     """A path to `folder`, which Orbax will create. All processes call it, and get the same path, as Orbax demands."""
     paths, tokens = zip(*processes.gather([str(folder), uuid.uuid4().hex]), strict=True)
-    if len(set(paths)) == 1 and _is_plain(folder):
+    if len(set(paths)) == 1 and _PLAIN_PATH.fullmatch(str(folder)):
         yield folder
         return
     link = _temporary_parent() / f"jtrain-{tokens[0]}"
@@ -183,34 +202,10 @@ def for_writing(folder: Path) -> Iterator[Path]:
         link.unlink(missing_ok=True)  # a save ends with a barrier, so no process still needs it
 
 
-@contextlib.contextmanager
-def for_reading(folder: Path, names: Collection[str], has_other_files: bool) -> Iterator[Path]:
-    """A folder with just those files of `folder`, merged if Orbax left them in parts. `folder` is not changed."""
-    folder = folder.absolute()
-    is_in_parts = f"state/{_INDEX}" not in names and any(name.endswith(_INDEX) for name in names)
-    if _is_plain(folder) and not has_other_files and not is_in_parts:
-        yield folder
-        return
-    with _making_links(folder):
-        temporary = tempfile.TemporaryDirectory(prefix="jtrain-", dir=_temporary_parent())
-    with temporary:
-        view = Path(temporary.name, "arrays")
-        if is_in_parts:
-            _merge(folder, names, view)
-        else:
-            for name in names:
-                _link(view / name, folder / name)
-        yield view
-
-
-def _is_plain(path: Path) -> bool:
-    return bool(_PLAIN.fullmatch(str(path)))
-
-
 def _temporary_parent() -> Path:
-    """The same on all hosts, whose TMPDIR may differ."""
-    usual = Path(tempfile.gettempdir())
-    return usual if _is_plain(usual) and jax.process_count() == 1 else Path("/tmp")
+    """The folder for the links, which is the same on all hosts, whose TMPDIR may differ."""
+    usual = tempfile.gettempdir()
+    return Path(usual if _PLAIN_PATH.fullmatch(usual) and jax.process_count() == 1 else "/tmp")
 
 
 @contextlib.contextmanager
@@ -231,13 +226,14 @@ def _link(path: Path, target: Path) -> None:
 
 
 def _merge(folder: Path, names: Collection[str], view: Path) -> None:
-    """Each group of arrays has a folder of its own, and in that each process a store. No array is copied."""
+    """Makes `view` one store out of those of each group and process, by links. No array is copied."""
     documents: dict[str, Any] = {}
     for name in names:
         group, inside = name.split("/", 1) if ".partial_save" in name else ("", name)
+        parts = PurePosixPath(inside).parts
         if _MERGED_JSON.fullmatch(inside):
             documents[inside] = _joined(documents.get(inside), json.loads((folder / name).read_bytes()))
-        elif len(parts := PurePosixPath(inside).parts) > 2:
+        elif len(parts) > 2:
             _link(view.joinpath(parts[0], parts[1] + group.rpartition("_")[2], *parts[2:]), folder / name)
         elif not (view / inside).is_symlink():
             _link(view / inside, folder / name)

@@ -1,8 +1,6 @@
-"""The manifest that proves a checkpoint's files all arrived: each one's size and SHA-256.
+"""The files of checkpoints: verifying them against their manifest, and choosing and deleting old ones.
 
-Which folders under `checkpoints/` are checkpoints, and how to remove one without a file of the user's.
-
-Which checkpoints a run keeps.
+A manifest has each file's size and SHA-256. Only the files that it lists are deleted, so the user's own stay.
 """
 
 import contextlib
@@ -22,20 +20,38 @@ FORMAT_VERSION = 1
 NAME = "manifest.json"
 
 _HASHING_THREADS = 8
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_PARTIAL = re.compile(r"\.[0-9]+\.partial")
+_DELETING = ".jtrain-deleting.json"
+"""The manifest's name while its files are deleted."""
+# Orbax's files, for a folder that has no manifest. A name that is missing here only leaves a file behind.
+_ORBAX_FILE = re.compile(
+    r"arrays[^/]*/(.*/)?(_CHECKPOINT_METADATA|_METADATA|_sharding|orbax\.checkpoint|commit_success\.txt"
+    r"|process_[0-9]+|manifest\.ocdbt|[0-9a-f]{32})(\.__lock.*)?"
+)
+_MANIFEST_FILE = re.compile(r"manifest\.json|\.manifest\.json\.[0-9]+")  # the latter: as the first release wrote it
 
-Files = dict[str, list]
-"""The size and the hash of each, by its path inside the checkpoint."""
+_Files = dict[str, list]
+"""The size and the hash of each file, by its path inside the folder."""
+_MetadataByStep = Mapping[int, Mapping[str, Any]]
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint is not as it was written. The message says how."""
+
+
+def is_known_version(version: Any, newest: int, folder: Path) -> bool:
+    """Whether a stored format version is one from 1 to `newest`. A later one raises, since it is not damage."""
+    if type(version) is int and version > newest:
+        raise UserError(f"{folder} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+    return type(version) is int and version >= 1
 
 
 def file_names(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def hash_files(folder: Path, names: Iterable[str]) -> Files:
+def hash_files(folder: Path, names: Iterable[str]) -> _Files:
     def entry(name: str) -> tuple[str, list]:
         return name, [(folder / name).stat().st_size, file_digest(folder / name)]
 
@@ -43,7 +59,8 @@ def hash_files(folder: Path, names: Iterable[str]) -> Files:
         return dict(threads.map(entry, names))
 
 
-def contents(metadata: dict[str, Any], files: Files) -> dict[str, Any]:
+def contents(metadata: dict[str, Any], files: _Files) -> dict[str, Any]:
+    """What a new manifest holds."""
     return {"format_version": FORMAT_VERSION, "metadata": metadata, "files": files, "digest": digest(metadata, files)}
 
 
@@ -53,8 +70,8 @@ def read(folder: Path) -> dict[str, Any]:
         manifest = read_json_object(folder / NAME)
     except UserError:
         raise Damaged(f"{NAME} is missing or unreadable") from None
-    if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+    if not is_known_version(manifest.get("format_version"), FORMAT_VERSION, folder):
+        raise Damaged(f"the format_version in {NAME} is not a version")
     if manifest.get("digest") != digest(manifest.get("metadata"), manifest.get("files")):
         raise Damaged(f"{NAME} has changed")
     return manifest
@@ -76,31 +93,19 @@ def verify(folder: Path) -> dict[str, Any]:
     return manifest["metadata"]
 
 
-_STEP = re.compile(r"0|[1-9][0-9]*")
-_PARTIAL = re.compile(r"\.[0-9]+\.partial")
-_DELETING = ".jtrain-deleting.json"
-"""The manifest's name while its files are deleted."""
-# For where no manifest tells. A name that is missing here only leaves a file behind.
-_ORBAX_FILE = re.compile(
-    r"arrays[^/]*/(.*/)?(_CHECKPOINT_METADATA|_METADATA|_sharding|orbax\.checkpoint|commit_success\.txt"
-    r"|process_[0-9]+|manifest\.ocdbt|[0-9a-f]{32})(\.__lock.*)?"
-)
-_MANIFEST_FILE = re.compile(r"manifest\.json|\.manifest\.json\.[0-9]+")  # the latter: as the first release wrote it
-
-
-def numbered(parent: Path) -> list[int]:
+def numbered_steps(parent: Path) -> list[int]:
     return sorted(int(path.name) for path in parent.glob("*") if _STEP.fullmatch(path.name))
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether it is one or what is left of a damaged one, and not a folder of the user's."""
+    """Whether the folder is a checkpoint, perhaps a damaged one, and not the user's own."""
     if os.path.lexists(folder / _DELETING):
         return False
     return os.path.lexists(folder / NAME) or any(map(_ORBAX_FILE.fullmatch, file_names(folder)))
 
 
-def is_hollow(folder: Path) -> bool:
-    """Whether it may be one of which no file has arrived, or a link to a drive that is not mounted."""
+def has_no_files(folder: Path) -> bool:
+    """Whether it may be a checkpoint of which no file has arrived, or a link to a drive that is not mounted."""
     return not folder.is_file() and not file_names(folder)
 
 
@@ -111,13 +116,13 @@ def has_links(folder: Path) -> bool:
 
 
 def delete(folder: Path) -> None:
-    """Deletes the files that the manifest lists. From the first rename on it is no checkpoint, should a kill come."""
+    """Deletes the files that the manifest lists. That is renamed first, so a kill leaves no half of a checkpoint."""
     (folder / NAME).rename(folder / _DELETING)
     _finish_deleting(folder)
 
 
 def remove_leftovers(parent: Path) -> None:
-    """What a killed save or a killed deletion left."""
+    """Removes what a killed save or a killed deletion left."""
     for folder in sorted(parent.glob("*")):
         if _PARTIAL.fullmatch(folder.name):
             remove_partial(folder)
@@ -131,42 +136,23 @@ def remove_partial(folder: Path) -> None:
     remove_partials(folder, of=folder / NAME)
     names = file_names(folder)
     _remove(folder, (name for name in names if _ORBAX_FILE.fullmatch(name) or _MANIFEST_FILE.fullmatch(name)))
-    _remove_if_empty(folder)
+    remove_if_empty(folder)
 
 
-def make_way(path: Path) -> None:
+def move_out_of_the_way(path: Path) -> None:
     if os.path.lexists(path):
         messages.note(f"{path} is in the way of a checkpoint, and is kept as {set_aside(path, 'kept')}.")
 
 
-def _finish_deleting(folder: Path) -> None:
-    listed = read_json_object(folder / _DELETING)["files"]
-    _remove(folder, (name for name in file_names(folder) if name in listed))
-    (folder / _DELETING).unlink()
-    _remove_if_empty(folder)
-
-
-def _remove(folder: Path, names: Iterable[str]) -> None:
-    """Those files, and then Orbax's folders if they are empty."""
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
-    for path in sorted(folder.rglob("*"), reverse=True):
-        if re.fullmatch(r"arrays(\.(partial_save|orbax-checkpoint-tmp).*)?", path.relative_to(folder).parts[0]):
-            _remove_if_empty(path)
-
-
-def _remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
 
 
-Saved = Mapping[int, Mapping[str, Any]]
-"""The metadata of each checkpoint, by its step."""
-
-
 class Retention(NamedTuple):
+    """Keeps the `newest` checkpoints (0: all), and those at multiples of `interval`."""
+
     newest: int
-    """How many are kept. 0 means all."""
     interval: int
 
     def keeps(self, step: int, newer: int) -> bool:
@@ -182,35 +168,52 @@ class Retention(NamedTuple):
         return Retention(newest, training.get("keep_interval", 0))
 
 
-class Choice(NamedTuple):
-    spare: list[int]
-    kept_as_saved: list[int]
-    """Those that only earlier settings keep."""
+def choose_to_delete(
+    saved: _MetadataByStep, retention: Retention, is_intact: Callable[[int], bool]
+) -> tuple[list[int], list[int]]:
+    """The steps to delete, and those that are kept only by the settings under which they were saved.
 
-
-def choose(saved: Saved, retention: Retention, is_intact: Callable[[int], bool]) -> Choice:
-    """A damaged checkpoint is neither spare nor the reason why another is. `is_intact` may read all of one."""
-    choice = Choice([], [])
-    if all(retention.keeps(step, newer) for newer, step in enumerate(sorted(saved, reverse=True))):
-        return choice
+    A damaged checkpoint is neither deleted nor the reason why another is. `is_intact` may read all of one.
+    """
+    steps = sorted(saved, reverse=True)
+    if all(retention.keeps(step, newer) for newer, step in enumerate(steps)):
+        return [], []
     best, newer = _best_steps(saved, is_intact), 0
-    for step in sorted(saved, reverse=True):
+    to_delete, kept_as_saved = [], []
+    for step in steps:
         if step in best or retention.keeps(step, newer):
-            newer += newer >= retention.newest or is_intact(step)
+            if newer >= retention.newest or is_intact(step):
+                newer += 1
         elif retention.when_saved(saved[step]).keeps(step, newer):
-            choice.kept_as_saved.append(step)
+            kept_as_saved.append(step)
             newer += 1
         elif is_intact(step):
-            choice.spare.append(step)
-    return choice
+            to_delete.append(step)
+    return to_delete, kept_as_saved
 
 
-def _best_steps(saved: Saved, is_intact: Callable[[int], bool]) -> set[int]:
-    """One for each validation set, since losses on different ones cannot be compared."""
+def _best_steps(saved: _MetadataByStep, is_intact: Callable[[int], bool]) -> set[int]:
+    """The step of the lowest loss on each validation set, since losses on different ones cannot be compared."""
     best: dict[str | None, int] = {}
-    losses = {step: loss for step, metadata in saved.items() if (loss := metadata.get("val_loss")) is not None}
+    losses = {step: saved[step]["val_loss"] for step in saved if saved[step].get("val_loss") is not None}
     for step in sorted(losses, key=lambda step: (losses[step], step)):
         val_data = saved[step].get("progress", {}).get("val_data")
         if val_data not in best and is_intact(step):
             best[val_data] = step
     return set(best.values())
+
+
+def _finish_deleting(folder: Path) -> None:
+    listed = read_json_object(folder / _DELETING)["files"]
+    _remove(folder, (name for name in file_names(folder) if name in listed))
+    (folder / _DELETING).unlink()
+    remove_if_empty(folder)
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    """Removes those files, and then Orbax's folders if they are empty."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if re.fullmatch(r"arrays(\.(partial_save|orbax-checkpoint-tmp).*)?", path.relative_to(folder).parts[0]):
+            remove_if_empty(path)

@@ -1,7 +1,4 @@
-"""`assets/`: the model's config and tokenizer as the latest start had them, and those that older weights still need.
-
-The layout of a run on disk, and who may write there.
-"""
+"""The run directory: the paths in it, its config and assets, and the lock that admits one trainer at a time."""
 
 import contextlib
 import datetime
@@ -22,81 +19,22 @@ from jtrain.errors import UserError
 from jtrain.files import digest, read_json_object, remove_partials, write_json
 from jtrain.parallel import processes
 from jtrain.run import checkpoint_files, model_folders
-from jtrain.run.model_folders import copy_own_files, readable_stamp, recover, remove_own_files, stamped_folder
+from jtrain.run.model_folders import STAMP, own_names, readable_stamp, recover
 from jtrain.run.resume import changed_training
 from jtrain.tracking.log import read_events
 
-_FIRST = "first"
-"""Stands for the version of what the first release wrote, which names none."""
-
-
-class Assets:
-    """A version is a hash of the files. Each checkpoint, and `best/`, names the one that it was trained with."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._earlier = folder, folder.with_name(f"{folder.name}.earlier")
-
-    def find(self, version: str | None) -> Path:
-        """The folder that has this version."""
-        recover(self.folder)
-        version = version or _FIRST
-        is_latest = version in (_version_of(self.folder), self._stamped_version())
-        found = self.folder if is_latest or not (self._earlier / version).is_dir() else self._earlier / version
-        if not model_folders.own_names(found):
-            raise UserError(
-                f"{found} has lost the model's tokenizer and config. Restore it, or run the run's training command."
-            )
-        if found == self.folder and not is_latest:
-            messages.warn(f"The tokenizer and config of these weights are gone. Using those in {found} instead.")
-        return found
-
-    def base(self) -> str | None:
-        """The fingerprint of the latest start's base model."""
-        return model_folders.readable_stamp(self.folder).get("base")
-
-    def are_intact(self) -> bool:
-        if (listed := model_folders.listed_files(self.folder)) is not None:
-            return not model_folders.listed_faults(self.folder, listed)
-        return bool(model_folders.own_names(self.folder)) and not (self.folder / model_folders.STAMP).exists()
-
-    def update(self, write: Callable[[Path], None], base: str | None, in_use: Collection[str | None] | None) -> str:
-        """Has `write` make the files, and returns their version. Others are kept if `in_use`, or if that is unknown."""
-        needed = None if in_use is None else {version or _FIRST for version in in_use}
-        with tempfile.TemporaryDirectory() as scratch:
-            write(Path(scratch))
-            version = _version_of(Path(scratch))
-            if (self._stamped_version(), self.base()) != (version, base) or not self.are_intact():
-                self._keep_latest(version, needed)
-                with stamped_folder(self.folder, version=version, base=base) as folder:
-                    shutil.copytree(scratch, folder, dirs_exist_ok=True)
-        for folder in self._earlier.glob("*") if needed is not None else ():
-            if folder.name not in (needed or ()) and model_folders.readable_stamp(folder).get("version") == folder.name:
-                remove_own_files(folder)
-        return version
-
-    def _keep_latest(self, new: str, needed: set[str] | None) -> None:
-        if not model_folders.own_names(self.folder):
-            return
-        if not (self.folder / model_folders.STAMP).exists():  # the first release wrote none, and the files are its own
-            write_json(self.folder / model_folders.STAMP, {"format_version": model_folders.FORMAT_VERSION})
-        for version in {_version_of(self.folder), self._stamped_version()} - {new}:
-            if (needed is None or version in needed) and not (self._earlier / version).exists():
-                copy_own_files(self.folder, self._earlier / version)
-
-    def _stamped_version(self) -> str:
-        return str(model_folders.readable_stamp(self.folder).get("version", _FIRST))
-
-
-def _version_of(folder: Path) -> str:
-    return digest(model_folders.describe_own_files(folder))[:12]
-
-
 FORMAT_VERSION = 1
-_SHARING_SECONDS = 10
-_TRACKERS_FILES = ("training_state.json", "heartbeat", "metrics.sqlite")
+
+_SHARED_STORAGE_SECONDS = 10
+_TRACKER_FILES = ("training_state.json", "heartbeat", "metrics.sqlite")
+_ELSEWHERE = "Choose another training.output_dir."
+_UNVERSIONED = "first"
+"""Stands for the version of the assets that the first release wrote, which name none."""
 
 
 class RunDirectory:
+    """The folder that `training.output_dir` names. Making this object touches nothing on disk."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.json"
@@ -114,17 +52,18 @@ class RunDirectory:
         if not self.holds_run():
             raise UserError(f"{self.path} is not a run directory. Give the training.output_dir of a run.")
         config = read_json_object(self.config)
-        if (version := config.pop("format_version")) != FORMAT_VERSION:
-            raise UserError(f"{self.path} has format version {version}, from a newer jtrain. Upgrade jtrain.")
+        if not checkpoint_files.is_known_version(config.pop("format_version"), FORMAT_VERSION, self.path):
+            raise UserError(f"{self.config} is damaged: its format_version is not a version. Mend or restore it.")
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
-        if unsaved := self._read_unsaved_end():  # it may refer to the config that is about to go
+        unsaved = self._read_unsaved_end()
+        if unsaved:  # it may refer to the config that is about to go
             write_json(self._unsaved_end, unsaved)
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
 
     def start_before(self, kind: str, **fields: Any) -> dict[str, Any] | None:
-        """The fields of the `config` event under which the last such event was logged."""
+        """The fields of the log's `config` event that precedes the last event of this kind with these fields."""
         start = found = None
         for event in (event for event in read_events(self.log) if isinstance(event, dict)):
             if event.get("type") == "config":
@@ -134,7 +73,7 @@ class RunDirectory:
         return found
 
     def assets_in_use(self) -> set[str | None] | None:
-        """The versions that checkpoints and `best/` name. None if a checkpoint's cannot be read."""
+        """The versions of the assets that checkpoints and `best/` name. None if a checkpoint's cannot be read."""
         best = readable_stamp(self.best)
         versions = {best.get("assets")} if best else set()
         for folder in self.checkpoints.glob("[0-9]*/"):
@@ -160,16 +99,17 @@ class RunDirectory:
         write_json(self._date, {"date": date.isoformat()})
 
     def note_unsaved_end(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
-        """`final/` is written before the last checkpoint. If that never follows, the same config may train again."""
-        with contextlib.suppress(OSError):  # no reason not to try final/
+        """Records what trained `final/`, so that the same config may train again if the last checkpoint fails."""
+        with contextlib.suppress(OSError):  # final/ is still worth trying
             write_json(self._unsaved_end, {"config": config, "identity": identity})
 
     def note_saved_end(self) -> None:
         self._unsaved_end.unlink(missing_ok=True)
 
     def has_unsaved_end(self, config: dict[str, Any], identity: dict[str, Any]) -> bool:
-        """Whether training anew would make the model that `final/` holds."""
-        if not (unsaved := self._read_unsaved_end()):
+        """Whether `final/` got no checkpoint, and training anew with this config would make the same model."""
+        unsaved = self._read_unsaved_end()
+        if not unsaved:
             return False
         trained = unsaved.get("identity", {})
         is_same = all(identity.get(name) == value for name, value in trained.items())
@@ -177,7 +117,8 @@ class RunDirectory:
 
     def _read_unsaved_end(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, UserError):
-            if self._unsaved_end.read_bytes() == digest(config := self.read_config()).encode():  # its earlier form
+            stored, config = self._unsaved_end.read_bytes(), self.read_config()
+            if stored == digest(config).encode():  # an earlier jtrain stored only the config's hash
                 return {"config": config}
             unsaved = read_json_object(self._unsaved_end)
             return unsaved if "config" in unsaved else None
@@ -185,7 +126,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Takes the directory for this run, whose processes must all see the same one."""
+        """Locks the directory for this run, whose processes must all see the same one."""
         with contextlib.ExitStack() as held:
             processes.on_primary(lambda: held.enter_context(self._lock()))
             processes.on_primary(self._recover)
@@ -193,12 +134,37 @@ class RunDirectory:
                 self._require_shared()
             yield
 
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Creates the directory and locks it. Refuses one where a run would overwrite another program's files."""
+        if self.holds_run():
+            self.read_config()  # refuses an unknown format
+        else:
+            for path in self._own_paths():
+                if path.is_file() or any(path.glob("*")):
+                    raise UserError(f"{self.path} has a {path.name}, but no config.json of a jtrain run. {_ELSEWHERE}")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {_ELSEWHERE}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another trainer is using {self.path}. Stop or close it, or choose another training.output_dir."
+                ) from None
+            except OSError:
+                messages.warn(f"{self.path} cannot be locked, so nothing stops a second trainer from using it.")
+            yield
+
     def _own_paths(self) -> list[Path]:
-        of_trackers = (self.path / name for name in _TRACKERS_FILES)
+        of_trackers = (self.path / name for name in _TRACKER_FILES)
         return [self.config, self.log, self.checkpoints, self.assets.folder, self.final, self.best, *of_trackers]
 
     def _recover(self) -> None:
-        """From a kill in the middle of a write."""
+        """Completes or removes the writes that a kill has cut short."""
         for path in (*self._own_paths(), self._unsaved_end, self._date):  # an export into the run may be under way
             remove_partials(self.path, of=path)
         for folder in (self.assets.folder, self.final, self.best):
@@ -208,9 +174,10 @@ class RunDirectory:
                 shutil.rmtree(self.path / f".{folder.name}.partial", ignore_errors=True)  # the first release's
 
     def _require_shared(self) -> None:
+        """Refuses a directory in which some process does not see a file that the first one has made."""
         probe = self.path / f".shared-{processes.on_primary(lambda: uuid.uuid4().hex)}"
         processes.on_primary(probe.touch)
-        deadline = time.monotonic() + _SHARING_SECONDS
+        deadline = time.monotonic() + _SHARED_STORAGE_SECONDS
         while not probe.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
             with contextlib.suppress(OSError):
@@ -223,29 +190,67 @@ class RunDirectory:
                 "training.output_dir. Put it on a file system that all hosts mount."
             )
 
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
-        """Creates the directory and locks it. Refuses one where we would overwrite what is not ours."""
-        if self.holds_run():
-            self.read_config()
-        elif taken := [path.name for path in self._own_paths() if path.is_file() or any(path.glob("*"))]:
+
+class Assets:
+    """`assets/` has the latest start's model config and tokenizer, and `assets.earlier/` those of older weights.
+
+    Their version is a hash of the files. Each checkpoint, and `best/`, names the version that it was trained with.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._earlier = folder, folder.with_name(f"{folder.name}.earlier")
+
+    def find(self, version: str | None) -> Path:
+        """The folder that has this version, or else the latest, with a warning."""
+        recover(self.folder)
+        version = version or _UNVERSIONED
+        is_latest = version in (_version_of(self.folder), self._recorded_version())
+        found = self.folder if is_latest or not (self._earlier / version).is_dir() else self._earlier / version
+        if not own_names(found):
             raise UserError(
-                f"{self.path} has a {taken[0]}, but no config.json of a jtrain run. Choose another training.output_dir."
+                f"{found} has lost the model's tokenizer and config. Restore it, or run the run's training command."
             )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another training.output_dir."
-            ) from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another trainer is using {self.path}. Stop or close it, or choose another training.output_dir."
-                ) from None
-            except OSError:
-                messages.warn(f"{self.path} cannot be locked, so nothing stops a second trainer from using it.")
-            yield
+        if found == self.folder and not is_latest:
+            messages.warn(f"The tokenizer and config of these weights are gone. Using those in {found} instead.")
+        return found
+
+    def base(self) -> str | None:
+        """The fingerprint of the latest start's base model."""
+        return readable_stamp(self.folder).get("base")
+
+    def are_intact(self) -> bool:
+        if model_folders.listed_files(self.folder) is not None:
+            return not model_folders.listed_faults(self.folder)
+        return bool(own_names(self.folder)) and not (self.folder / STAMP).exists()
+
+    def update(self, write: Callable[[Path], None], base: str | None, in_use: Collection[str | None] | None) -> str:
+        """Has `write` make the files, and returns their version. Others are kept if `in_use`, or if that is None."""
+        needed = None if in_use is None else {version or _UNVERSIONED for version in in_use}
+        with tempfile.TemporaryDirectory() as scratch:
+            write(Path(scratch))
+            version = _version_of(Path(scratch))
+            if (self._recorded_version(), self.base()) != (version, base) or not self.are_intact():
+                self._keep_latest(version, needed)
+                with model_folders.stamped_folder(self.folder, version=version, base=base) as folder:
+                    shutil.copytree(scratch, folder, dirs_exist_ok=True)
+        for folder in self._earlier.glob("*"):
+            is_unused = needed is not None and folder.name not in needed
+            if is_unused and readable_stamp(folder).get("version") == folder.name:
+                model_folders.remove_own_files(folder)
+        return version
+
+    def _keep_latest(self, new: str, needed: set[str] | None) -> None:
+        if not own_names(self.folder):
+            return
+        if not (self.folder / STAMP).exists():  # the first release wrote none, and the files are its own
+            write_json(self.folder / STAMP, {"format_version": model_folders.FORMAT_VERSION})
+        for version in {_version_of(self.folder), self._recorded_version()} - {new}:
+            if (needed is None or version in needed) and not (self._earlier / version).exists():
+                model_folders.copy_own_files(self.folder, self._earlier / version)
+
+    def _recorded_version(self) -> str:
+        return str(readable_stamp(self.folder).get("version", _UNVERSIONED))
+
+
+def _version_of(folder: Path) -> str:
+    return digest(model_folders.describe_own_files(folder))[:12]

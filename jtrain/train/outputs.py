@@ -1,7 +1,4 @@
-"""What a run writes besides its events.
-
-Starting a run that has no step left, or whose `final/` or `best/` is damaged.
-"""
+"""What a run writes besides its events: checkpoints, `final/` and `best/`, which a later start checks and repairs."""
 
 import contextlib
 import dataclasses
@@ -23,30 +20,31 @@ from jtrain.parallel import processes
 from jtrain.run import checkpoint_files, model_folders
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import FORMAT_VERSION, RunDirectory
-from jtrain.run.model_folders import copy_own_files, remove_own_files
+from jtrain.run.model_folders import describe_own_files, holds_model, in_words, readable_stamp
 from jtrain.run.resume import LENGTH_KEYS, Progress, changed_training
 from jtrain.train.step import TrainState
 
 
 class Exporter(Protocol):
+    """Writes a job's assets, and its weights as a model folder."""
+
     @property
     def size_in_bytes(self) -> int: ...
 
     def prepare(self, assets_in_use: Collection[str | None] | None) -> str | None:
-        """Called in one process, when training begins. Returns the version of the assets that it has written."""
-        ...
+        """Writes the assets and returns their version. Called in one process, when training begins."""
 
     def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
-        """Called in every process."""
-        ...
+        """Writes the model, with `facts` in its manifest. Called in every process."""
 
     def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Under the names that the exported files use."""
-        ...
+        """The weights under the names that the exported files use."""
 
 
 @dataclass
 class Outputs:
+    """Writes the config, the assets, the checkpoints and the models of one run."""
+
     directory: RunDirectory
     checkpoints: Checkpoints
     exporter: Exporter
@@ -68,6 +66,7 @@ class Outputs:
 
     @property
     def header(self) -> dict[str, Any]:
+        """The fields of the log's `config` event, which are also a result's `facts`."""
         ended_as = self.ended_as or {}
         config = ended_as.get("config", self.config)
         own = {"format_version": FORMAT_VERSION, "config": config, "config_hash": digest(config)}
@@ -84,15 +83,14 @@ class Outputs:
         return self._assets
 
     def begin(self, step: int) -> Event:
+        """Makes the directory ready for training from `step`, and returns the `config` event."""
+
         def tidy() -> None:
-            self.checkpoints.tidy()
-            if step == 0 and model_folders.holds_model(
-                self.directory.best
-            ):  # of a run that ended before its first checkpoint
-                messages.note(
-                    f"The run starts anew. An earlier start's best/ is kept as {self._keep_best('abandoned')}."
-                )
-                remove_own_files(self.directory.best, are_copied=True)
+            self.checkpoints.set_damaged_aside()
+            if step == 0 and holds_model(self.directory.best):  # of a run that ended before its first checkpoint
+                kept = self._keep_best("abandoned")
+                messages.note(f"The run starts anew. An earlier start's best/ is kept as {kept}.")
+                model_folders.remove_own_files(self.directory.best, are_copied=True)
 
         self.prepare()
         processes.on_primary(tidy)
@@ -121,10 +119,10 @@ class Outputs:
         self.checkpoints.start_saving(progress.step, state, fixed | changing, prune, self.saves_in_background)
 
     def is_complete(self, step: int, is_over: bool) -> bool:
-        """A hook's stop holds until the run is given another length."""
-        stamp = processes.on_primary(lambda: model_folders.readable_stamp(self.directory.final))
-        has_ended = is_over or stamp.get("stopped_short_of") == self.facts["total_steps"]
-        return stamp.get("step") == step and has_ended and not self.awaits_final
+        """Whether the run has ended and `final/` is of this step. A hook's stop holds until the length changes."""
+        manifest = processes.on_primary(lambda: readable_stamp(self.directory.final))
+        has_ended = is_over or manifest.get("stopped_short_of") == self.facts["total_steps"]
+        return manifest.get("step") == step and has_ended and not self.awaits_final
 
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "train_loss": progress.loss}
@@ -135,45 +133,45 @@ class Outputs:
         self.awaits_final = False
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
-        if processes.on_primary(lambda: self._makes_way_for(progress)):
+        """Writes `best/` if this step has the lowest validation loss so far."""
+        if processes.on_primary(lambda: self._is_new_best(progress)):
             self.write_best(state, progress)
 
     def write_best(self, state: TrainState, progress: Progress) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "assets": self._assets}
         processes.failing_together(lambda: self.exporter.write(self.directory.best, state, facts))
 
-    def _makes_way_for(self, progress: Progress) -> bool:
+    def _is_new_best(self, progress: Progress) -> bool:
         """Whether this step is to be `best/`. A model there that it has not beaten is first kept under another name."""
         # The record lives in `best/` itself, which may be newer than the checkpoint that a run resumes from.
         best = self.directory.best
-        if not model_folders.holds_model(best):
+        if not holds_model(best):
             return True
-        stamp, faults = model_folders.readable_stamp(best), model_folders.find_faults(best)
+        manifest, faults = readable_stamp(best), model_folders.find_faults(best)
         if model_folders.is_broken(faults):
+            kept = self._keep_best("damaged")
             messages.warn(
-                f"In {best}, {model_folders.in_words(faults)}. What is left is kept as {self._keep_best('damaged')}, and "
-                f"best/ starts again from step {progress.step}."
+                f"In {best}, {in_words(faults)}. What is left is kept as {kept}, and best/ starts again from "
+                f"step {progress.step}."
             )
-        elif stamp.get("val_data") != progress.val_data or stamp.get("val_loss") is None:
+        elif manifest.get("val_data") != progress.val_data or manifest.get("val_loss") is None:
             kept = self._keep_best("earlier")
             messages.note(
                 f"best/ was chosen on other validation data, so its loss does not compare. It is kept as {kept}."
             )
         else:
-            return bool(progress.facts()["val_loss"] < stamp["val_loss"])
+            return bool(progress.facts()["val_loss"] < manifest["val_loss"])
         return True
 
     def _keep_best(self, why: str) -> Path:
-        """A copy, so that `best/` is never missing and the user's files stay in it."""
+        """Copies `best/` to `best.WHY`. Unlike a rename, that never leaves it missing, or moves the user's files."""
         best = self.directory.best
         for kept in self.path.glob(f"best.{why}*/"):  # a crash may have followed the copy
-            is_alike = model_folders.readable_stamp(kept) == model_folders.readable_stamp(best)
-            if (
-                is_alike
-                and model_folders.describe_own_files(best).items() <= model_folders.describe_own_files(kept).items()
-            ):
+            is_alike = readable_stamp(kept) == readable_stamp(best)
+            if is_alike and describe_own_files(best).items() <= describe_own_files(kept).items():
                 return kept
-        copy_own_files(best, kept := unused_name(self.path / f"best.{why}"))
+        kept = unused_name(self.path / f"best.{why}")
+        model_folders.copy_own_files(best, kept)
         return kept
 
     def weights_reader(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
@@ -181,23 +179,21 @@ class Outputs:
             folder = self.checkpoints.folder / str(step)
             if not folder.is_dir():
                 raise UserError(f"Step {step} has no checkpoint in {self.path}. Call trainer.save() before leaving.")
-            wanted = {"weights": self.shapes.weights, "variables": self.shapes.variables}
-            on_host = Checkpoint(folder, {}).restore(
-                jax.tree.map(lambda x: np.empty(x.shape, x.dtype), wanted), alone=True
-            )
+            wanted = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), _model_arrays(self.shapes))
+            on_host = Checkpoint(folder, {}).restore(wanted, alone=True)
             return self.exporter.named(on_host["weights"] | on_host["variables"])
 
         return read
 
 
 def final_stamp(directory: RunDirectory, progress: Progress) -> dict[str, Any]:
-    """Empty unless `final/` is of this step."""
-    stamp = processes.on_primary(lambda: model_folders.readable_stamp(directory.final))
-    return stamp if stamp.get("step") == progress.step else {}
+    """The manifest of `final/`. Empty unless that holds the model of this step."""
+    manifest = processes.on_primary(lambda: readable_stamp(directory.final))
+    return manifest if manifest.get("step") == progress.step else {}
 
 
 def settle_validations(progress: Progress, val_data: str | None, final: dict[str, Any]) -> None:
-    """Losses on other data are forgotten. Only `final/` has the one that was measured after the last checkpoint."""
+    """Forgets the losses on other validation data, and adds the one that only `final/` has recorded."""
     if progress.val_data != val_data:
         progress.val_data, progress.validations = val_data, []
     if val_data and final.get("val_data") == val_data and progress.val_loss_at(progress.step) is None:
@@ -212,16 +208,17 @@ def require_unchanged(
     is_shorter: bool,
     why: str,
 ) -> None:
-    """For a run with no step left. `inputs` are those that have changed; `is_shorter`, it is past its new end.
+    """Refuses changes that would have trained another model, for a run with no step left.
 
-    `why` explains a change that the user did not make.
+    `inputs` have changed, and `why` explains a change that the user did not make. `is_shorter`: it is past its new end.
     """
     changes = changed_training(checkpoint.metadata["config"], config, same_identity=not inputs)
     ended_with = changed_training(directory.read_config(), config, same_identity=True)
     for name in LENGTH_KEYS:  # a shorter length may end a run early, but cannot take steps back once it has ended
         if not (is_shorter and name in ended_with):
             changes.pop(name, None)
-    if news := [*(f"{name} (was {old}, is now {new})" for name, (old, new) in changes.items()), *inputs]:
+    news = [f"{name} (was {old}, is now {new})" for name, (old, new) in changes.items()] + inputs
+    if news:
         raise UserError(
             f"The run in {directory.path} has no step left after step {checkpoint.metadata['progress']['step']}, so "
             f"its model would not show these changes: {'; '.join(news)}.{why} To train with them from the start, "
@@ -231,7 +228,7 @@ def require_unchanged(
 
 
 def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress: Progress, over: bool) -> None:
-    """Sees to it that what a finished run reports is on disk, and true. Unless it is `over`, a hook has stopped it."""
+    """Checks a finished run's `final/`, config and assets, and repairs them. Unless it is `over`, a hook stopped it."""
     directory, final = outputs.directory, final_stamp(outputs.directory, progress)
     if not final:
         messages.note(f"{directory.final} does not hold the model of step {progress.step}, so it is written now.")
@@ -256,10 +253,9 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
     if processes.on_primary(is_stale):
         messages.note(f"config.json or assets/ in {directory.path} is not the finished run's, and is written again.")
         outputs.prepare()
-    if faults := processes.on_primary(find_faults):
-        messages.warn(
-            f"In {directory.final}, {model_folders.in_words(faults)}. It is written again from the checkpoint."
-        )
+    faults = processes.on_primary(find_faults)
+    if faults:
+        messages.warn(f"In {directory.final}, {in_words(faults)}. It is written again from the checkpoint.")
         outputs.write_final(state, progress, by_hook=not over)
         processes.on_primary(directory.note_saved_end)
     saved = {name: checkpoint.metadata[name] for name in ("config", "total_steps", "precision")}
@@ -269,25 +265,27 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
 def mend_best(outputs: Outputs, progress: Progress) -> None:
     """Writes a broken `best/` again, if its step still has a checkpoint that means the same under this config."""
     best = outputs.directory.best
-    faults = processes.on_primary(lambda: model_folders.find_faults(best) if model_folders.holds_model(best) else {})
+    faults = processes.on_primary(lambda: model_folders.find_faults(best) if holds_model(best) else {})
     if not model_folders.is_broken(faults):
         return
-    if found := processes.on_primary(lambda: _best_checkpoint(outputs, progress)):
+    found = processes.on_primary(lambda: _best_checkpoint(outputs, progress))
+    if found:
         checkpoint = Checkpoint(outputs.checkpoints.folder / str(found["progress"]["step"]), found)
         version = outputs.prepare()
         if found.get("assets", version) == version:
-            messages.warn(f"In {best}, {model_folders.in_words(faults)}. It is written again from {checkpoint.folder}.")
-            arrays = checkpoint.restore({"weights": outputs.shapes.weights, "variables": outputs.shapes.variables})
-            outputs.write_best(outputs.shapes._replace(**arrays), Progress(**found["progress"]))
+            messages.warn(f"In {best}, {in_words(faults)}. It is written again from {checkpoint.folder}.")
+            arrays = checkpoint.restore(_model_arrays(outputs.shapes))
+            state = outputs.shapes._replace(weights=arrays["weights"], variables=arrays["variables"])
+            outputs.write_best(state, Progress(**found["progress"]))
             return
-    messages.warn(f"In {best}, {model_folders.in_words(faults)}, and no checkpoint has its weights. Do not use it.")
+    messages.warn(f"In {best}, {in_words(faults)}, and no checkpoint has its weights. Do not use it.")
 
 
 def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | None:
-    """The metadata of the one with the weights of `best/`."""
-    stamp = model_folders.readable_stamp(outputs.directory.best)
+    """The metadata of the checkpoint that has the weights of `best/`, if there is one."""
+    manifest = readable_stamp(outputs.directory.best)
     seen = [(loss, step) for step, _, loss in progress.validations if step and loss is not None]
-    loss, step = (stamp.get("val_loss"), stamp["step"]) if "step" in stamp else min(seen, default=(None, None))
+    loss, step = (manifest.get("val_loss"), manifest["step"]) if "step" in manifest else min(seen, default=(None, None))
     with contextlib.suppress(checkpoint_files.Damaged):
         saved = checkpoint_files.verify(outputs.checkpoints.folder / str(step))
         changes = changed_training(saved["config"], outputs.config, same_identity=True)
@@ -295,3 +293,8 @@ def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | N
         if saved["val_loss"] == loss and has_same_inputs and changes.keys() <= {*LENGTH_KEYS}:
             return saved
     return None
+
+
+def _model_arrays(state: TrainState) -> dict[str, Any]:
+    """The part of a state that makes the model, under its names in a checkpoint."""
+    return {"weights": state.weights, "variables": state.variables}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import support
-from test_retention import STATE, save, snapshot
+from run_support import STATE, save, snapshot
 
 import jtrain
 from jtrain.data.sources import find_files
@@ -30,7 +30,7 @@ def assert_restores(folder):
 
 def as_unmerged(monkeypatch):
     """Saves as jtrain once did: Orbax gets the path as it is, and nothing is read back."""
-    monkeypatch.setattr(arrays, "_PLAIN", re.compile(".*"))
+    monkeypatch.setattr(arrays, "_PLAIN_PATH", re.compile(".*"))
     monkeypatch.setattr(arrays, "read_back", lambda *_: None)
     monkeypatch.setattr(arrays, "open_all", lambda *_: None)
 

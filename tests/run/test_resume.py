@@ -1,3 +1,5 @@
+"""A run that is stopped, killed or damaged ends as an unbroken one does."""
+
 import errno
 import json
 import os
@@ -8,6 +10,7 @@ import sys
 
 import pytest
 import support
+from run_support import snapshot
 from support import assert_same_tensors, events, final_tensors, flags, logged, train_until
 
 import jtrain
@@ -44,10 +47,6 @@ def assert_ends_as(config, unbroken, resumed_at):
     for field in ("loss", "lr", "tokens", "epoch"):
         assert logged(config, field) == logged(unbroken, field)
     assert_same_tensors(final_tensors(config), final_tensors(unbroken))
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_copied_run_resumes_exactly_in_the_middle_and_at_the_end_of_an_epoch(stopped, unbroken):

@@ -6,15 +6,14 @@ import json
 import os
 import shutil
 
-import jax
 import numpy as np
 import pytest
+from run_support import STATE, save, snapshot
 
 import jtrain
 from jtrain.run import arrays, checkpoint_files
 from jtrain.run.checkpoints import Checkpoints
 
-STATE = {"a": np.arange(4096, dtype=np.float32), "b": np.ones(4096, np.float32)}
 USERS_FILES = (
     "notes.txt",
     "arrays/plots/a.png",
@@ -23,28 +22,15 @@ USERS_FILES = (
 )
 
 
-def save(saved, step, in_background=True):
-    saved.start_saving(step, jax.device_put(STATE), {"progress": {"step": step}}, True, in_background)
-    assert saved.collect(wait=True) == step
-    saved.wait_for_pruning()
-
-
-def snapshot(folder):
-    return {name: (folder / name).read_bytes() for name in checkpoint_files.file_names(folder)}
-
-
 def write(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("mine")
 
 
 def rehash(folder, step):
-    files = checkpoint_files.hash_files(
-        folder, (name for name in checkpoint_files.file_names(folder) if name != checkpoint_files.NAME)
-    )
-    (folder / checkpoint_files.NAME).write_text(
-        json.dumps(checkpoint_files.contents({"progress": {"step": step}}, files))
-    )
+    names = (name for name in checkpoint_files.file_names(folder) if name != checkpoint_files.NAME)
+    manifest = checkpoint_files.contents({"progress": {"step": step}}, checkpoint_files.hash_files(folder, names))
+    (folder / checkpoint_files.NAME).write_text(json.dumps(manifest))
 
 
 def lose_values(folder):
@@ -107,9 +93,8 @@ def test_one_whose_values_do_not_load_gives_a_message(stored, tmp_path):
 
 def spare(keep, *saved, interval=0, damaged=()):
     by_step = dict(enumerate(saved, 1))
-    return sorted(
-        checkpoint_files.choose(by_step, checkpoint_files.Retention(keep, interval), lambda s: s not in damaged).spare
-    )
+    retention = checkpoint_files.Retention(keep, interval)
+    return sorted(checkpoint_files.choose_to_delete(by_step, retention, lambda step: step not in damaged)[0])
 
 
 def test_the_best_on_each_validation_set_is_kept():

@@ -23,7 +23,7 @@ from jtrain.run.checkpoints import Checkpoints
 # In a process of its own, because a peak cannot be reset everywhere.
 MEASURING = """
 import pathlib, resource, sys, jax, jax.numpy as jnp
-from jtrain.train.checkpoints import Checkpoints
+from jtrain.run.checkpoints import Checkpoints
 def save(step, state):
     saved = Checkpoints(pathlib.Path(sys.argv[1]))
     saved.start_saving(step, state, {}, prune=False, in_background=False)
@@ -84,9 +84,9 @@ def test_an_export_leaves_no_copy_on_the_host():
 
 
 def test_a_save_does_not_wait_for_pruning_and_hashes_each_file_once(tmp_path, monkeypatch):
-    hashed, digest, may_delete, delete = [], checkpoint_files.file_digest, threading.Event(), Checkpoints._delete
+    hashed, digest, may_delete, delete = [], checkpoint_files.file_digest, threading.Event(), checkpoint_files.delete
     monkeypatch.setattr(checkpoint_files, "file_digest", lambda path: hashed.append(path) or digest(path))
-    monkeypatch.setattr(Checkpoints, "_delete", lambda *arguments: may_delete.wait(60) and delete(*arguments))
+    monkeypatch.setattr(checkpoint_files, "delete", lambda folder: may_delete.wait(60) and delete(folder))
     saved = Checkpoints(tmp_path, keep=2)
     for step in (1, 2, 3):
         save(saved, step, {"x": jax.numpy.ones(3)}, prune=True, in_background=True)

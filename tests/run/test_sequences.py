@@ -201,12 +201,12 @@ class User:
         return None
 
     def check_best(self, run):
-        before, stamp = self.best, model_folders.readable_stamp(run / "best")
-        is_sound = stamp and not model_folders.is_broken(model_folders.find_faults(run / "best"))
-        self.best = (stamp, sha(next((run / "best").glob("*.safetensors")))) if is_sound else None
+        before, manifest = self.best, model_folders.readable_stamp(run / "best")
+        is_sound = manifest and not model_folders.is_broken(model_folders.find_faults(run / "best"))
+        self.best = (manifest, sha(next((run / "best").glob("*.safetensors")))) if is_sound else None
         if before:
-            is_comparable = self.best and stamp["val_data"] == before[0]["val_data"]
-            is_no_worse = is_comparable and stamp["val_loss"] <= before[0]["val_loss"]
+            is_comparable = self.best and manifest["val_data"] == before[0]["val_data"]
+            is_no_worse = is_comparable and manifest["val_loss"] <= before[0]["val_loss"]
             assert is_no_worse or before[1] in map(sha, run.glob("best.*/*.safetensors"))
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import support
 from export_support import edit_json
+from run_support import killed_at, names_in, snapshot
 from support import assert_same_tensors, events, read_tensors, write_jsonl
-from test_folders import killed_at, names_in
 
 import jtrain
 from jtrain.files import digest
@@ -47,10 +47,6 @@ def export(run, tmp_path):
         return snapshot(out)
 
     return export
-
-
-def snapshot(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def flip(file):

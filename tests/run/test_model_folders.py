@@ -1,12 +1,12 @@
 """Writing a model's folder around the user's files, with a crash at every point."""
 
-import contextlib
 import itertools
 import json
 import os
 import shutil
 
 import pytest
+from run_support import killed_at, names_in
 
 import jtrain
 from jtrain.run import model_folders
@@ -33,33 +33,6 @@ def write(folder, files, step):
 def texts(folder):
     paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / model_folders.STAMP)
     return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
-
-
-def names_in(folder):
-    return [path.name for path in folder.iterdir()]
-
-
-class Killed(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def killed_at(point):
-    """From that change to a directory on, nothing more happens to any, so no clearing up does either."""
-    calls = itertools.count()
-
-    def dying(function):
-        def call(*arguments, **options):
-            if next(calls) >= point:
-                raise Killed
-            return function(*arguments, **options)
-
-        return call
-
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
-        for name in ("rename", "replace", "unlink", "rmdir", "mkdir", "link"):
-            patch.setattr(os, name, dying(getattr(os, name)))
-        yield
 
 
 @pytest.mark.parametrize("is_link", [False, True])
@@ -126,7 +99,7 @@ def test_what_is_in_the_way_is_kept_under_a_new_name_each_time(tmp_path, capsys)
     assert texts(tmp_path) == NEW | kept | {"model.safetensors.kept": "would hide the shards"}
 
 
-def test_a_stamp_cannot_name_files_outside_its_folder(tmp_path):
+def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     put(tmp_path, {"mine": "mine"})
     files = dict.fromkeys(["../mine", str(tmp_path / "mine")], model_folders.describe_file(tmp_path / "mine"))
     put(tmp_path / "final", {model_folders.STAMP: json.dumps({"step": 1, "files": files})})
@@ -140,7 +113,7 @@ def as_released(folder, files, **facts):
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
-def test_a_stamp_with_no_list_goes_by_the_names(is_edited, tmp_path):
+def test_a_manifest_with_no_list_goes_by_the_names(is_edited, tmp_path):
     as_released(tmp_path, OLD | {"chat_template.jinja": "old"}, step=1)
     put(tmp_path, users := USERS | {"adapter_model.safetensors": "mine"})
     edits = {"README.md": "mine", "chat_template.jinja": "mine"} if is_edited else {}

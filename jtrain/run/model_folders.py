@@ -19,7 +19,7 @@ from typing import Any
 from jtrain import files, messages
 from jtrain.errors import TrainingError, UserError, first_line
 from jtrain.hf.safetensors import TensorFiles
-from jtrain.run.checkpoint_files import file_names, hash_files, remove_if_empty
+from jtrain.run.checkpoint_files import file_names, remove_if_empty
 
 FORMAT_VERSION = 1
 STAMP = "jtrain.json"
@@ -47,7 +47,8 @@ def stamped_folder(folder: Path, **facts: Any) -> Iterator[Path]:
         _move_in(place)
         with _staging(place) as partial:
             yield partial
-            written = hash_files(partial, file_names(partial))
+            paths = {name: partial / name for name in file_names(partial)}
+            written = {name: [path.stat().st_size, files.file_digest(path)] for name, path in paths.items()}
             files.write_json(partial / STAMP, {"format_version": FORMAT_VERSION, **facts, "files": written})
         _move_in(place)
         for name, (_, sha256) in written.items():

@@ -71,7 +71,8 @@ class SpikeGuard:
 
     @state.setter
     def state(self, saved: dict[str, Any]) -> None:
-        first = {"seen": 0, "mean": 0.0, "first_mean": 0.0, "lowest": 0.0, "last": None, "noise": 0.0, "high": []}
+        first: dict[str, Any] = {"seen": 0, "mean": 0.0, "first_mean": 0.0, "lowest": 0.0}
+        first |= {"last": None, "noise": 0.0, "high": []}
         self._state = {name: saved.get(name, value) for name, value in first.items()}
 
     @property

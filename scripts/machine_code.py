@@ -40,7 +40,7 @@ from jax._src.lib import cuda_path
 from jtrain.kernels.attention import mosaic_pipeline, pallas_mosaic
 from jtrain.kernels.attention import pallas_triton as triton_attention
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.flash import Segments
+from jtrain.kernels.attention.flash import MATMULS, Segments
 from jtrain.kernels.gpus import GPUS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
@@ -59,7 +59,6 @@ CLOCKS = {"a100": Clock(1.41e9, 512), "l4": Clock(2.04e9, 256), "h100": Clock(1.
 
 _DTYPE = jnp.dtype(jnp.bfloat16)
 _WARP, _SCHEDULERS = 32, 4
-_MATMULS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4}
 
 
 class Instruction(NamedTuple):
@@ -69,11 +68,9 @@ class Instruction(NamedTuple):
     @property
     def matrix_flops(self) -> int:
         """Of one warp. Four warps share an `HGMMA`."""
-        if shape := re.match(r"HGMMA\.(\d+)x(\d+)x(\d+)", self.opcode):
-            return 2 * math.prod(map(int, shape.groups())) // 4
-        if shape := re.match(r"HMMA\.(16)(8)(\d+)", self.opcode):
-            return 2 * math.prod(map(int, shape.groups()))
-        return 0
+        shape = re.match(r"HGMMA\.(\d+)x(\d+)x(\d+)", self.opcode) or re.match(r"HMMA\.(16)(8)(\d+)", self.opcode)
+        warps = 4 if self.opcode.startswith("HGMMA") else 1
+        return 2 * math.prod(map(int, shape.groups())) // warps if shape else 0
 
 
 class MachineCode(NamedTuple):
@@ -133,9 +130,9 @@ class Stream(NamedTuple):
     @property
     def memory_cycles(self) -> float:
         """With an equal part of the bandwidth for each scheduler."""
-        card = GPUS[self.gpu]
-        bytes_per_cycle = card.gigabytes_per_second * 1e9 / CLOCKS[self.gpu].hertz
-        return self.moved_bytes * card.multiprocessors * _SCHEDULERS / bytes_per_cycle
+        sheet = GPUS[self.gpu]
+        bytes_per_cycle = sheet.gigabytes_per_second * 1e9 / CLOCKS[self.gpu].hertz
+        return self.moved_bytes * sheet.multiprocessors * _SCHEDULERS / bytes_per_cycle
 
     def cells(self) -> tuple[object, ...]:
         bound = "memory" if self.issue_cycles < self.memory_cycles else "its instructions"
@@ -150,17 +147,17 @@ def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
         return pull_back(out)
 
-    rows = 128, 1024  # no usual batch: Mosaic prints a kernel only the first time that a process compiles it
-    qkv = [jax.ShapeDtypeStruct((*rows, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
-    ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(rows, jnp.int32), *qkv])
+    batch = 128, 1024  # unusual: Mosaic prints a kernel only the first time that a process compiles it
+    qkv = [jax.ShapeDtypeStruct((*batch, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
+    ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(batch, jnp.int32), *qkv])
     if backend == "mosaic":
-        tilings = pallas_mosaic._TILINGS, pallas_mosaic._DQ_TILINGS, pallas_mosaic._DKV_TILINGS
+        tilings = pallas_mosaic._FORWARD_TILINGS, pallas_mosaic._DQ_TILINGS, pallas_mosaic._DKV_TILINGS
         scores_per_warp = [mosaic_pipeline.ROWS * tiling[head_dim].walked // 4 for tiling in tilings]
     else:
         scores_per_warp = [t.own * t.walked // t.warps for t in triton_attention._tilings(head_dim, _DTYPE)]
     return [
         MatrixLoop.of(gpu, f"{backend} {name}", head_dim, assemble(ptx, name), matmuls * 2 * scores * head_dim)
-        for (name, matmuls), scores in zip(_MATMULS.items(), scores_per_warp, strict=True)
+        for (name, matmuls), scores in zip(MATMULS.items(), scores_per_warp, strict=True)
     ]
 
 
@@ -184,7 +181,7 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
 
 
 def compile_to_ptx(gpu: str, function: Callable[..., Any], shapes: list[Any]) -> list[str]:
-    """The text of each module."""
+    """The PTX of each module that the function compiles to."""
     plan = Machine.absent(GPUS[gpu]).plan
     with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
         lowered = jax.jit(function).trace(*plan.placed(shapes)).lower(lowering_platforms=("cuda",))
@@ -198,7 +195,7 @@ def compile_to_ptx(gpu: str, function: Callable[..., Any], shapes: list[Any]) ->
 
 @contextlib.contextmanager
 def _stdout_to(path: Path) -> Iterator[None]:
-    """Also what C++ writes."""
+    """Redirects standard output, including what C++ writes."""
     original = os.dup(1)
     try:
         with path.open("w") as file:
@@ -234,7 +231,7 @@ def _ptxas(*arguments: str | Path) -> str:
 
 def _installed(program: str) -> list[str]:
     folders = f"{cuda_path}/bin", Path(sys.executable).parent, *os.get_exec_path(), "/usr/local/cuda/bin"
-    paths = [path for folder in folders if (path := shutil.which(program, path=folder))]
+    paths = list(filter(None, (shutil.which(program, path=folder) for folder in folders)))
     if not paths:
         raise FileNotFoundError(f"{program} is not on the path. `make test-gpu-compile` installs it.")
     return paths
@@ -251,9 +248,10 @@ def parse(listing: str) -> list[Instruction]:
     labels: dict[str, int] = {}
     texts: list[str] = []
     for line in listing.splitlines():
-        if label := re.match(r"(\.L_\w+):", line):
+        label, listed = re.match(r"(\.L_\w+):", line), re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line)
+        if label:
             labels[label[1]] = len(texts)
-        elif listed := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
+        elif listed:
             texts.append(listed[1])
 
     instructions = []
@@ -289,7 +287,7 @@ def _shortest_cycle(instructions: list[Instruction], start: int) -> list[Instruc
 
 
 def attention_backends(gpu: str) -> tuple[str, ...]:
-    """Ours, among which `auto` chooses."""
+    """The backends written in Pallas that run on the GPU."""
     return ("mosaic", "pallas") if GPUS[gpu].capability == (9, 0) else ("pallas",)
 
 

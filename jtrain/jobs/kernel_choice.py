@@ -14,7 +14,7 @@ from jtrain.kernels.attention.dispatch import Attention, AttentionShape, Passes,
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.dispatch import Backends
 from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
-from jtrain.kernels.nf4.matmul import Backend
+from jtrain.kernels.nf4.format import Backend
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Machine

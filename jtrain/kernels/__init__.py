@@ -1,1 +1,1 @@
-"""One folder per operation: a reference, a file per backend, and the dispatch between them."""
+"""Custom kernels. An operation with several backends has a folder: a reference, the backends and their dispatch."""

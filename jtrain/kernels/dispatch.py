@@ -1,6 +1,6 @@
-"""Choosing between an operation's backends, and making the chosen one prove itself.
+"""Choosing among an operation's backends: the self-check against a reference, autotuning, and the fallback.
 
-What trying backends on a GPU has shown, remembered on disk.
+Timings, and markers of kernels that have hung or crashed, are kept in the cache folder for later starts.
 """
 
 import contextlib
@@ -28,6 +28,9 @@ from jtrain.kernels.gpus import Target
 
 Kernel = TypeVar("Kernel")
 
+HUNG_SECONDS = 90
+_TIMED_CALLS = 10
+_LOST_CONTEXT = re.compile(r"CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED)")
 # Largest error as a share of the reference's root mean square, some five times what rounding gives.
 _TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 0.15}
 
@@ -36,13 +39,12 @@ class KernelMismatch(Exception):
     """A kernel ran, and its result is wrong."""
 
 
-class FailedBefore(Exception):
-    """A kernel has already failed its check in this start."""
+class _FailedBefore(Exception):
+    """A kernel has already failed its check in this process."""
 
 
-def matmul_precision(dtype: jnp.dtype) -> contextlib.AbstractContextManager:
-    """Left alone, a GPU rounds fp32 matmul inputs to ten bits."""
-    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
+class _CrashedBefore(Exception):
+    """A kernel is not tried, because it hung or crashed in an earlier process."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,17 @@ class Backends(Generic[Kernel]):
 
     @property
     def candidates(self) -> list[str]:
-        """For `auto`."""
+        """The backends that `auto` may take on the target."""
         return [name for name in self.names if not obstacle(name, self.target)]
 
     def choose(self, requested: str, preferred: str | None = None) -> tuple[str, Kernel]:
-        """A backend and its name. `auto` takes the first that passes, and falls back aloud; a named one does not."""
+        """A name and its kernel. `auto` warns of each that fails its check and takes the next; a named one raises."""
         key = f"kernels.{self.operation}"
         if requested == "auto":
             order = sorted(self.candidates, key=lambda name: name != preferred)
-            return next(self.passing(order[: order.index("xla")]), None) or self.choose("xla")
-        if reason := obstacle(requested, self.target):
+            return next(self._passing(order[: order.index("xla")]), None) or self.choose("xla")
+        reason = obstacle(requested, self.target)
+        if reason:
             if self.target.is_gpu or requested == "cudnn":
                 raise UserError(f"{key}={requested} {reason}. Use {key}=auto.")
             messages.note(f"{key}={requested} runs interpreted without a GPU, which is slow.")
@@ -80,18 +83,10 @@ class Backends(Generic[Kernel]):
             remedy = "Check the driver and the JAX install." if requested == "xla" else f"Use {key}=auto or {key}=xla."
             raise UserError(f"{self._failure(requested, error)}\n{remedy}") from error
 
-    def passing(self, names: Sequence[str]) -> Iterator[tuple[str, Kernel]]:
-        for name in names:
-            try:
-                yield name, self.verified(name)
-            except FailedBefore:
-                continue
-            except Exception as error:  # a compiler or a driver can raise anything, and a newer JAX may lack a lowering
-                messages.warn(f"{self._failure(name, error)}\nUsing another backend instead.")
-
     def verified(self, name: str) -> Kernel:
+        """The backend's kernel, once it has passed its check."""
         if name in self._failed:
-            raise FailedBefore(self._failed[name])
+            raise _FailedBefore(self._failed[name])
         if name not in self._passed:
             try:
                 self._passed[name] = self._checked(name)
@@ -101,33 +96,42 @@ class Backends(Generic[Kernel]):
         return self._passed[name]
 
     def fastest(self, seconds_of: Callable[[Kernel], float], *work: Any) -> str:
-        """Of those that pass their check, on the `work` that `seconds_of` times. XLA's only stands in for them."""
-        race, entrants = Race(self.operation, self.target, *work), self.candidates[:-1]
-        stored = {name: seconds for name, seconds in race.stored().items() if name in entrants}
+        """The fastest by `seconds_of` of those that pass their check, or else `xla`. Cached for the same `work`."""
+        timings, names = Timings(self.operation, self.target, *work), self.candidates[:-1]
+        stored = {name: seconds for name, seconds in timings.stored().items() if name in names}
         # One that failed its check at the time may pass now, as after a library was installed.
-        if stored and not any(self.passing([name for name in entrants if name not in stored])):
-            return winner(stored)
-        passed, seconds = dict(self.passing(entrants)), {}
+        if stored and not any(self._passing([name for name in names if name not in stored])):
+            return quickest(stored)
+        passed, seconds = dict(self._passing(names)), {}
         for name, kernel in passed.items():
             try:
-                with self.trial(name):
+                with self.crash_guard(name):
                     seconds[name] = seconds_of(kernel)
             except Exception as error:
                 messages.warn(f"The {name} {self.operation} kernel could not be timed: {first_line(error)}")
-        is_any_shunned = any(find_evidence(name, self.operation, self.target) for name in entrants)
-        if seconds and len(seconds) == len(passed) and not is_any_shunned:
-            race.store(seconds)
-        return winner(seconds) if seconds else next(iter(passed), "xla")
+        has_any_crashed = any(_crash_marker(name, self.operation, self.target) for name in names)
+        if seconds and len(seconds) == len(passed) and not has_any_crashed:
+            timings.store(seconds)
+        return quickest(seconds) if seconds else next(iter(passed), "xla")
 
-    def trial(self, name: str) -> contextlib.AbstractContextManager:
+    def crash_guard(self, name: str) -> contextlib.AbstractContextManager:
         """Around a kernel's first runs, so that the next start avoids it if it hangs or crashes."""
         is_risky = self.target.is_gpu and name != "xla"
         return on_trial(name, self.operation, self.target) if is_risky else contextlib.nullcontext()
 
+    def _passing(self, names: Sequence[str]) -> Iterator[tuple[str, Kernel]]:
+        for name in names:
+            try:
+                yield name, self.verified(name)
+            except _FailedBefore:
+                continue
+            except Exception as error:  # a compiler or a driver can raise anything, and a newer JAX may lack a lowering
+                messages.warn(f"{self._failure(name, error)}\nUsing another backend instead.")
+
     def _checked(self, name: str) -> Kernel:
         kernel = self.load(name)
         if self.check and (self.target.is_gpu or name != "xla"):  # XLA on a CPU is what the test suite runs
-            with self.trial(name):
+            with self.crash_guard(name):
                 self.check(kernel)
         return kernel
 
@@ -136,14 +140,25 @@ class Backends(Generic[Kernel]):
 
 
 def obstacle(backend: str, target: Target) -> str | None:
-    """Why the backend cannot be compiled for the target."""
+    """Why the backend cannot be compiled for the target; None if it can."""
     if backend == "mosaic":
         return None if target.capability == (9, 0) else f"needs compute capability 9.0, which a {target.kind} lacks"
     return None if backend == "xla" or target.has_bf16 else f"needs compute capability 8.0, which a {target.kind} lacks"
 
 
+def matmul_precision(dtype: jnp.dtype) -> contextlib.AbstractContextManager:
+    """The precision that the checks assume. Left alone, a GPU rounds fp32 matmul inputs to ten bits."""
+    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A matmul at that precision inside a Triton kernel, summed in fp32."""
+    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
 def require_close(results: Mapping[str, tuple[Any, Any]], dtype: Any) -> None:
-    """Compares named pairs of a kernel's result and the reference's."""
+    """Raises `KernelMismatch` unless each named pair, a kernel's result and the reference's, is close."""
     tolerance = _TOLERANCES[jnp.dtype(dtype).name]
     for name, pair in results.items():
         actual, expected = (np.asarray(array, np.float32) for array in pair)
@@ -152,56 +167,47 @@ def require_close(results: Mapping[str, tuple[Any, Any]], dtype: Any) -> None:
             raise KernelMismatch(f"its {name} is off by {error:.2g} relative to the reference (limit {tolerance})")
 
 
-HUNG_SECONDS = 90
-
-_REPEATS = 10
-_LOST_CONTEXT = re.compile(r"CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED)")
-
-
-class Shunned(Exception):
-    """A kernel is not tried, because it has hung or crashed before."""
-
-
 def least_seconds(run: Callable[[], Any]) -> float:
-    """Of several synchronised calls, after one that compiles."""
+    """The shortest time of several synchronised calls, after one that compiles."""
     jax.block_until_ready(run())
     times = []
-    for _ in range(_REPEATS):
+    for _ in range(_TIMED_CALLS):
         started = time.perf_counter()
         jax.block_until_ready(run())
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-class Race:
-    """The seconds that each way of doing one piece of work takes on one kind of GPU."""
+class Timings:
+    """The cached seconds that each way of doing one piece of work takes on one kind of GPU."""
 
-    def __init__(self, *circumstances: Any) -> None:
-        self._path = _stem("race", *circumstances).with_suffix(".json")
+    def __init__(self, *key: Any) -> None:
+        self._path = _stem("race", *key).with_suffix(".json")
 
     def stored(self) -> dict[str, float]:
-        """Empty if the race has yet to be run, or its file is damaged."""
+        """Empty if the work has yet to be timed, or the file is damaged."""
         return read_cached(self._path) or {}
 
     def store(self, seconds: dict[str, float]) -> None:
-        """Only for a race that ran to its end, with nobody left out by accident."""
+        """Only for complete timings, with no backend left out by accident."""
         write_cached(self._path, seconds)
 
 
-def winner(seconds: dict[str, float]) -> str:
+def quickest(seconds: dict[str, float]) -> str:
     return min(seconds, key=seconds.__getitem__)
 
 
 @contextlib.contextmanager
-def on_trial(*circumstances: Any) -> Iterator[None]:
-    """Runs a kernel that may hang or crash the GPU, and take the process with it. If it has, raises `Shunned`.
+def on_trial(*key: Any) -> Iterator[None]:
+    """Runs a kernel that may hang or crash the GPU, and take the process with it. If it has, raises `_CrashedBefore`.
 
     A marker file is empty while all is well, and gets a traceback on a fatal signal or after `HUNG_SECONDS`. So a
     process that is merely preempted or interrupted leaves no evidence against the kernel.
     """
-    if evidence := find_evidence(*circumstances):
-        raise Shunned(f"an earlier start hung or crashed in it. Delete {evidence} to try it again")
-    marker = _stem(socket.gethostname(), *circumstances).with_suffix(f".{os.getpid()}")
+    earlier = _crash_marker(*key)
+    if earlier:
+        raise _CrashedBefore(f"an earlier start hung or crashed in it. Delete {earlier} to try it again")
+    marker = _stem(socket.gethostname(), *key).with_suffix(f".{os.getpid()}")
     with marker.open("w") as file:
         try:
             with _recording_faults(file):
@@ -217,9 +223,9 @@ def on_trial(*circumstances: Any) -> Iterator[None]:
                 marker.unlink(missing_ok=True)
 
 
-def find_evidence(*circumstances: Any) -> Path | None:
-    """The marker of a trial on this host that ended in a hang or a crash."""
-    stem = _stem(socket.gethostname(), *circumstances)
+def _crash_marker(*key: Any) -> Path | None:
+    """The marker that a hang or a crash under `on_trial` has left on this host."""
+    stem = _stem(socket.gethostname(), *key)
     for marker in stem.parent.glob(f"{stem.name}.*"):
         owner = int(marker.suffix[1:])
         if owner != os.getpid() and psutil.pid_exists(owner):
@@ -246,5 +252,5 @@ def _recording_faults(file: IO[str]) -> Iterator[None]:
             faulthandler.enable(sys.__stderr__)
 
 
-def _stem(*circumstances: Any) -> Path:
-    return cache_folder("kernels") / digest(jtrain.__version__, jax.__version__, *map(str, circumstances))
+def _stem(*key: Any) -> Path:
+    return cache_folder("kernels") / digest(jtrain.__version__, jax.__version__, *map(str, key))

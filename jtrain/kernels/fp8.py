@@ -25,21 +25,6 @@ class _Scaled(NamedTuple):
         return cls((x.astype(jnp.float32) / scale).astype(dtype), scale)
 
 
-def _power_of_two_above(x: Array) -> Array:
-    exponent = lax.bitcast_convert_type(x, jnp.uint32) & _FP32_EXPONENT_BITS
-    return 2 * lax.bitcast_convert_type(exponent, jnp.float32)
-
-
-def _product(subscripts: str, a: _Scaled, b: _Scaled, dtype: jnp.dtype, precision: lax.Precision) -> Array:
-    """XLA folds the scales into the matmul, which sums in fp32 and writes `dtype`.
-
-    It could also fold scales applied to the operands, but only where its Triton matmuls are turned off. Elsewhere it
-    would then multiply in 16 bits.
-    """
-    product = jnp.einsum(subscripts, a.values, b.values, precision=precision, preferred_element_type=dtype)
-    return product * (a.scale * b.scale).astype(dtype)
-
-
 def project(x: Array, weight_oi: Array) -> Array:
     """`x @ weight.T` in the type of `x`."""
     return _project(x.reshape(-1, x.shape[-1]), weight_oi.astype(x.dtype)).reshape(*x.shape[:-1], -1)
@@ -62,6 +47,21 @@ def _backward(saved: tuple[_Scaled, _Scaled], d_no: Array) -> tuple[Array, Array
     d_ni = _product("no,oi->ni", d, weight, d_no.dtype, lax.Precision.HIGHEST)
     d_oi = _product("no,ni->oi", d, x, d_no.dtype, lax.Precision.HIGHEST)
     return d_ni, d_oi
+
+
+def _power_of_two_above(x: Array) -> Array:
+    exponent = lax.bitcast_convert_type(x, jnp.uint32) & _FP32_EXPONENT_BITS
+    return 2 * lax.bitcast_convert_type(exponent, jnp.float32)
+
+
+def _product(subscripts: str, a: _Scaled, b: _Scaled, dtype: jnp.dtype, precision: lax.Precision) -> Array:
+    """The scaled product. XLA folds the scales into the matmul, which sums in fp32 and writes `dtype`.
+
+    It could also fold scales applied to the operands, but only where its Triton matmuls are turned off. Elsewhere it
+    would then multiply in 16 bits.
+    """
+    product = jnp.einsum(subscripts, a.values, b.values, precision=precision, preferred_element_type=dtype)
+    return product * (a.scale * b.scale).astype(dtype)
 
 
 _project.defvjp(_forward, _backward)

@@ -1,17 +1,13 @@
-"""The GPUs whose data sheets are known.
+"""What is known of GPUs: their data sheets, the one being compiled for, and how fast our kernels can run on them."""
 
-The device that code is compiled for. It need not be present.
-
-The share of the matrix peak that the main loop of each of our kernels can reach, given its other instructions.
-
-The figures are compiled, not measured: `scripts/machine_code.py` prints them, and says how. They hold in 16 bits.
-"""
-
+import importlib.util
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
 class Gpu(NamedTuple):
+    """A data sheet."""
+
     kind: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -48,68 +44,9 @@ GPUS = {
 }
 
 
-def matrix_teraflops(kind: str, capability: tuple[int, int], multiprocessors: int | None) -> float:
-    """For a GPU that is not in the table, or a part of one, it is estimated from the most similar that is."""
-
-    def distance(card: Gpu) -> tuple[bool, int, bool]:
-        major, minor = (theirs - ours for theirs, ours in zip(card.capability, capability, strict=True))
-        return card.kind != kind, abs(10 * major + minor), _rate(card.kind) != _rate(kind)
-
-    alike = min(GPUS.values(), key=distance)
-    size = multiprocessors / alike.multiprocessors if multiprocessors else 1
-    return alike.matrix_teraflops * size * _rate(kind) / _rate(alike.kind)
-
-
-def _rate(kind: str) -> float:
-    """A GeForce sums in fp32 at half the rate of the same chip in a server."""
-    return 0.5 if "GeForce" in kind else 1
-
-
-ABSENT = "absent "
-"""May come before the kind of a device that is only compiled for."""
-
-
-@dataclass(frozen=True)
-class Target:
-    kind: str
-    capability: tuple[int, int] | None
-    """CUDA compute capability; None for anything but an NVIDIA GPU."""
-    multiprocessors: int | None = None
-
-    @classmethod
-    def of(cls, device: Any) -> "Target":
-        major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
-        if not dot:
-            return cls(device.device_kind, None)
-        return cls(device.device_kind.removeprefix(ABSENT), (int(major), int(minor.rstrip("af"))), device.core_count)
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.capability is not None
-
-    @property
-    def has_bf16(self) -> bool:
-        return self.capability is not None and self.capability >= (8, 0)
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability is not None and self.capability >= (8, 9)
-
-    @property
-    def peak_flops(self) -> float | None:
-        """The denominator of MFU; None without tensor cores. It is an estimate unless the GPU `is_listed`."""
-        if self.capability is None or self.capability < (7, 0):
-            return None
-        return 1e12 * matrix_teraflops(self.kind, self.capability, self.multiprocessors)
-
-    @property
-    def is_listed(self) -> bool:
-        return any(card.kind == self.kind for card in GPUS.values())
-
-
 _ARCHITECTURES = (8, 0), (8, 9), (9, 0)
-
-# By kernel and head size, for an A100, an L4 and an H100.
+# The share of the matrix peak that a kernel's main loop can reach in 16 bits, given its other instructions: by kernel
+# and head size, for an A100, an L4 and an H100. Compiled, not measured: `scripts/machine_code.py` prints them.
 _SHARES: dict[tuple[str, int | None], tuple[float | None, ...]] = {
     ("pallas attention_forward", 64): (1.0, 1.0, 0.60),
     ("pallas attention_dq", 64): (1.0, 1.0, 0.79),
@@ -130,21 +67,96 @@ _SHARES: dict[tuple[str, int | None], tuple[float | None, ...]] = {
 # These have an L4's matrix instruction, and take at least as many cycles for it.
 _LIKE_AN_L4 = (8, 6), (12, 0)
 
+_TRITON_TABLES = ("jax._src.gpu_info", "jax._src.pallas.triton.gpu_info")  # in JAX 0.12 and 0.11; 0.10 asks the device
+_ABSENT = "absent "
+"""May come before the kind of a device that is only compiled for."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device that code is compiled for. It need not be present."""
+
+    kind: str
+    capability: tuple[int, int] | None
+    """CUDA compute capability; None for anything but an NVIDIA GPU."""
+    multiprocessors: int | None = None
+
+    @classmethod
+    def of(cls, device: Any) -> "Target":
+        major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
+        if not dot:
+            return cls(device.device_kind, None)
+        return cls(device.device_kind.removeprefix(_ABSENT), (int(major), int(minor.rstrip("af"))), device.core_count)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability is not None and self.capability >= (8, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability is not None and self.capability >= (8, 9)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """The denominator of MFU; None without tensor cores. It is an estimate unless the GPU `is_listed`."""
+        if self.capability is None or self.capability < (7, 0):
+            return None
+        return 1e12 * _matrix_teraflops(self.kind, self.capability, self.multiprocessors)
+
+    @property
+    def is_listed(self) -> bool:
+        return any(gpu.kind == self.kind for gpu in GPUS.values())
+
 
 def ceiling(kernel: str, capability: tuple[int, int], head_dim: int | None) -> float:
-    """Returns 1.0 for a kernel or a GPU without figures.
+    """The largest share of the matrix peak that a kernel can reach; 1.0 for a kernel or a GPU without figures.
 
     `kernel` is the backend and the call's name, such as "mosaic attention_forward". Only attention uses `head_dim`.
     """
     architecture = (8, 9) if capability in _LIKE_AN_L4 else capability
-    shares = _SHARES.get((kernel, None)) or _SHARES.get((kernel, _nearest_head_dim(head_dim)))
+    shares = _SHARES.get((kernel, None))
+    if shares is None and head_dim is not None and head_dim <= 128:  # larger heads take tilings that have no figures
+        shares = _SHARES.get((kernel, 64 if head_dim <= 64 else 128))
     if shares is None or architecture not in _ARCHITECTURES:
         return 1.0
     return shares[_ARCHITECTURES.index(architecture)] or 1.0
 
 
-def _nearest_head_dim(head_dim: int | None) -> int | None:
-    """Wider heads than 128 take other tilings, which have no figures."""
-    if head_dim is None or head_dim > 128:
-        return None
-    return 64 if head_dim <= 64 else 128
+def register_with_triton(target: Target) -> None:
+    """Pallas' Triton lowering knows GPUs by name, and refuses many that it can compile for, such as the RTX 3090."""
+    table = _triton_table()
+    if target.capability and table:
+        major, minor = target.capability
+        info = table.GpuInfo(gpu_version=None, arch_name=f"{major}.{minor}", compute_capability=10 * major + minor)
+        table.registry[target.kind] = table.registry[_ABSENT + target.kind] = lambda: info
+
+
+def name_when_absent(kind: str) -> str:
+    """The name to compile under. JAX 0.12 looks for an unknown NVIDIA name only among the GPUs that are present."""
+    table = _triton_table()
+    return kind if table is None or table.gpu_version_from_device_kind(kind) else _ABSENT + kind
+
+
+def _triton_table() -> Any:
+    return next((importlib.import_module(name) for name in _TRITON_TABLES if importlib.util.find_spec(name)), None)
+
+
+def _matrix_teraflops(kind: str, capability: tuple[int, int], multiprocessors: int | None) -> float:
+    """For a GPU that is not in the table, or a part of one, it is estimated from the most similar that is."""
+
+    def distance(gpu: Gpu) -> tuple[bool, int, bool]:
+        major, minor = (theirs - ours for theirs, ours in zip(gpu.capability, capability, strict=True))
+        return gpu.kind != kind, abs(10 * major + minor), _accumulation_rate(gpu.kind) != _accumulation_rate(kind)
+
+    alike = min(GPUS.values(), key=distance)
+    size = multiprocessors / alike.multiprocessors if multiprocessors else 1
+    return alike.matrix_teraflops * size * _accumulation_rate(kind) / _accumulation_rate(alike.kind)
+
+
+def _accumulation_rate(kind: str) -> float:
+    """A GeForce sums in fp32 at half the rate of the same chip in a server."""
+    return 0.5 if "GeForce" in kind else 1

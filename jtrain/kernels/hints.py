@@ -1,4 +1,4 @@
-"""Facts that XLA cannot know, written into operations' names, where the cost model finds them in the executable."""
+"""Hints for the cost model (`memory/cost.py`): trip counts and FLOPs that XLA cannot know, as named scopes."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ import jax
 
 
 def trips(count: float) -> contextlib.AbstractContextManager:
-    """Around a loop whose length depends on the data, or a branch: how often it runs when rows are full of targets."""
+    """Around a loop whose length depends on the data, or a branch: how often it runs if every token is a target."""
     return jax.named_scope(f"trips={count:.6f}")
 
 

@@ -20,7 +20,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.kernels import fp8
-from jtrain.kernels.nf4 import matmul as nf4
+from jtrain.kernels.nf4 import format as nf4
 from jtrain.kernels.nf4.format import Nf4
 
 _LARGEST_FP16_INPUT = 16.0  # leaves a factor of 4,000 for the sum over a row

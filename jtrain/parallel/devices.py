@@ -17,8 +17,7 @@ import pynvml
 from jax.experimental import topologies
 
 from jtrain.errors import UserError, first_line, how_to_install
-from jtrain.kernels.gpus import Gpu
-from jtrain.kernels.triton import name_when_absent
+from jtrain.kernels.gpus import Gpu, name_when_absent
 from jtrain.nvml import find_gpus
 
 MEMORY_FRACTION = 0.94

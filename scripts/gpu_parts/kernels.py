@@ -25,7 +25,8 @@ _QUEUED_CALLS = 10
 def attention(setup: Setup, backend: str) -> Results:
     """Forward and backward, with no recompute that the backend can avoid. The FLOPs are those that MFU counts."""
     target, dtype = _start()
-    if (reason := obstacle(backend, target)) and not (setup.small and backend == "pallas"):  # that one is interpreted
+    reason = obstacle(backend, target)
+    if reason and not (setup.small and backend == "pallas"):  # that one is interpreted
         raise Skipped(reason)
     for name, sizes in attention_sizes(setup.small).items():
         shape = AttentionShape(*sizes, dtype, documents=len(_DOCUMENT_SHARES))

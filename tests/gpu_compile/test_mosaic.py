@@ -11,7 +11,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
 from jax.sharding import PartitionSpec
 from kernels.test_attention import inputs, positions_of
 
-from jtrain.kernels.attention import flash, mosaic_pipeline, pallas_mosaic, reference
+from jtrain.kernels.attention import flash, mosaic_pipeline, reference
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
@@ -108,7 +108,7 @@ def expected_from(positions, arrays):
 def test_values_and_gradients_match_the_reference_without_a_race(
     rows, heads, kv_heads, head_dim, dtype, enough_programs, race_detector, monkeypatch
 ):
-    monkeypatch.setattr(pallas_mosaic, "_ENOUGH_PROGRAMS", enough_programs)
+    monkeypatch.setattr(flash, "_ENOUGH_PROGRAMS", enough_programs)
     positions = positions_of(*rows)
     arrays = inputs(positions, heads, kv_heads, head_dim, dtype)
     actual = differentiate(INTERPRETED, positions, *arrays)

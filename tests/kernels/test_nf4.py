@@ -8,8 +8,7 @@ import pytest
 from jtrain.errors import UserError
 from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4 import dispatch
-from jtrain.kernels.nf4.format import LEVELS, dequantise, quantise
-from jtrain.kernels.nf4.matmul import XlaNf4, project
+from jtrain.kernels.nf4.format import LEVELS, XlaNf4, dequantise, project, quantise
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
 from jtrain.models.spec import size_in_bytes
 

@@ -1,1 +1,1 @@
-"""Causal grouped-query attention over packed rows."""
+"""Causal grouped-query attention over packed sequences."""

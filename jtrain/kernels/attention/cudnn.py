@@ -1,4 +1,4 @@
-"""NVIDIA's fused attention. From Hopper on it takes documents' offsets; before, their bounds go in as a dense mask."""
+"""cuDNN's fused attention. From Hopper on it takes documents' offsets; before, their bounds go in as a dense mask."""
 
 import jax
 import jax.numpy as jnp
@@ -7,31 +7,33 @@ from jax import Array
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.gpus import Target
 
-LONGEST_MASKED_ROW = 4096
+LONGEST_MASKED_SEQUENCE = 4096
 """The mask grows with the square of the length."""
 
-# To cuDNN each possible document is a sequence as long as a row, and its backward pass may keep scratch for all of
-# them: dq in fp32, and dk and dv for every query head.
+# cuDNN sizes each possible document as a whole sequence, and its backward pass may keep scratch for all of them: dq in
+# fp32, and dk and dv for every query head.
 _SCRATCH_BYTES_PER_ELEMENT, _MOST_SCRATCH_BYTES = 8, 4 << 30
 
 
 def takes_offsets(target: Target, query_size: int, documents: int) -> bool:
-    """For queries of so many elements in all, with up to so many documents in a row."""
+    """Whether `packed_attention` suits queries of so many elements, with up to so many documents in a sequence."""
     scratch_bytes = _SCRATCH_BYTES_PER_ELEMENT * query_size * (documents + 1)
     return (target.capability or (0, 0)) >= (9, 0) and scratch_bytes <= _MOST_SCRATCH_BYTES
 
 
 def masked_attention(q: Array, k: Array, v: Array, segments: Segments) -> Array:
-    """Does the work of one document to a row, however many there are."""
+    """Attention under a mask. It costs as much as one long document, however many a sequence holds."""
     length = q.shape[1]
-    if length > LONGEST_MASKED_ROW:
-        raise ValueError(f"cuDNN attention takes rows of {LONGEST_MASKED_ROW:,} tokens at most, not {length:,}.")
+    if length > LONGEST_MASKED_SEQUENCE:
+        raise ValueError(
+            f"cuDNN attention takes sequences of {LONGEST_MASKED_SEQUENCE:,} tokens at most, not {length:,}."
+        )
     same_document_b1qk = segments.starts[:, None, :, None] <= jnp.arange(length)
     return jax.nn.dot_product_attention(q, k, v, mask=same_document_b1qk, is_causal=True, implementation="cudnn")
 
 
 def packed_attention(documents: int, q: Array, k: Array, v: Array, segments: Segments) -> Array:
-    """For rows of up to so many documents, followed by padding.
+    """Attention by offsets, for sequences of up to so many documents, followed by padding.
 
     The padding goes in as one more document, because cuDNN does not write the results of tokens that are in none.
     """

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtrain.kernels import dispatch, triton
+from jtrain.kernels import dispatch
 from jtrain.kernels.attention import cudnn, flash, reference
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.attention.xla import XlaAttention
 from jtrain.kernels.dispatch import least_seconds
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Target, register_with_triton
 
 Passes = Literal["forward", "saved", "recomputed"]
-"""The forward pass alone; or with a backward pass, for which what `flash` names is saved, or nothing is."""
+"""The forward pass alone; or with a backward pass, for which gradient checkpointing saves the output, or nothing."""
 
 _CHECKED_TOKENS, _CHECKED_DOCUMENTS = 768, 4
 
@@ -33,11 +33,11 @@ class AttentionShape(NamedTuple):
     head_dim: int
     dtype: jnp.dtype
     documents: int | None = None
-    """The most that any row will hold, if that is known."""
+    """The most that any sequence will hold, if that is known."""
 
 
 def load_attention(name: str, target: Target, documents: int | None = None) -> Attention:
-    """Told the most `documents` in a row, cuDNN takes their offsets instead of a mask."""
+    """A backend's kernel. Told the most `documents` in a sequence, cuDNN takes their offsets instead of a mask."""
     if name == "xla":
         # A GPU wants few, large operations; a CPU wants blocks that stay in its cache.
         return functools.partial(flash.attention, XlaAttention(largest_block=512 if target.is_gpu else 64))
@@ -50,37 +50,28 @@ def load_attention(name: str, target: Target, documents: int | None = None) -> A
         return functools.partial(flash.attention, MosaicAttention(interpret=not target.is_gpu))
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
-    triton.register(target)
+    register_with_triton(target)
     return functools.partial(flash.attention, TritonAttention(interpret=not target.is_gpu))
 
 
 def attention_backends(
     target: Target, shape: AttentionShape, *, present: bool = True, repeatable: bool = False
 ) -> dispatch.Backends[Attention]:
-    """Nothing is run on a target that is not `present`. cuDNN compiles only on one that is."""
+    """The backends that suit the shape. Nothing is run on a target that is not `present`, and cuDNN is left out."""
     is_usual = shape.dtype.itemsize == 2 and shape.head_dim <= 128
     documents = _documents_for_cudnn(target, shape)
-    cudnn_takes_length = documents is not None or shape.length <= cudnn.LONGEST_MASKED_ROW
-    takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable
+    cudnn_takes_length = documents is not None or shape.length <= cudnn.LONGEST_MASKED_SEQUENCE
+    takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable  # it compiles only on a real GPU
     suits = {"mosaic": is_usual, "pallas": True, "cudnn": takes_cudnn, "xla": True}
     check = functools.partial(check_attention, shape=shape) if present else None
     load = functools.partial(load_attention, target=target, documents=documents)
     return dispatch.Backends("attention", target, [name for name in suits if suits[name]], load, check)
 
 
-def _documents_for_cudnn(target: Target, shape: AttentionShape) -> int | None:
-    """None if it must be given a mask."""
-    if shape.documents is None:
-        return None
-    documents = max(shape.documents, _CHECKED_DOCUMENTS)
-    query_size = shape.batch * shape.length * shape.heads * shape.head_dim
-    return documents if cudnn.takes_offsets(target, query_size, documents) else None
-
-
 def fastest_attention(
     backends: dispatch.Backends[Attention], shape: AttentionShape, positions: np.ndarray, passes: Passes
 ) -> str:
-    """On a real micro-batch's `positions`. Runs whose documents are of much the same lengths share the result."""
+    """The fastest backend on a real micro-batch. Runs whose documents have similar lengths share the timings."""
     documents = _documents_for_cudnn(backends.target, shape)
     octaves = round(math.log2(positions.mean() + 1)), documents and documents.bit_length()
     seconds_of = functools.partial(attention_seconds, shape=shape, positions=positions, passes=passes)
@@ -99,7 +90,7 @@ def attention_seconds(attention: Attention, shape: AttentionShape, positions: np
 def run_passes(
     attention: Attention, passes: Passes, positions: jax.Array, d_out: jax.Array, *qkv: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """What a step asks of one layer's attention. cuDNN names nothing, so its forward pass always runs twice."""
+    """What a step asks of one layer's attention. cuDNN's output has no checkpoint name, so it is recomputed."""
     segments = Segments.from_positions(positions)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -115,7 +106,7 @@ def run_passes(
 
 
 def check_attention(attention: Attention, shape: AttentionShape) -> None:
-    """Compares values and gradients on the end of the last row.
+    """Compares values and gradients on the end of the last sequence.
 
     A document begins there, so the reference needs only those tokens, and stays small at any length.
     Padding has no target, so what comes out for it need only be finite.
@@ -149,3 +140,12 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
     pairs = zip(*run_both(positions, ends), strict=True)
     names = ("output", "query gradient", "key gradient", "value gradient")
     dispatch.require_close(dict(zip(names, pairs, strict=True)), shape.dtype)
+
+
+def _documents_for_cudnn(target: Target, shape: AttentionShape) -> int | None:
+    """The most documents whose offsets cuDNN gets; None if it must be given a mask."""
+    if shape.documents is None:
+        return None
+    documents = max(shape.documents, _CHECKED_DOCUMENTS)
+    query_size = shape.batch * shape.length * shape.heads * shape.head_dim
+    return documents if cudnn.takes_offsets(target, query_size, documents) else None

@@ -1,39 +1,48 @@
-"""What the backends share: padding, and a gradient that recomputes the scores from their log-sum-exp.
-
-Where the documents of a packed row begin and end.
-"""
+"""What the flash attention backends share: documents' bounds, padding, and the gradient from the log-sum-exp."""
 
 import contextlib
 import functools
+import math
 from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.kernels import hints
 
+SAVED_NAME = "attention"
+"""A gradient checkpointing policy that saves this name does not run the forward kernel twice."""
+MASKED_MAXIMUM = -1e30
+"""Starts the running maximum. From minus infinity, a query that sees nothing in its first block would get NaN."""
+LOG2_E = math.log2(math.e)
+MATMULS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4}
+"""Of each Pallas kernel, for a block of queries and a block of keys."""
+
+_ENOUGH_PROGRAMS = 512  # about four waves on an H100, whose multiprocessors hold one Mosaic program each
+
 
 class Segments(NamedTuple):
-    """Query `q` sees key `k` when `starts[q] <= k <= q`, which is the same as `k <= q < ends[k]`.
+    """Where the documents of packed sequences begin and end.
 
-    Both arrays are `[batch, length]` and never fall along a row, so the first and last token of a block bound
-    the blocks that it meets.
+    Query `q` sees key `k` when `starts[q] <= k <= q`, which is the same as `k <= q < ends[k]`. Both arrays are
+    `[batch, length]` and never fall along a sequence, so a block's first and last token bound the blocks that it meets.
     """
 
-    starts: jax.Array
-    ends: jax.Array
+    starts: Array
+    ends: Array
 
     @classmethod
-    def from_positions(cls, positions_bt: jax.Array) -> "Segments":
+    def from_positions(cls, positions_bt: Array) -> "Segments":
         """A document begins wherever the position is 0. Padding is a run of one-token documents."""
         length = positions_bt.shape[1]
         index = jnp.arange(length, dtype=jnp.int32)
         is_last = jnp.roll(positions_bt == 0, -1, axis=1)
         return cls(index - positions_bt, jax.lax.cummin(jnp.where(is_last, index + 1, length), axis=1, reverse=True))
 
-    def offsets(self, count: int) -> tuple[jax.Array, jax.Array]:
-        """Where each row's documents begin, and their lengths: both `[batch, count]`, and filled up with -1.
+    def offsets(self, count: int) -> tuple[Array, Array]:
+        """Where each sequence's documents begin, and their lengths: both `[batch, count]`, and filled up with -1.
 
         A run of padding counts as one document, so that `count` need not grow with it.
         """
@@ -52,15 +61,6 @@ class Segments(NamedTuple):
         return Segments(jnp.concatenate([self.starts, index], 1), jnp.concatenate([self.ends, index + 1], 1))
 
 
-SAVED_NAME = "attention"
-"""A recompute policy that saves this name does not run the forward kernel twice."""
-
-MASKED_MAXIMUM = -1e30
-"""Starts the running maximum. From minus infinity, a query that sees nothing in its first block would get NaN."""
-
-Array = jax.Array
-
-
 class Backend(Protocol):
     """`q` is `[batch, length, heads, head_dim]`; `k` and `v` have fewer heads; `lse` is `[batch, heads, length]`."""
 
@@ -68,25 +68,31 @@ class Backend(Protocol):
 
     def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
         """The output and `lse`."""
-        ...
 
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
         """The gradients of `q`, `k` and `v`. `delta` is each query's `out . d_out`, shaped like `lse`."""
-        ...
-
-
-def counting_flops(q: Array, matmuls: int, block: int) -> contextlib.AbstractContextManager:
-    """Around a kernel that does so many matmuls for each pair of blocks on or below the diagonal."""
-    return hints.flops(matmuls * q.size * (q.shape[1] + block))
 
 
 def attention(backend: Backend, q: Array, k: Array, v: Array, segments: Segments) -> Array:
+    """Differentiable attention by a backend, on inputs padded to the shape that it takes."""
     _, length, _, head_dim = q.shape
     padded_length, padded_dim = backend.padded_shape(length, head_dim, q.dtype)
     q, k, v = (jnp.pad(x, ((0, 0), (0, padded_length - length), (0, 0), (0, padded_dim - head_dim))) for x in (q, k, v))
     return _flash(backend, head_dim**-0.5, q, k, v, segments.padded(padded_length))[:, :length, :, :head_dim]
+
+
+def counting_flops(kernel: str, q: Array, block: int) -> contextlib.AbstractContextManager:
+    """Around a kernel's call: a hint of its FLOPs, for all pairs of blocks on or below the diagonal."""
+    return hints.flops(MATMULS[kernel] * q.size * (q.shape[1] + block))
+
+
+def query_head_shares(q: Array, k: Array, block: int) -> int:
+    """Among how many dkv programs a key head's query heads are split. Few key heads would make too few programs."""
+    batch, length, groups, _ = k.shape
+    repeats, programs = q.shape[2] // groups, groups * batch * length // block
+    return next((n for n in range(1, repeats) if repeats % n == 0 and n * programs >= _ENOUGH_PROGRAMS), repeats)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -1,12 +1,10 @@
-"""How a program's three warpgroups share its work and its shared memory.
+"""The warp-specialised pipeline of the Mosaic attention kernels: shared memory, barriers, and the walk over blocks.
 
+A program has three warpgroups: a producer that copies blocks to shared memory, and two consumers that multiply them.
 A barrier remembers only the parity of its phase, so a warpgroup that skipped a step would hang or read a stale block.
 All three therefore take the same steps, and there is always at least one.
-
-Which blocks a program walks, and the arithmetic on blocks that the kernels share.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any
+Term = tuple[Array, Array | Ref, Ref]
 
 CONSUMERS = 2
 ROWS = 64
@@ -24,6 +23,7 @@ OWNED = CONSUMERS * ROWS
 
 # The three warpgroups start with 168 registers a thread. A consumer waits forever for more than the producer gives up.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+_THREAD_BITS = 0b110  # of an accumulator's column: four threads hold two columns each out of every eight
 
 
 class Tiling(NamedTuple):
@@ -97,61 +97,6 @@ class Owned(NamedTuple):
         return buffers
 
 
-def write_out(*results: tuple[Array, Ref, Ref]) -> None:
-    """Sends each value, through a shared buffer that nothing reads any more, to its place in global memory."""
-    for value, buffer, _ in results:
-        buffer[...] = value.astype(buffer.dtype)
-    plgpu.commit_smem()
-    for _, buffer, destination in results:
-        plgpu.copy_smem_to_gmem(buffer, destination)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # shared memory is given away when the program ends
-
-
-def specialise(steps: Array, produce: Callable[[Array], None], consume: Callable[[Array], None]) -> None:
-    """Calls `produce(step)` for each step on the producer, and `consume(consumer)` once on each consumer."""
-    warpgroup = lax.axis_index("warpgroup")
-
-    def producer() -> None:
-        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-        pl.loop(0, steps)(produce)
-
-    def consumer() -> None:
-        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        consume(warpgroup)
-
-    lax.cond(warpgroup == CONSUMERS, producer, consumer)
-
-
-def launch(
-    kernel: Callable[..., None], name: str, grid: dict[str, int], outputs: Any, scratch: Any, interpret: bool
-) -> Callable[..., Any]:
-    """Programs start in the order of `grid`, with its last axis moving fastest."""
-    return plgpu.kernel(
-        kernel,
-        out_type=outputs,
-        scratch_types=scratch,
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        num_threads=CONSUMERS + 1,
-        thread_name="warpgroup",
-        kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=_interpreter() if interpret else None,
-    )
-
-
-def _interpreter() -> Any:
-    if not (parameters := getattr(plgpu, "InterpretGPUParams", None)):
-        raise ValueError("Mosaic attention needs an H100 or H200 on this version of JAX, which cannot interpret it.")
-    return parameters(detect_races=True)
-
-
-Term = tuple[Array, Array | Ref, Ref]
-
-LOG2_E = math.log2(math.e)
-_THREAD_BITS = 0b110  # of an accumulator's column: four threads hold two columns each out of every eight
-
-
 class Walk(NamedTuple):
     """Blocks of `size` tokens from the token `first`. They include the owned block, so there is always one."""
 
@@ -207,8 +152,47 @@ class Visible(NamedTuple):
         return lax.cond(all_visible, lambda: block, masked)
 
 
-def _count_from(first: Array) -> Array:
-    return first + plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=plgpu.Layout.WGMMA.reduce(1))
+def write_out(*results: tuple[Array, Ref, Ref]) -> None:
+    """Sends each value, through a shared buffer that nothing reads any more, to its place in global memory."""
+    for value, buffer, _ in results:
+        buffer[...] = value.astype(buffer.dtype)
+    plgpu.commit_smem()
+    for _, buffer, destination in results:
+        plgpu.copy_smem_to_gmem(buffer, destination)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # shared memory is given away when the program ends
+
+
+def specialise(steps: Array, produce: Callable[[Array], None], consume: Callable[[Array], None]) -> None:
+    """Calls `produce(step)` for each step on the producer, and `consume(consumer)` once on each consumer."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    def producer() -> None:
+        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        pl.loop(0, steps)(produce)
+
+    def consumer() -> None:
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consume(warpgroup)
+
+    lax.cond(warpgroup == CONSUMERS, producer, consumer)
+
+
+def launch(
+    kernel: Callable[..., None], name: str, grid: dict[str, int], outputs: Any, scratch: Any, interpret: bool
+) -> Callable[..., Any]:
+    """The kernel as a function. Programs start in the order of `grid`, with its last axis moving fastest."""
+    return plgpu.kernel(
+        kernel,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        interpret=_interpreter() if interpret else None,
+    )
 
 
 def latest_queries_first(length: int) -> Array:
@@ -229,8 +213,8 @@ def in_every_row(vector: Array) -> Array:
     return lax.broadcast_in_dim(plgpu.layout_cast(vector, plgpu.Layout.WGMMA.reduce(0)), (ROWS, len(vector)), [1])
 
 
-def zeros(width: int) -> Array:
-    return plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA)
+def zeros(columns: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
 def accumulate(*terms: Term, once_started: Callable[[], None] = lambda: None) -> list[Array]:
@@ -242,3 +226,13 @@ def accumulate(*terms: Term, once_started: Callable[[], None] = lambda: None) ->
         once_started()
 
     return pl.run_state(multiply)([plgpu.ACC.init(total) for total, _, _ in terms])
+
+
+def _interpreter() -> Any:
+    if not hasattr(plgpu, "InterpretGPUParams"):
+        raise ValueError("Mosaic attention needs an H100 or H200 on this version of JAX, which cannot interpret it.")
+    return plgpu.InterpretGPUParams(detect_races=True)
+
+
+def _count_from(first: Array) -> Array:
+    return first + plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=plgpu.Layout.WGMMA.reduce(1))

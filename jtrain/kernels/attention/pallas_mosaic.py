@@ -5,12 +5,9 @@ copies those blocks to shared memory while two others, with half of the owned bl
 Scores and `lse` are in base 2, for the hardware's `exp2`. Nothing is accumulated with atomics, so gradients repeat
 exactly.
 
-The output, and the log-sum-exp of each query's scores.
-
-A softmax does not use the tensor cores, so the consumers take turns on them, as in FlashAttention-3. In its turn, a
-consumer starts one block's scores and the previous block's weighted values. It takes the softmax in the other's turn.
-
-The gradients. Queries and keys each have a kernel that recomputes the scores, so no two programs add to one sum.
+A softmax does not use the tensor cores, so in the forward kernel the consumers take turns on them, as in
+FlashAttention-3. In its turn, a consumer starts one block's scores and the previous block's weighted values. It takes
+the softmax in the other's turn. Backward, queries and keys each have a kernel, so no two programs add to one sum.
 """
 
 import functools
@@ -23,23 +20,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jtrain.kernels.attention import mosaic_pipeline
-from jtrain.kernels.attention.flash import MASKED_MAXIMUM, Segments, counting_flops
-from jtrain.kernels.attention.mosaic_pipeline import (
-    CONSUMERS,
-    LOG2_E,
-    OWNED,
-    ROWS,
-    Owned,
-    Ref,
-    Ring,
-    Slot,
-    Term,
-    Tiling,
-    Visible,
-    Walk,
-    per_row,
-)
+from jtrain.kernels.attention import mosaic_pipeline as pipeline
+from jtrain.kernels.attention.flash import LOG2_E, MASKED_MAXIMUM, Segments, counting_flops, query_head_shares
+from jtrain.kernels.attention.mosaic_pipeline import CONSUMERS, OWNED, ROWS, Owned, Ref, Ring, Slot, Tiling, per_row
+
+# By head size.
+_FORWARD_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
+_DQ_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
+_DKV_TILINGS = {64: Tiling(128, 3), 128: Tiling(64, 3)}
 
 
 @dataclass(frozen=True)
@@ -54,19 +42,16 @@ class MosaicAttention:
         return pl.cdiv(length, OWNED) * OWNED, 64 if head_dim <= 64 else 128
 
     def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
-        with counting_flops(q, 2, OWNED):
-            return output_and_lse(q, k, v, segments.starts, scale, self.interpret)
+        with counting_flops("attention_forward", q, OWNED):
+            return _forward(q, k, v, segments.starts, scale, self.interpret)
 
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
-        with counting_flops(q, 3, OWNED):
-            dq = query_gradient(q, k, v, segments.starts, lse, d_out, delta, scale, self.interpret)
-        with counting_flops(q, 4, OWNED):
-            return dq, *key_value_gradients(q, k, v, segments.ends, lse, d_out, delta, scale, self.interpret)
-
-
-_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
+        with counting_flops("attention_dq", q, OWNED):
+            dq = _query_gradient(q, k, v, segments.starts, lse, d_out, delta, scale, self.interpret)
+        with counting_flops("attention_dkv", q, OWNED):
+            return dq, *_key_value_gradients(q, k, v, segments.ends, lse, d_out, delta, scale, self.interpret)
 
 
 class _Softmax(NamedTuple):
@@ -76,17 +61,17 @@ class _Softmax(NamedTuple):
     """Of the latest block, whose values are yet to be added."""
 
 
-def output_and_lse(q: Array, k: Array, v: Array, starts: Array, scale: float, interpret: bool) -> tuple[Array, Array]:
-    batch, length, heads, width = q.shape
-    walked, stages = _TILINGS[width]
-    ring = Ring.of(stages, Slot((walked, width), k.dtype))
-    return mosaic_pipeline.launch(
-        functools.partial(_kernel, walked=walked, scale=scale),
+def _forward(q: Array, k: Array, v: Array, starts: Array, scale: float, interpret: bool) -> tuple[Array, Array]:
+    batch, length, heads, head_dim = q.shape
+    walked, stages = _FORWARD_TILINGS[head_dim]
+    ring = Ring.of(stages, Slot((walked, head_dim), k.dtype))
+    return pipeline.launch(
+        functools.partial(_forward_kernel, walked=walked, scale=scale),
         "attention_forward",
-        grid={"block": length // OWNED, "row": batch, "head": heads},
+        grid={"block": length // OWNED, "seq": batch, "head": heads},
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)),
         scratch=(
-            Owned.of(Slot((ROWS, width), q.dtype), Slot((ROWS,), starts.dtype)),
+            Owned.of(Slot((ROWS, head_dim), q.dtype), Slot((ROWS,), starts.dtype)),
             ring,
             ring,
             Slot((ROWS,), jnp.float32).times(CONSUMERS),
@@ -96,29 +81,29 @@ def output_and_lse(q: Array, k: Array, v: Array, starts: Array, scale: float, in
     )(q, k, v, starts)
 
 
-def _kernel(*refs: Ref, walked: int, scale: float) -> None:
+def _forward_kernel(*refs: Ref, walked: int, scale: float) -> None:
     q_ref, k_ref, v_ref, starts_ref, out_ref, lse_ref, owned, keys, values, lse_buffers, turns = refs
-    _, length, heads, width = q_ref.shape
-    row, head, first_query = lax.axis_index("row"), lax.axis_index("head"), mosaic_pipeline.latest_queries_first(length)
-    walk = Walk.over_keys(starts_ref.at[row], first_query, walked)
+    _, length, heads, head_dim = q_ref.shape
+    seq, head, first_query = lax.axis_index("seq"), lax.axis_index("head"), pipeline.latest_queries_first(length)
+    walk = pipeline.Walk.over_keys(starts_ref.at[seq], first_query, walked)
 
     def produce(step: Array) -> None:
-        source = (row, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
+        source = (seq, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
         keys.fill(step, k_ref.at[source])
         values.fill(step, v_ref.at[source])
 
     def consume(consumer: Array) -> None:
         first_own = first_query + consumer * ROWS
         own = pl.ds(first_own, ROWS)
-        q, starts = owned.fetch(consumer, q_ref.at[row, own, head], starts_ref.at[row, own])
-        visible = Visible.keys(starts, first_own)
+        q, starts = owned.fetch(consumer, q_ref.at[seq, own, head], starts_ref.at[seq, own])
+        visible = pipeline.Visible.keys(starts, first_own)
 
-        def multiply_in_turn(step: Array, *other_terms: Term) -> list[Array]:
+        def multiply_in_turn(step: Array, *other_terms: pipeline.Term) -> list[Array]:
             """The scores of block `step`, and the other terms' sums."""
             (k,) = keys.acquire(step)
             plgpu.barrier_wait(turns.at[consumer])
-            sums = mosaic_pipeline.accumulate(
-                (mosaic_pipeline.zeros(walked), q, k.transpose((1, 0))),
+            sums = pipeline.accumulate(
+                (pipeline.zeros(walked), q, k.transpose((1, 0))),
                 *other_terms,
                 once_started=lambda: plgpu.barrier_arrive(turns.at[1 - consumer]),
             )
@@ -142,35 +127,31 @@ def _kernel(*refs: Ref, walked: int, scale: float) -> None:
             return out * per_row(decay, out), softmax
 
         pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-        first, nothing = jnp.int32(0), mosaic_pipeline.as_rows(jnp.zeros(ROWS, jnp.float32))
+        first, nothing = jnp.int32(0), pipeline.as_rows(jnp.zeros(ROWS, jnp.float32))
         (scores,) = multiply_in_turn(first)
         softmax, _ = advance(first, scores, nothing + MASKED_MAXIMUM, nothing)
-        out, softmax = lax.fori_loop(1, walk.blocks, visit, (mosaic_pipeline.zeros(width), softmax))
+        out, softmax = lax.fori_loop(1, walk.blocks, visit, (pipeline.zeros(head_dim), softmax))
         (v,) = values.acquire(walk.blocks - 1)
-        (out,) = mosaic_pipeline.accumulate((out, softmax.weights, v))
-        mosaic_pipeline.write_out(
-            (out * per_row(1 / softmax.total, out), q, out_ref.at[row, own, head]),
-            (softmax.maximum + jnp.log(softmax.total) * LOG2_E, lse_buffers.at[consumer], lse_ref.at[row, head, own]),
+        (out,) = pipeline.accumulate((out, softmax.weights, v))
+        pipeline.write_out(
+            (out * per_row(1 / softmax.total, out), q, out_ref.at[seq, own, head]),
+            (softmax.maximum + jnp.log(softmax.total) * LOG2_E, lse_buffers.at[consumer], lse_ref.at[seq, head, own]),
         )
 
-    mosaic_pipeline.specialise(walk.blocks, produce, consume)
+    pipeline.specialise(walk.blocks, produce, consume)
 
 
-_DQ_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
-_DKV_TILINGS = {64: Tiling(128, 3), 128: Tiling(64, 3)}
-_ENOUGH_PROGRAMS = 512  # about four waves on an H100, whose multiprocessors hold one program each
-
-
-def query_gradient(
+def _query_gradient(
     q: Array, k: Array, v: Array, starts: Array, lse: Array, d_out: Array, delta: Array, scale: float, interpret: bool
 ) -> Array:
-    batch, length, heads, width = q.shape
-    walked, stages = _DQ_TILINGS[width]
-    queries, statistics, keys = Slot((ROWS, width), q.dtype), Slot((ROWS,), lse.dtype), Slot((walked, width), k.dtype)
-    return mosaic_pipeline.launch(
+    batch, length, heads, head_dim = q.shape
+    walked, stages = _DQ_TILINGS[head_dim]
+    queries, keys = Slot((ROWS, head_dim), q.dtype), Slot((walked, head_dim), k.dtype)
+    statistics = Slot((ROWS,), lse.dtype)
+    return pipeline.launch(
         functools.partial(_dq_kernel, walked=walked, scale=scale),
         "attention_dq",
-        grid={"block": length // OWNED, "row": batch, "head": heads},
+        grid={"block": length // OWNED, "seq": batch, "head": heads},
         outputs=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch=(
             Owned.of(queries, queries, statistics, statistics, Slot((ROWS,), starts.dtype)),
@@ -180,38 +161,14 @@ def query_gradient(
     )(q, k, v, starts, lse, d_out, delta)
 
 
-def key_value_gradients(
-    q: Array, k: Array, v: Array, ends: Array, lse: Array, d_out: Array, delta: Array, scale: float, interpret: bool
-) -> tuple[Array, Array]:
-    batch, length, groups, width = k.shape
-    walked, stages = _DKV_TILINGS[width]
-    keys, queries, statistics = Slot((ROWS, width), k.dtype), Slot((walked, width), q.dtype), Slot((walked,), lse.dtype)
-    # Few key heads make few programs. Then each takes a share of its query heads, and the shares are summed.
-    repeats, programs = q.shape[2] // groups, groups * batch * length // OWNED
-    shares = next((n for n in range(1, repeats) if repeats % n == 0 and n * programs >= _ENOUGH_PROGRAMS), repeats)
-    dkv = mosaic_pipeline.launch(
-        functools.partial(_dkv_kernel, walked=walked, scale=scale),
-        "attention_dkv",
-        grid={"block": length // OWNED, "row": batch, "share": groups * shares},
-        outputs=[jax.ShapeDtypeStruct((batch, length, groups * shares, width), k.dtype)] * 2,
-        scratch=(
-            Owned.of(keys, keys, Slot((ROWS,), ends.dtype)),
-            Ring.of(stages, queries, queries, statistics, statistics),
-        ),
-        interpret=interpret,
-    )(q, k, v, ends, lse, d_out, delta)
-    dk, dv = (x.reshape(batch, length, groups, shares, width).sum(3, jnp.float32).astype(k.dtype) for x in dkv)
-    return dk, dv
-
-
 def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
     q_ref, k_ref, v_ref, starts_ref, lse_ref, d_out_ref, delta_ref, dq_ref, owned, ring = refs
-    _, length, heads, width = q_ref.shape
-    row, head, first_query = lax.axis_index("row"), lax.axis_index("head"), mosaic_pipeline.latest_queries_first(length)
-    walk = Walk.over_keys(starts_ref.at[row], first_query, walked)
+    _, length, heads, head_dim = q_ref.shape
+    seq, head, first_query = lax.axis_index("seq"), lax.axis_index("head"), pipeline.latest_queries_first(length)
+    walk = pipeline.Walk.over_keys(starts_ref.at[seq], first_query, walked)
 
     def produce(step: Array) -> None:
-        source = (row, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
+        source = (seq, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
         ring.fill(step, k_ref.at[source], v_ref.at[source])
 
     def consume(consumer: Array) -> None:
@@ -219,12 +176,12 @@ def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
         own = pl.ds(first_own, ROWS)
         q, d_out, *statistics, starts = owned.fetch(
             consumer,
-            *(ref.at[row, own, head] for ref in (q_ref, d_out_ref)),
-            *(ref.at[row, head, own] for ref in (lse_ref, delta_ref)),
-            starts_ref.at[row, own],
+            *(ref.at[seq, own, head] for ref in (q_ref, d_out_ref)),
+            *(ref.at[seq, head, own] for ref in (lse_ref, delta_ref)),
+            starts_ref.at[seq, own],
         )
-        lse, delta = (mosaic_pipeline.as_rows(ref[...]) for ref in statistics)
-        visible = Visible.keys(starts, first_own)
+        lse, delta = (pipeline.as_rows(ref[...]) for ref in statistics)
+        visible = pipeline.Visible.keys(starts, first_own)
 
         def visit(step: Array, dq: Array) -> Array:
             k, v = ring.acquire(step)
@@ -239,22 +196,45 @@ def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
 
             weights, d_weights = pl.run_scoped(multiply, *[plgpu.ACC((ROWS, walked), jnp.float32)] * 2)
             d_scores = weights * (d_weights - per_row(delta, weights))
-            (dq,) = mosaic_pipeline.accumulate((dq, d_scores.astype(k.dtype), k))
+            (dq,) = pipeline.accumulate((dq, d_scores.astype(k.dtype), k))
             ring.release(step)
             return dq
 
-        dq = lax.fori_loop(0, walk.blocks, visit, mosaic_pipeline.zeros(width))
-        mosaic_pipeline.write_out((dq * scale, q, dq_ref.at[row, own, head]))
+        dq = lax.fori_loop(0, walk.blocks, visit, pipeline.zeros(head_dim))
+        pipeline.write_out((dq * scale, q, dq_ref.at[seq, own, head]))
 
-    mosaic_pipeline.specialise(walk.blocks, produce, consume)
+    pipeline.specialise(walk.blocks, produce, consume)
+
+
+def _key_value_gradients(
+    q: Array, k: Array, v: Array, ends: Array, lse: Array, d_out: Array, delta: Array, scale: float, interpret: bool
+) -> tuple[Array, Array]:
+    batch, length, groups, head_dim = k.shape
+    walked, stages = _DKV_TILINGS[head_dim]
+    queries, keys = Slot((walked, head_dim), q.dtype), Slot((ROWS, head_dim), k.dtype)
+    statistics = Slot((walked,), lse.dtype)
+    shares = query_head_shares(q, k, OWNED)
+    dkv = pipeline.launch(
+        functools.partial(_dkv_kernel, walked=walked, scale=scale),
+        "attention_dkv",
+        grid={"block": length // OWNED, "seq": batch, "share": groups * shares},
+        outputs=[jax.ShapeDtypeStruct((batch, length, groups * shares, head_dim), k.dtype)] * 2,
+        scratch=(
+            Owned.of(keys, keys, Slot((ROWS,), ends.dtype)),
+            Ring.of(stages, queries, queries, statistics, statistics),
+        ),
+        interpret=interpret,
+    )(q, k, v, ends, lse, d_out, delta)
+    dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3, jnp.float32).astype(k.dtype) for x in dkv)
+    return dk, dv
 
 
 def _dkv_kernel(*refs: Ref, walked: int, scale: float) -> None:
     """Scores are transposed here, keys by queries, because `wgmma` takes only its left side from registers."""
     q_ref, k_ref, v_ref, ends_ref, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref, owned, ring = refs
-    _, _, all_shares, width = dk_ref.shape
-    row, share, first_key = lax.axis_index("row"), lax.axis_index("share"), lax.axis_index("block") * OWNED
-    walk = Walk.over_queries(ends_ref.at[row], first_key, walked)
+    _, _, all_shares, head_dim = dk_ref.shape
+    seq, share, first_key = lax.axis_index("seq"), lax.axis_index("share"), lax.axis_index("block") * OWNED
+    walk = pipeline.Walk.over_queries(ends_ref.at[seq], first_key, walked)
     heads_in_share = q_ref.shape[2] // all_shares
     steps = walk.blocks * heads_in_share
 
@@ -263,33 +243,33 @@ def _dkv_kernel(*refs: Ref, walked: int, scale: float) -> None:
         head = share * heads_in_share + lax.rem(step, heads_in_share)
         ring.fill(
             step,
-            *(ref.at[row, window, head] for ref in (q_ref, d_out_ref)),
-            *(ref.at[row, head, window] for ref in (lse_ref, delta_ref)),
+            *(ref.at[seq, window, head] for ref in (q_ref, d_out_ref)),
+            *(ref.at[seq, head, window] for ref in (lse_ref, delta_ref)),
         )
 
     def consume(consumer: Array) -> None:
         first_own = first_key + consumer * ROWS
         own, group = pl.ds(first_own, ROWS), lax.div(share, all_shares // k_ref.shape[2])
-        k, v, ends = owned.fetch(consumer, k_ref.at[row, own, group], v_ref.at[row, own, group], ends_ref.at[row, own])
-        visible = Visible.queries(ends, first_own)
+        k, v, ends = owned.fetch(consumer, k_ref.at[seq, own, group], v_ref.at[seq, own, group], ends_ref.at[seq, own])
+        visible = pipeline.Visible.queries(ends, first_own)
 
         def visit(step: Array, carry: list[Array]) -> list[Array]:
             dk, dv = carry
             q, d_out, lse, delta = ring.acquire(step)
             # The sums start from what must be subtracted, which then needs no registers of its own.
-            scores, d_weights = mosaic_pipeline.accumulate(
-                (mosaic_pipeline.in_every_row(lse[...] * (-1 / (scale * LOG2_E))), k, q.transpose((1, 0))),
-                (mosaic_pipeline.in_every_row(-delta[...]), v, d_out.transpose((1, 0))),
+            scores, d_weights = pipeline.accumulate(
+                (pipeline.in_every_row(lse[...] * (-1 / (scale * LOG2_E))), k, q.transpose((1, 0))),
+                (pipeline.in_every_row(-delta[...]), v, d_out.transpose((1, 0))),
             )
             scores = visible.mask(scores, walk.start(lax.div(step, heads_in_share)), -jnp.inf)
             weights = jnp.exp2(scores * (scale * LOG2_E))
             d_scores = weights * d_weights
-            carry = mosaic_pipeline.accumulate((dk, d_scores.astype(q.dtype), q), (dv, weights.astype(q.dtype), d_out))
+            carry = pipeline.accumulate((dk, d_scores.astype(q.dtype), q), (dv, weights.astype(q.dtype), d_out))
             plgpu.commit_smem()  # orders the loads of `lse` and `delta` before the copy that replaces them
             ring.release(step)
             return carry
 
-        dk, dv = lax.fori_loop(0, steps, visit, [mosaic_pipeline.zeros(width), mosaic_pipeline.zeros(width)])
-        mosaic_pipeline.write_out((dk * scale, k, dk_ref.at[row, own, share]), (dv, v, dv_ref.at[row, own, share]))
+        dk, dv = lax.fori_loop(0, steps, visit, [pipeline.zeros(head_dim), pipeline.zeros(head_dim)])
+        pipeline.write_out((dk * scale, k, dk_ref.at[seq, own, share]), (dv, v, dv_ref.at[seq, own, share]))
 
-    mosaic_pipeline.specialise(steps, produce, consume)
+    pipeline.specialise(steps, produce, consume)

@@ -6,7 +6,6 @@ Nothing is accumulated with atomics, so gradients repeat exactly.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -17,14 +16,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jtrain.kernels.attention.flash import MASKED_MAXIMUM, Segments, counting_flops
-from jtrain.kernels.triton import dot
+from jtrain.kernels.attention.flash import LOG2_E, MASKED_MAXIMUM, Segments, counting_flops, query_head_shares
+from jtrain.kernels.dispatch import dot
 
 Carry = TypeVar("Carry")
 Ref = Any
-
-_LOG2_E = math.log2(math.e)
-_ENOUGH_PROGRAMS = 512  # several waves on the largest cards
 
 
 class Tiling(NamedTuple):
@@ -36,24 +32,14 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tilings(head_dim: int, dtype: jnp.dtype) -> tuple[Tiling, Tiling, Tiling]:
-    """For the forward, dq and dkv kernels. In 16 bits they fit an L4's shared memory and spill no registers."""
-    if jnp.dtype(dtype).itemsize == 4 or head_dim > 128:
-        return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
-    if head_dim <= 64:
-        return Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)
-    # A warp takes 16 rows. With fewer than 128 owned, two of the 8 warps would compute the same scores.
-    return Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 16, 8, 2)
-
-
 @dataclass(frozen=True)
 class TritonAttention:
     interpret: bool
 
     def padded_shape(self, length: int, head_dim: int, dtype: jnp.dtype) -> tuple[int, int]:
-        width = max(16, pl.next_power_of_2(head_dim))
-        block = max(tiling.own for tiling in _tilings(width, dtype))
-        return pl.cdiv(length, block) * block, width
+        padded_dim = max(16, pl.next_power_of_2(head_dim))
+        block = max(tiling.own for tiling in _tilings(padded_dim, dtype))
+        return pl.cdiv(length, block) * block, padded_dim
 
     def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
         tiling = _tilings(q.shape[3], q.dtype)[0]
@@ -75,9 +61,9 @@ class TritonAttention:
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
-        batch, length, heads, width = q.shape
+        batch, length, heads, head_dim = q.shape
         groups = k.shape[2]
-        _, dq_tiling, tiling = _tilings(width, q.dtype)
+        _, dq_tiling, tiling = _tilings(head_dim, q.dtype)
         queries, keys, statistics, bounds = _query_program_specs(q, k, dq_tiling)
         dq = self._call(
             _dq_kernel,
@@ -89,51 +75,58 @@ class TritonAttention:
             out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
         )(q, k, v, segments.starts, lse, d_out, delta)
 
-        # Few key heads make few programs. Then each takes a share of its query heads, and the shares are summed.
-        repeats, programs = heads // groups, groups * batch * length // tiling.own
-        shares = next((n for n in range(1, repeats) if repeats % n == 0 and n * programs >= _ENOUGH_PROGRAMS), repeats)
-        queries = pl.BlockSpec((None, length, repeats // shares, width), lambda s, b, j: (b, 0, s, 0))
+        repeats, shares = heads // groups, query_head_shares(q, k, tiling.own)
+        queries = pl.BlockSpec((None, length, repeats // shares, head_dim), lambda s, b, j: (b, 0, s, 0))
         statistics = pl.BlockSpec((None, repeats // shares, length), lambda s, b, j: (b, s, 0))
-        keys = pl.BlockSpec((None, tiling.own, None, width), lambda s, b, j: (b, j, s // shares, 0))
-        share = pl.BlockSpec((None, tiling.own, None, width), lambda s, b, j: (b, j, s, 0))
+        keys = pl.BlockSpec((None, tiling.own, None, head_dim), lambda s, b, j: (b, j, s // shares, 0))
+        share = pl.BlockSpec((None, tiling.own, None, head_dim), lambda s, b, j: (b, j, s, 0))
+        bounds = pl.BlockSpec((None, tiling.own), lambda s, b, j: (b, j))
         dkv = self._call(
             _dkv_kernel,
             tiling,
             scale,
             grid=(groups * shares, batch, length // tiling.own),
-            in_specs=[
-                *(queries, keys, keys, pl.BlockSpec((None, tiling.own), lambda s, b, j: (b, j))),
-                *(statistics, queries, statistics),
-            ],
+            in_specs=[queries, keys, keys, bounds, statistics, queries, statistics],
             out_specs=[share, share],
-            out_shape=[jax.ShapeDtypeStruct((batch, length, groups * shares, width), jnp.float32)] * 2,
+            out_shape=[jax.ShapeDtypeStruct((batch, length, groups * shares, head_dim), jnp.float32)] * 2,
         )(q, k, v, segments.ends, lse, d_out, delta)
-        dk, dv = (x.reshape(batch, length, groups, shares, width).sum(3).astype(k.dtype) for x in dkv)
+        dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3).astype(k.dtype) for x in dkv)
         return dq, dk, dv
 
     def _call(self, kernel: Callable[..., None], tiling: Tiling, scale: float, **layout: Any) -> Callable[..., Any]:
+        name = f"attention{kernel.__name__.removesuffix('_kernel')}"
         call = pl.pallas_call(
             functools.partial(kernel, tiling=tiling, scale=scale),
-            name=f"attention{kernel.__name__.removesuffix('_kernel')}",
+            name=name,
             compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
             interpret=self.interpret,
             **layout,
         )
 
         def counted(q: Array, *others: Array) -> Any:
-            with counting_flops(q, _MATMULS[kernel], tiling.own):
+            with counting_flops(name, q, tiling.own):
                 return call(q, *others)
 
         return counted
 
 
+def _tilings(head_dim: int, dtype: jnp.dtype) -> tuple[Tiling, Tiling, Tiling]:
+    """For the forward, dq and dkv kernels. In 16 bits they fit an L4's shared memory and spill no registers."""
+    if jnp.dtype(dtype).itemsize == 4 or head_dim > 128:
+        return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
+    if head_dim <= 64:
+        return Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)
+    # A warp takes 16 rows. With fewer than 128 owned, two of the 8 warps would compute the same scores.
+    return Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 16, 8, 2)
+
+
 def _query_program_specs(q: Array, k: Array, tiling: Tiling) -> tuple[pl.BlockSpec, ...]:
     """Blocks of `q`, `k`, `lse` and `starts`. Late queries have the most work, so their programs start first."""
-    _, length, heads, width = q.shape
+    _, length, heads, head_dim = q.shape
     repeats, last = heads // k.shape[2], length // tiling.own - 1
     return (
-        pl.BlockSpec((None, tiling.own, None, width), lambda h, b, i: (b, last - i, h, 0)),
-        pl.BlockSpec((None, length, None, width), lambda h, b, i: (b, 0, h // repeats, 0)),
+        pl.BlockSpec((None, tiling.own, None, head_dim), lambda h, b, i: (b, last - i, h, 0)),
+        pl.BlockSpec((None, length, None, head_dim), lambda h, b, i: (b, 0, h // repeats, 0)),
         pl.BlockSpec((None, None, tiling.own), lambda h, b, i: (b, h, last - i)),
         pl.BlockSpec((None, tiling.own), lambda h, b, i: (b, last - i)),
     )
@@ -165,7 +158,7 @@ def _walk_keys(
     def visit_block(j: Array, carry: Carry, masked: bool) -> Carry:
         window = pl.ds(j * tiling.walked, tiling.walked)
         k = k_ref[window, :]
-        scores = dot(q, k.T) * (scale * _LOG2_E)
+        scores = dot(q, k.T) * (scale * LOG2_E)
         if masked:
             keys = (j * tiling.walked + jnp.arange(tiling.walked))[None, :]
             scores = jnp.where((starts[:, None] <= keys) & (keys <= queries[:, None]), scores, -jnp.inf)
@@ -189,7 +182,7 @@ def _forward_kernel(
     start = (jnp.zeros(q_ref.shape, jnp.float32), zeros + MASKED_MAXIMUM, zeros)
     out, maximum, total = _walk_keys(visit, start, q_ref[...], k_ref, starts_ref, tiling, scale)
     out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
-    lse_ref[...] = maximum + jnp.log(total) * _LOG2_E
+    lse_ref[...] = maximum + jnp.log(total) * LOG2_E
 
 
 def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
@@ -215,7 +208,7 @@ def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
         dk, dv = carry
         window = pl.ds(i * tiling.walked, tiling.walked)
         q, d_out = q_ref[window, head, :], d_out_ref[window, head, :]
-        scores = dot(k, q.T) * (scale * _LOG2_E)
+        scores = dot(k, q.T) * (scale * LOG2_E)
         if masked:
             queries = (i * tiling.walked + jnp.arange(tiling.walked))[None, :]
             scores = jnp.where((keys[:, None] <= queries) & (queries < ends[:, None]), scores, -jnp.inf)
@@ -229,6 +222,3 @@ def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
     zeros = jnp.zeros(k.shape, jnp.float32)
     dk, dv = lax.fori_loop(0, q_ref.shape[1], visit_head, (zeros, zeros))
     dk_ref[...], dv_ref[...] = dk * scale, dv
-
-
-_MATMULS = {_forward_kernel: 2, _dq_kernel: 3, _dkv_kernel: 4}

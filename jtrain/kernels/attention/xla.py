@@ -1,14 +1,14 @@
 """Blockwise attention in plain XLA, for any device. Memory is linear in the length.
 
-Axes: b batch, g key heads, r query heads of one key head, q queries, k keys, d head width.
+Axes: b batch, g key heads, r query heads of one key head, q queries, k keys, d head size.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,11 +23,11 @@ class XlaAttention:
     largest_block: int
 
     def padded_shape(self, length: int, head_dim: int, dtype: jnp.dtype) -> tuple[int, int]:
-        blocks = -(-length // self.largest_block)
-        return blocks * -(-length // blocks), head_dim
+        blocks = math.ceil(length / self.largest_block)
+        return blocks * math.ceil(length / blocks), head_dim
 
     def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
-        blocks = -(-q.shape[1] // self.largest_block)
+        blocks = math.ceil(q.shape[1] / self.largest_block)
         q_blocks, k_blocks, v_blocks = (_split(x, blocks, k.shape[2]) for x in (q, k, v))
 
         def attend(i: Array) -> tuple[Array, Array]:
@@ -52,7 +52,7 @@ class XlaAttention:
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
-        blocks = -(-q.shape[1] // self.largest_block)
+        blocks = math.ceil(q.shape[1] / self.largest_block)
         split = functools.partial(_split, blocks=blocks, groups=k.shape[2])
         k_blocks, v_blocks = split(k)[:, :, :, 0], split(v)[:, :, :, 0]
         lse, delta = (x.transpose(0, 2, 1)[..., None] for x in (lse, delta))
@@ -83,17 +83,18 @@ class XlaAttention:
 
 def _split(x_bthd: Array, blocks: int, groups: int) -> Array:
     """To `[block, b, g, r, q, d]`."""
-    batch, length, heads, width = x_bthd.shape
-    return x_bthd.reshape(batch, blocks, length // blocks, groups, heads // groups, width).transpose(1, 0, 3, 4, 2, 5)
+    batch, length, heads, head_dim = x_bthd.shape
+    x = x_bthd.reshape(batch, blocks, length // blocks, groups, heads // groups, head_dim)
+    return x.transpose(1, 0, 3, 4, 2, 5)
 
 
 def _join(x: Array) -> Array:
-    blocks, batch, groups, repeats, size, width = x.shape
-    return x.transpose(1, 0, 4, 2, 3, 5).reshape(batch, blocks * size, groups * repeats, width)
+    blocks, batch, groups, repeats, size, head_dim = x.shape
+    return x.transpose(1, 0, 4, 2, 3, 5).reshape(batch, blocks * size, groups * repeats, head_dim)
 
 
 def _walk_keys(visit: Callable[[Array, Any], Any], carry: Any, segments: Segments, i: Array, blocks: int) -> Any:
-    """Visits the key blocks that any row of the batch sees from query block `i`."""
+    """Visits the key blocks that any sequence of the batch sees from query block `i`."""
     size = segments.starts.shape[1] // blocks
     with hints.trips((blocks + 1) / 2):
         return lax.fori_loop(segments.starts[:, i * size].min() // size, i + 1, visit, carry)
@@ -102,6 +103,6 @@ def _walk_keys(visit: Callable[[Array, Any], Any], carry: Any, segments: Segment
 def _scores(q_bgrqd: Array, k_bgkd: Array, segments: Segments, i: Array, j: Array, scale: float) -> Array:
     size = k_bgkd.shape[2]
     queries, keys = i * size + jnp.arange(size), j * size + jnp.arange(size)
-    starts_bq = jax.lax.dynamic_slice_in_dim(segments.starts, i * size, size, axis=1)
+    starts_bq = lax.dynamic_slice_in_dim(segments.starts, i * size, size, axis=1)
     visible_bqk = (starts_bq[:, :, None] <= keys) & (keys <= queries[:, None])
     return jnp.where(visible_bqk[:, None, None], _einsum("bgrqd,bgkd->bgrqk", q_bgrqd, k_bgkd) * scale, -jnp.inf)

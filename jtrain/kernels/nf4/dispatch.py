@@ -12,11 +12,10 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.errors import first_line
-from jtrain.kernels import dispatch, triton
-from jtrain.kernels.dispatch import Race, least_seconds, winner
-from jtrain.kernels.gpus import Target
-from jtrain.kernels.nf4.format import BLOCK, Nf4, dequantise
-from jtrain.kernels.nf4.matmul import Backend, XlaNf4, project
+from jtrain.kernels import dispatch
+from jtrain.kernels.dispatch import Timings, least_seconds, quickest
+from jtrain.kernels.gpus import Target, register_with_triton
+from jtrain.kernels.nf4.format import BLOCK, Backend, Nf4, XlaNf4, dequantise, project
 
 Product = tuple[int, int, int]
 """Tokens, and the weight's outputs and inputs."""
@@ -30,14 +29,14 @@ def load_nf4(name: str, target: Target) -> Backend:
         return XlaNf4()
     from jtrain.kernels.nf4.pallas_triton import TritonNf4
 
-    triton.register(target)
+    register_with_triton(target)
     return TritonNf4(interpret=not target.is_gpu)
 
 
 def nf4_backends(
     target: Target, shapes: Collection[tuple[int, ...]] | None, dtype: jnp.dtype
 ) -> dispatch.Backends[Backend]:
-    """With no `shapes`, nothing is run: the target may be absent."""
+    """The backends, checked on matrices of these `shapes`. With none, nothing is run: the target may be absent."""
     check = functools.partial(check_nf4, shapes=shapes, dtype=dtype) if shapes else None
     return dispatch.Backends("nf4", target, ("pallas", "xla"), functools.partial(load_nf4, target=target), check)
 
@@ -83,12 +82,13 @@ def is_decoded_once(product: Product, dtype: jnp.dtype) -> bool:
 
 
 def is_faster_fused(backends: dispatch.Backends[Backend], product: Product, dtype: jnp.dtype) -> bool:
-    """Whether the Pallas backend should fuse the product. It does not if the race cannot be run to its end."""
-    race = Race(backends.operation, backends.target, product, dtype)
-    if not (seconds := race.stored()):
+    """Whether the Pallas backend should fuse the product. It does not if the two ways cannot both be timed."""
+    timings = Timings(backends.operation, backends.target, product, dtype)
+    seconds = timings.stored()
+    if not seconds:
         backend = backends.verified("pallas")
         try:
-            with backends.trial("pallas"):
+            with backends.crash_guard("pallas"):
                 ways = {"unfused": fusing(backend, []), "fused": fusing(backend, [product])}
                 seconds = product_seconds(ways, product, dtype)
         except Exception as error:  # a compiler or a driver can raise anything
@@ -98,12 +98,12 @@ def is_faster_fused(backends: dispatch.Backends[Backend], product: Product, dtyp
                 f"and is not fused: {first_line(error)}"
             )
             return False
-        race.store(seconds)
-    return winner(seconds) == "fused"
+        timings.store(seconds)
+    return quickest(seconds) == "fused"
 
 
 def product_seconds(ways: dict[str, Backend], product: Product, dtype: jnp.dtype) -> dict[str, float]:
-    """Forward and backward. Their tiles may depend on the number of tokens, so all must agree with the first way."""
+    """Each way's time, forward and backward. Tiles may depend on the tokens, so all must agree with the first way."""
     tokens, outputs, inputs = product
     key = jax.random.key(0)
     codes = jax.random.bits(key, (_TIMED_LAYERS, outputs, inputs // 2), jnp.uint8)

@@ -1,13 +1,17 @@
-"""The storage format, which is also bitsandbytes'."""
+"""An NF4 matrix: its storage format, which is also bitsandbytes', and its product, with the reference in plain XLA.
+
+Axes: n tokens, i inputs, o outputs.
+"""
 
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 BLOCK = 64
 """Consecutive values of a row that share a scale."""
@@ -27,6 +31,16 @@ _MAGNITUDES = np.concatenate([10.0 ** (k - 6) * (0.1 + 0.9 * (np.arange(2**k) + 
 SCALE_LEVELS = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES, [1]]).astype(np.float32)
 
 
+class Backend(Protocol):
+    """The two products that a backend provides."""
+
+    def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
+        """`x @ weight.T`, with the weight rounded to the type of `x`."""
+
+    def backward(self, d_no: Array, codes: Array, scales: Array) -> Array:
+        """`d @ weight`."""
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Nf4:
@@ -39,7 +53,7 @@ class Nf4:
     group_scales: Any = None
     mean_scale: Any = None
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
-    """What multiplies by it."""
+    """The `Backend` that multiplies by it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,21 +63,11 @@ class Nf4:
     def is_double(self) -> bool:
         return self.group_scales is not None
 
-    def block_scales(self) -> jax.Array:
+    def block_scales(self) -> Array:
         if not self.is_double:
             return self.scales
         spread = jnp.repeat(self.group_scales, GROUP)[: self.scales.size].reshape(self.scales.shape)
         return jnp.asarray(SCALE_LEVELS)[self.scales] * spread + self.mean_scale
-
-
-def _normalise(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each value as a share of the largest magnitude on the last axis, and those magnitudes."""
-    largest = jnp.abs(blocks).max(-1)
-    return blocks * jnp.where(largest > 0, 1 / largest, 0)[..., None], largest
-
-
-def _boundaries(levels: np.ndarray) -> np.ndarray:
-    return (levels[1:] + levels[:-1]) / 2
 
 
 @functools.partial(jax.jit, static_argnames="double")
@@ -78,18 +82,68 @@ def quantise(weight_oi: Any, double: bool) -> Nf4:
 
 @jax.jit
 def quantise_scales(weight: Nf4) -> Nf4:
+    """Double quantisation: the scales in 8 bits."""
     count, mean = weight.scales.size, weight.scales.mean()
     shares, group_scales = _normalise(jnp.pad(weight.scales.ravel() - mean, (0, -count % GROUP)).reshape(-1, GROUP))
     indices = jnp.searchsorted(_boundaries(SCALE_LEVELS), shares.ravel()[:count]).astype(jnp.uint8)
     return Nf4(weight.codes, indices.reshape(weight.scales.shape), group_scales, mean)
 
 
-def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
+def decode(codes: Array, scales: Array) -> Array:
     """The fp32 matrix, from `codes` and `block_scales()`."""
     levels = jnp.asarray(LEVELS)[jnp.stack([codes >> 4, codes & 15], -1)]
     return (levels.reshape(*scales.shape, BLOCK) * scales[..., None]).reshape(len(codes), -1)
 
 
 @jax.jit
-def dequantise(weight: Nf4) -> jax.Array:
+def dequantise(weight: Nf4) -> Array:
     return decode(weight.codes, weight.block_scales())
+
+
+@dataclass(frozen=True)
+class XlaNf4:
+    """The backend for any device."""
+
+    def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
+        return x_ni @ decode(codes, scales).astype(x_ni.dtype).T
+
+    def backward(self, d_no: Array, codes: Array, scales: Array) -> Array:
+        return d_no @ decode(codes, scales).astype(d_no.dtype)
+
+
+def project(x: Array, weight: Nf4) -> Array:
+    """`x @ weight.T`. Its gradient dequantises again, so that no dense weight is kept for it."""
+    y_no = _project(weight.backend, x.reshape(-1, x.shape[-1]), weight.codes, weight.block_scales())
+    return y_no.reshape(*x.shape[:-1], -1)
+
+
+# The barriers tie each dequantisation to the activations that need it. Without them XLA dequantises a whole layer
+# early, and keeps the forward pass's dense weights for the backward pass.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(backend: Backend, x_ni: Array, codes: Array, scales: Array) -> Array:
+    x_ni, codes = lax.optimization_barrier((x_ni, codes))
+    return backend.forward(x_ni, codes, scales)
+
+
+def _forward(backend: Backend, x_ni: Array, codes: Array, scales: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _project(backend, x_ni, codes, scales), (codes, scales)
+
+
+def _backward(backend: Backend, saved: tuple[Array, Array], d_no: Array) -> tuple[Array, None, None]:
+    d_no, codes = lax.optimization_barrier((d_no, saved[0]))
+    return backend.backward(d_no, codes, saved[1]), None, None
+
+
+_project.defvjp(_forward, _backward)
+
+
+def _normalise(blocks: Array) -> tuple[Array, Array]:
+    """Each value as a share of the largest magnitude on the last axis, and those magnitudes."""
+    largest = jnp.abs(blocks).max(-1)
+    return blocks * jnp.where(largest > 0, 1 / largest, 0)[..., None], largest
+
+
+def _boundaries(levels: np.ndarray) -> np.ndarray:
+    return (levels[1:] + levels[:-1]) / 2

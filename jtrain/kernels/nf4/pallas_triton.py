@@ -18,12 +18,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from jtrain.kernels import hints
+from jtrain.kernels.dispatch import dot
 from jtrain.kernels.nf4.format import BLOCK, LEVELS
-from jtrain.kernels.triton import dot
 
 Ref = Any
 
-FEW_TOKENS = 16
+_FEW_TOKENS = 16
 """Up to so many, as in generation, a product is always fused: it moves a ninth of the bytes."""
 
 _FEW_WARPS, _MANY_WARPS = 4, 8
@@ -48,13 +48,13 @@ class TritonNf4:
     def backward(self, d_no: Array, codes: Array, scales: Array) -> Array:
         if not self._fuses(len(d_no), codes):
             return d_no @ self.dequantise(codes, scales, d_no.dtype)
-        weight_specs = [pl.BlockSpec((len(codes), width), lambda n, i: (0, i)) for width in (_BYTES, 1)]
+        weight_specs = [pl.BlockSpec((len(codes), columns), lambda n, i: (0, i)) for columns in (_BYTES, 1)]
         return self._fused(_backward_kernel, d_no, codes, scales, weight_specs, 2 * codes.shape[1], BLOCK)
 
     def dequantise(self, codes: Array, scales: Array, dtype: jnp.dtype) -> Array:
         rows, (outputs, blocks) = _tile_rows(codes), scales.shape
         # Neighbouring programs take neighbouring blocks of the same rows, which share cache lines.
-        tiles = [pl.BlockSpec((rows, width), lambda i, o: (o, i)) for width in (_BYTES, 1, BLOCK)]
+        tiles = [pl.BlockSpec((rows, columns), lambda i, o: (o, i)) for columns in (_BYTES, 1, BLOCK)]
         return self._call(
             _dequantise_kernel,
             _FEW_WARPS,
@@ -65,10 +65,10 @@ class TritonNf4:
         )(codes, scales)
 
     def _fuses(self, tokens: int, codes: Array) -> bool:
-        return tokens <= FEW_TOKENS or (tokens, len(codes), 2 * codes.shape[1]) in self.fused
+        return tokens <= _FEW_TOKENS or (tokens, len(codes), 2 * codes.shape[1]) in self.fused
 
     def _fused(
-        self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, width: int, tile_width: int
+        self, kernel: Callable, x: Array, codes: Array, scales: Array, weight_specs: list, columns: int, tile_size: int
     ) -> Array:
         block, warps = tokens_and_warps(len(x), x.dtype)
         padded = jnp.pad(x, ((0, -len(x) % block), (0, 0)))
@@ -76,11 +76,11 @@ class TritonNf4:
             kernel,
             warps,
             [pl.BlockSpec((block, x.shape[1]), lambda n, j: (n, 0)), *weight_specs],
-            grid=(len(padded) // block, width // tile_width),
-            out_specs=pl.BlockSpec((block, tile_width), lambda n, j: (n, j)),
-            out_shape=jax.ShapeDtypeStruct((len(padded), width), x.dtype),
+            grid=(len(padded) // block, columns // tile_size),
+            out_specs=pl.BlockSpec((block, tile_size), lambda n, j: (n, j)),
+            out_shape=jax.ShapeDtypeStruct((len(padded), columns), x.dtype),
         )
-        with hints.flops(2 * padded.size * width):
+        with hints.flops(2 * padded.size * columns):
             return call(padded, codes, scales)[: len(x)]
 
     def _call(self, kernel: Callable[..., None], warps: int, in_specs: list, **layout: Any) -> Callable[..., Array]:
@@ -97,7 +97,7 @@ class TritonNf4:
 
 
 def tokens_and_warps(all_tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
-    """Of one program of a fused product. None of these spills registers."""
+    """The tokens and warps of one program of a fused product. None of these spills registers."""
     if dtype == jnp.float32:
         return 16, _MANY_WARPS
     tokens = max(16, pl.next_power_of_2(all_tokens))
@@ -109,7 +109,7 @@ def _tile_rows(codes: Any) -> int:
 
 
 def _decode(codes: Array, scales: Array, levels_ref: Ref, dtype: jnp.dtype) -> Array:
-    """`[rows, BLOCK]`."""
+    """A tile's values, `[rows, BLOCK]`."""
     codes = codes.astype(jnp.int32)
     halves = [(levels_ref[half] * scales[:, None]).astype(dtype)[..., None] for half in (codes >> 4, codes & 15)]
     return jnp.concatenate(halves, -1).reshape(len(codes), BLOCK)

@@ -1,8 +1,7 @@
-"""A roofline for each kernel of a GPU executable: it takes as long as its matmuls or its memory traffic, if longer.
+"""The cost model of a GPU executable: a roofline for each kernel, and how much of the collectives matmuls hide.
 
-Collectives and copies to the host are taken to hide behind other work.
-
-Which of a GPU executable's collectives run beside a matmul, read from its schedule.
+A kernel takes as long as its matmuls or its memory traffic, whichever is longer. Those times leave out collectives and
+copies to the host, which are taken to hide behind other work.
 """
 
 import itertools
@@ -13,25 +12,15 @@ from typing import NamedTuple
 
 import jax
 
-from jtrain.memory.hlo import COLLECTIVES, ArrayType, Computation, Instruction, Module
+from jtrain import messages
+from jtrain.memory.hlo import COLLECTIVES, CONTROL_FLOW, FUSIONS, ArrayType, Computation, Instruction, Module
 
-CONTROL_FLOW = ("while", "call", "conditional")
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier")
-_FUSIONS = ("fusion", "fusion-start")  # the second runs on another stream, but shares the bandwidth
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # the operand that is written
+_PHASES = {"rematted": "recomputed ", "transpose(": "backward "}  # by the first of these in a scope
 _WRAPPERS = re.compile(r"(trips|flops)=[\d.]+|jit\([^)]*\)|\w+\(|\)")
-_STRUCTURE = (
-    "while",
-    "body",
-    "cond",
-    "checkpoint",
-    "closed_call",
-    "shard_map",
-    "pallas_call",
-    "mpmd_map",
-    "rematted_computation",
-)
+_STRUCTURE = re.compile("while|body|cond|checkpoint|closed_call|shard_map|pallas_call|mpmd_map|rematted_computation")
 
 
 class Matmul(NamedTuple):
@@ -40,7 +29,7 @@ class Matmul(NamedTuple):
     """Of its inputs."""
     shortest_side: int
     pallas_call: str = ""
-    """The name of the kernel of ours that it is in."""
+    """The name of the Pallas kernel that it is in, if any."""
 
 
 class Rates(NamedTuple):
@@ -60,18 +49,18 @@ class Kernel(NamedTuple):
 
 
 def kernel_costs(compiled: jax.stages.Compiled, rates: Rates) -> list[Kernel]:
-    """On one device, the slowest first. Those that do the same in different layers count as one."""
+    """One device's kernels, the slowest first. Those that do the same in different layers count as one."""
     module = Module.of(compiled)
 
     def within(name: str, runs: float) -> Iterator[Kernel]:
         computation = module.computations[name]
         for instruction in computation.values():
             if instruction.opcode in CONTROL_FLOW:
-                inner = runs * trips(instruction)
+                inner = runs * _trips(instruction)
                 branches = (list(within(callee, inner)) for callee in instruction.callees)
                 yield from max(branches, key=lambda kernels: sum(kernel.seconds for kernel in kernels))
             elif _is_kernel(instruction):
-                products = list(matmuls(module, computation, instruction))
+                products = list(_matmuls(module, computation, instruction))
                 moved = _traffic(module, computation, instruction)
                 multiplying = sum(product.flops / rates.flops_per_second(product) for product in products)
                 seconds = rates.launch_seconds + max(multiplying, moved / rates.bytes_per_second)
@@ -83,32 +72,45 @@ def kernel_costs(compiled: jax.stages.Compiled, rates: Rates) -> list[Kernel]:
     return sorted(totals, key=lambda kernel: -kernel.seconds)
 
 
+def exposed_collective_share(compiled: jax.stages.Compiled) -> float:
+    """Of the bytes in a step's collectives, the share with no matmul between their start and their end."""
+    module = Module.of(compiled)
+    transfers = list(_transfers(module, module.entry, 1))
+    total = sum(size for size, _ in transfers)
+    return sum(size for size, is_hidden in transfers if not is_hidden) / total if total else 0.0
+
+
 def _is_kernel(instruction: Instruction) -> bool:
     return not (
         instruction.opcode in _NO_KERNEL + COLLECTIVES
-        or (instruction.opcode.endswith(("-start", "-update", "-done")) and instruction.opcode not in _FUSIONS)
+        or (instruction.opcode.endswith(("-start", "-update", "-done")) and instruction.opcode not in FUSIONS)
         or "AllocateBuffer" in instruction.attribute(r'custom_call_target="([^"]*)"')
     )
 
 
-def trips(instruction: Instruction) -> float:
+def _trips(instruction: Instruction) -> float:
+    """How often a loop or a branch runs: as XLA knows it, or else as `kernels/hints.py` says."""
     known = instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"')
     hinted = re.search(r"trips=([\d.]+)\)*/(while|cond)$", instruction.scope)
+    if instruction.opcode == "while" and not (known or hinted):
+        messages.warn(f"The estimates count a loop of unknown length once: {instruction.scope or instruction.name}")
     return float(known or (hinted[1] if hinted else 1))
 
 
-def matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[Matmul]:
-    if instruction.opcode in _FUSIONS:
+def _matmuls(module: Module, computation: Computation, instruction: Instruction) -> Iterator[Matmul]:
+    if instruction.opcode in FUSIONS:
         fused = module.computations[instruction.callees[0]]
         for inner in fused.values():
-            yield from matmuls(module, fused, inner)
+            yield from _matmuls(module, fused, inner)
     elif instruction.opcode in ("dot", "custom-call") and instruction.operands:
         inputs = [array for name in instruction.operands for array in computation[name].results]
-        if axes := instruction.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)'):
+        axes = instruction.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)')
+        hinted = re.findall(r"flops=(\d+)/(\w+)", instruction.scope)
+        if axes:
             depth = math.prod(inputs[0].shape[int(axis)] for axis in re.findall(r"\d+", axes))
             result = instruction.results[0]
             yield Matmul(2 * result.size * depth, _bits(inputs[0]), min((depth, *result.shape[-2:])))
-        elif hinted := re.findall(r"flops=(\d+)/(\w+)", instruction.scope):
+        elif hinted:
             flops, name = hinted[-1]
             first = next(array for array in inputs if "f" in array.dtype)
             yield Matmul(int(flops), _bits(first), min(*first.shape, *instruction.results[0].shape), name)
@@ -120,7 +122,7 @@ def _bits(array: ArrayType) -> int:
 
 def _traffic(module: Module, computation: Computation, instruction: Instruction) -> int:
     """Bytes read and written. A slice reads only its part, and an update in place writes only its part."""
-    if instruction.opcode in _FUSIONS:
+    if instruction.opcode in FUSIONS:
         body = module.computations[instruction.callees[0]]
         inputs = [name for name, inner in body.items() if inner.opcode == "parameter"]
     else:
@@ -155,18 +157,10 @@ def _traffic(module: Module, computation: Computation, instruction: Instruction)
 def _label(instruction: Instruction) -> str:
     """Such as `backward mlp: dot_general -> bf16[8192,896]`. A fusion has the name of one of its operations."""
     scope = instruction.scope.split(";")[0]
-    parts = [part for part in _WRAPPERS.sub("", scope).split("/") if part.isidentifier() and part not in _STRUCTURE]
-    phase = "recomputed " if "rematted" in scope else "backward " if "transpose(" in scope else ""
+    parts = [x for x in _WRAPPERS.sub("", scope).split("/") if x.isidentifier() and not _STRUCTURE.fullmatch(x)]
+    phase = next((phase for mark, phase in _PHASES.items() if mark in scope), "")
     *places, operation = parts or [instruction.opcode]
     return f"{phase}{places[0] + ': ' if places else ''}{operation} -> {instruction.results[0]}"
-
-
-def exposed_collective_share(compiled: jax.stages.Compiled) -> float:
-    """Of the bytes in a step's collectives, the share with no matmul between their start and their end."""
-    module = Module.of(compiled)
-    transfers = list(_transfers(module, module.entry, 1))
-    total = sum(size for size, _ in transfers)
-    return sum(size for size, is_hidden in transfers if not is_hidden) / total if total else 0.0
 
 
 def _transfers(module: Module, name: str, runs: float) -> Iterator[tuple[float, bool]]:
@@ -176,7 +170,7 @@ def _transfers(module: Module, name: str, runs: float) -> Iterator[tuple[float, 
     for place, start in enumerate(schedule):
         if start.opcode in CONTROL_FLOW:
             for callee in start.callees:
-                yield from _transfers(module, callee, runs * trips(start))
+                yield from _transfers(module, callee, runs * _trips(start))
         elif start.opcode.removesuffix("-start") in COLLECTIVES:
             end = place if start.opcode in COLLECTIVES else _end_of(start, schedule)
             sent = sum(array.bytes for operand in start.operands for array in computation[operand].results)
@@ -194,4 +188,4 @@ def _multiplies(module: Module, computation: Computation, instruction: Instructi
     if instruction.opcode in CONTROL_FLOW:
         callees = (module.computations[name] for name in instruction.callees)
         return any(_multiplies(module, callee, inner) for callee in callees for inner in callee.values())
-    return any(matmuls(module, computation, instruction))
+    return any(_matmuls(module, computation, instruction))

@@ -1,7 +1,4 @@
-"""Starting JAX: alone, or as one of several processes.
-
-A process's rank, GPU and coordinator, from the config and the variables of torchrun, Open MPI or SLURM.
-"""
+"""Starting JAX: alone, or as one of several processes that the config, torchrun, Open MPI or SLURM describes."""
 
 import collections
 import dataclasses
@@ -26,99 +23,11 @@ from jtrain.parallel import devices, processes
 _HEARTBEAT_SECONDS = 30
 _SHUTDOWN_SECONDS = 60
 
-
-def start(settings: DistributedSettings | None = None, *, preallocate: bool = True) -> None:
-    """Alone without `settings`. It does nothing that the caller has already done.
-
-    Without `preallocate`, it takes a GPU's memory as it needs it, and so can run beside a job.
-    """
-    place = settings and find_place(settings, os.environ)
-    connects = place is not None and not jax.distributed.is_initialized()
-    if place and connects:
-        _connect(place)
-    if not jax.distributed.is_initialized():
-        _keep_compiled_code()
-    with devices.starting_xla(preallocate):
-        target = Target.of(jax.devices()[0])
-    messages.mute(jax.process_index() != 0)
-    if target.is_gpu and connects:
-        _require_own_gpus()
-    if target.is_gpu and jax.process_count() > 1:
-        _forgo_compiled_code()
-    _require_sound_cublas(target)
-
-
-def _require_sound_cublas(target: Target) -> None:
-    """These versions go wrong beside another kernel, such as a collective. JAX only logs it."""
-    if jax_lib.cuda_versions is None or not (10, 0) <= (target.capability or (0, 0)) < (12, 0):
-        return
-    version = jax_lib.cuda_versions.cublas_get_version()
-    if 12_08_00 <= version < 13_02_00:
-        raise UserError(
-            f"On a {target.kind}, cuBLAS {version // 10000}.{version // 100 % 100} can corrupt results in silence. "
-            "It takes 13.2 or later, and so driver 580. Uninstall jax-cuda12-plugin and jax-cuda12-pjrt. "
-            + how_to_install("cuda13")
-        )
-
-
-def _require_own_gpus() -> None:
-    """Before the first collective, in which NCCL would fail or wait."""
-    own = [pynvml.nvmlDeviceGetUUID(gpu) for gpu in devices.visible_gpus()]
-    taken = collections.Counter(uuid for uuids in processes.gather_by_coordinator(own) for uuid in uuids)
-    if shared := [uuid for uuid, count in taken.items() if count > 1]:
-        raise UserError(
-            f"Several processes have taken the same GPU, {shared[0]}. Give each its own, with "
-            "training.distributed.local_rank or CUDA_VISIBLE_DEVICES, or start one process on each host."
-        )
-
-
-def _forgo_compiled_code() -> None:
-    """Processes tune their matmuls together, and would wait for one that hit its cache."""
-    if jax.config.values["jax_compilation_cache_dir"] and jax.config.values["jax_enable_compilation_cache"]:
-        messages.note("JAX's compilation cache is turned off: on GPUs, it can make several processes hang.")
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()
-
-
-def _keep_compiled_code() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None and jax.config.values["jax_enable_compilation_cache"]:
-        try:
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        except UserError as error:
-            messages.warn(f"Compiled code will not be kept. {error}")
-        compilation_cache.reset_cache()  # if anything was compiled before, JAX has noted that there is no cache
-
-
-def _connect(place: DistributedSettings) -> None:
-    address = str(place.coordinator_addr)
-    is_loopback = address.startswith(("127.", "localhost:", "[::1]:"))
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
-    # JAX 0.12 pairs the processes' CPU collectives by a hash of the program that includes its Python call stack.
-    # One reached by two routes, as when only rank 0 writes what all gather, would wait forever.
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    try:
-        jax.distributed.initialize(
-            address,
-            place.world_size,
-            place.rank,
-            local_device_ids=place.local_rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address if is_loopback else None,
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
-        )
-    except RuntimeError as error:
-        raise UserError(
-            f"Cannot join the {place.world_size} processes at {address}: {first_line(error)}\n"
-            "Check training.distributed, and call jtrain.start(config) before anything else uses JAX."
-        ) from None
-
-
-Environment = Mapping[str, str]
+_Environment = Mapping[str, str]
 
 
 class _Launcher(NamedTuple):
-    """The names of its variables."""
+    """The names of a launcher's environment variables."""
 
     world_size: str
     rank: str
@@ -133,39 +42,127 @@ _SRUN = _Launcher("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID")
 _TO_RUN_ALONE = "To run each process alone, set training.distributed.world_size=1 and training.distributed.rank=0."
 
 
-def find_place(settings: DistributedSettings, environment: Environment) -> DistributedSettings | None:
-    """The config's keys, filled in from the launcher's variables. None for a lone process."""
+def start(settings: DistributedSettings | None = None, *, preallocate: bool = True) -> None:
+    """Starts JAX, alone if there are no `settings`. It does nothing that the caller has already done.
+
+    Without `preallocate`, it takes a GPU's memory as it needs it, and so can run beside a job.
+    """
+    resolved = settings and resolve_distributed(settings, os.environ)
+    connects = resolved is not None and not jax.distributed.is_initialized()
+    if resolved and connects:
+        _connect(resolved)
+    if not jax.distributed.is_initialized():
+        _enable_compilation_cache()
+    with devices.starting_xla(preallocate):
+        target = Target.of(jax.devices()[0])
+    messages.mute(jax.process_index() != 0)
+    if target.is_gpu and connects:
+        _require_own_gpus()
+    if target.is_gpu and jax.process_count() > 1:
+        _disable_compilation_cache()
+    _require_sound_cublas(target)
+
+
+def resolve_distributed(settings: DistributedSettings, environment: _Environment) -> DistributedSettings | None:
+    """This process's rank, GPU and coordinator, from the config or else the launcher. None for a lone process."""
     launcher = _launcher(environment)
     if settings.rank is None:
         _require_agreement(environment, launcher, checks_size=settings.world_size is None)
-    found = _read_place(environment, launcher) if launcher else DistributedSettings()
+    found = _read_launcher(environment, launcher) if launcher else DistributedSettings()
     given = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
-    place = dataclasses.replace(found, **given)
-    if place.world_size is None and given:
+    resolved = dataclasses.replace(found, **given)
+    if resolved.world_size is None and given:
         raise UserError("training.distributed needs world_size, the number of processes.")
-    if place.world_size is None or (place.world_size == 1 and not place.rank):
+    if resolved.world_size is None or (resolved.world_size == 1 and not resolved.rank):
         return None
-    if place.rank is None:
+    if resolved.rank is None:
         raise UserError(
-            f"The world size is {place.world_size}, but this process has no rank. Start the processes with srun, "
+            f"The world size is {resolved.world_size}, but this process has no rank. Start the processes with srun, "
             f"mpirun or torchrun, or give each its training.distributed.rank. {_TO_RUN_ALONE}"
         )
-    if place.rank >= place.world_size:
+    if resolved.rank >= resolved.world_size:
         raise UserError(
-            f"The rank is {place.rank}. Set training.distributed.rank, or the launcher's, to a number below the world "
-            f"size of {place.world_size}."
+            f"The rank is {resolved.rank}. Set training.distributed.rank, or the launcher's, to a number below the "
+            f"world size of {resolved.world_size}."
         )
-    if not re.fullmatch(r".+:\d{1,5}", place.coordinator_addr or ""):
+    if not re.fullmatch(r".+:\d{1,5}", resolved.coordinator_addr or ""):
         raise UserError("Set training.distributed.coordinator_addr to HOST:PORT, a free port on the host of rank 0.")
-    if place.local_rank is not None:
+    if resolved.local_rank is not None:
         # All processes of the host refuse, so that the first ones do not wait for the last.
         on_host = _processes_on_host(environment, launcher) if launcher and settings.local_rank is None else None
-        _require_gpus(environment, max(place.local_rank + 1, on_host or 0))
-    return place
+        _require_gpus(environment, max(resolved.local_rank + 1, on_host or 0))
+    return resolved
 
 
-def _launcher(environment: Environment) -> _Launcher | None:
-    """The one that started this process. Scripts for PyTorch export torchrun's variables under the others too."""
+def _require_sound_cublas(target: Target) -> None:
+    """Refuses versions of cuBLAS that go wrong beside another kernel, such as a collective. JAX only logs it."""
+    if jax_lib.cuda_versions is None or not (10, 0) <= (target.capability or (0, 0)) < (12, 0):
+        return
+    version = jax_lib.cuda_versions.cublas_get_version()
+    if 12_08_00 <= version < 13_02_00:
+        raise UserError(
+            f"On a {target.kind}, cuBLAS {version // 10000}.{version // 100 % 100} can corrupt results in silence. "
+            "It takes 13.2 or later, and so driver 580. Uninstall jax-cuda12-plugin and jax-cuda12-pjrt. "
+            + how_to_install("cuda13")
+        )
+
+
+def _require_own_gpus() -> None:
+    """Refuses processes that share a GPU, before the first collective, in which NCCL would fail or wait."""
+    own = [pynvml.nvmlDeviceGetUUID(gpu) for gpu in devices.visible_gpus()]
+    taken = collections.Counter(uuid for uuids in processes.gather_by_coordinator(own) for uuid in uuids)
+    shared = [uuid for uuid, count in taken.items() if count > 1]
+    if shared:
+        raise UserError(
+            f"Several processes have taken the same GPU, {shared[0]}. Give each its own, with "
+            "training.distributed.local_rank or CUDA_VISIBLE_DEVICES, or start one process on each host."
+        )
+
+
+def _disable_compilation_cache() -> None:
+    """Processes tune their matmuls together, and would wait for one that hit its cache."""
+    if jax.config.values["jax_compilation_cache_dir"] and jax.config.values["jax_enable_compilation_cache"]:
+        messages.note("JAX's compilation cache is turned off: on GPUs, it can make several processes hang.")
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+
+
+def _enable_compilation_cache() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.config.values["jax_enable_compilation_cache"]:
+        try:
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        except UserError as error:
+            messages.warn(f"Compiled code will not be kept. {error}")
+        compilation_cache.reset_cache()  # if anything was compiled before, JAX has noted that there is no cache
+
+
+def _connect(resolved: DistributedSettings) -> None:
+    address = str(resolved.coordinator_addr)
+    is_loopback = address.startswith(("127.", "localhost:", "[::1]:"))
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
+    # JAX 0.12 pairs the processes' CPU collectives by a hash of the program that includes its Python call stack.
+    # One reached by two routes, as when only rank 0 writes what all gather, would wait forever.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        jax.distributed.initialize(
+            address,
+            resolved.world_size,
+            resolved.rank,
+            local_device_ids=resolved.local_rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if is_loopback else None,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
+        )
+    except RuntimeError as error:
+        raise UserError(
+            f"Cannot join the {resolved.world_size} processes at {address}: {first_line(error)}\n"
+            "Check training.distributed, and call jtrain.start(config) before anything else uses JAX."
+        ) from None
+
+
+def _launcher(environment: _Environment) -> _Launcher | None:
+    """The launcher that started this process. Scripts for PyTorch export torchrun's variables under the others too."""
     outer = _cluster_launcher(environment)
     if not environment.get("WORLD_SIZE"):
         return outer
@@ -176,18 +173,18 @@ def _launcher(environment: Environment) -> _Launcher | None:
     return _TORCHRUN
 
 
-def _cluster_launcher(environment: Environment) -> _Launcher | None:
+def _cluster_launcher(environment: _Environment) -> _Launcher | None:
     """Open MPI comes first: it starts its daemons with srun, whose variables then describe those."""
     return next((launcher for launcher in (_OPEN_MPI, _SRUN) if environment.get(launcher.world_size)), None)
 
 
-def _is_nested(environment: Environment) -> bool:
+def _is_nested(environment: _Environment) -> bool:
     """Whether torchrun, or a launcher for one host, numbered its processes itself, whatever it runs under."""
     is_one_host = environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]
     return bool(environment.get("RANK")) and (is_one_host or "TORCHELASTIC_RUN_ID" in environment)
 
 
-def _require_agreement(environment: Environment, launcher: _Launcher | None, checks_size: bool) -> None:
+def _require_agreement(environment: _Environment, launcher: _Launcher | None, checks_size: bool) -> None:
     """Exported variables that contradict the launcher would start several of rank 0, or wait for absent ranks."""
     size = _number(environment, "WORLD_SIZE")
     if size is None:
@@ -213,7 +210,7 @@ def _require_agreement(environment: Environment, launcher: _Launcher | None, che
         )
 
 
-def _read_place(environment: Environment, launcher: _Launcher) -> DistributedSettings:
+def _read_launcher(environment: _Environment, launcher: _Launcher) -> DistributedSettings:
     return DistributedSettings(
         world_size=_number(environment, launcher.world_size),
         rank=_number(environment, launcher.rank),
@@ -222,9 +219,9 @@ def _read_place(environment: Environment, launcher: _Launcher) -> DistributedSet
     )
 
 
-def _own_gpu(environment: Environment, launcher: _Launcher) -> int | None:
-    """None for all that it sees: when it is alone on its host, or has been given GPUs of its own."""
-    visible, on_host = _visible_gpus(environment), _processes_on_host(environment, launcher)
+def _own_gpu(environment: _Environment, launcher: _Launcher) -> int | None:
+    """The process's local rank. None takes all visible GPUs: it is alone on its host, or has been given its own."""
+    visible, on_host = _count_visible_gpus(environment), _processes_on_host(environment, launcher)
     if visible == 1 or on_host == 1 or (launcher == _SRUN and _is_bound(environment)):
         return None
     if environment.get("WORLD_SIZE") and environment.get("RANK"):  # a script has placed each process
@@ -235,14 +232,14 @@ def _own_gpu(environment: Environment, launcher: _Launcher) -> int | None:
     return _number(environment, launcher.local_rank)
 
 
-def _processes_on_host(environment: Environment, launcher: _Launcher) -> int | None:
+def _processes_on_host(environment: _Environment, launcher: _Launcher) -> int | None:
     if launcher == _SRUN:
         tasks, nodes = _number(environment, launcher.world_size), _number(environment, "SLURM_STEP_NUM_NODES")
         return math.ceil(tasks / nodes) if tasks and nodes else None
     return _number(environment, "OMPI_COMM_WORLD_LOCAL_SIZE" if launcher == _OPEN_MPI else "LOCAL_WORLD_SIZE")
 
 
-def _is_bound(environment: Environment) -> bool:
+def _is_bound(environment: _Environment) -> bool:
     """Whether srun shows a task only its own GPUs. Those of --gpu-bind=closest may be shared."""
     binding = environment.get("SLURM_GPU_BIND") or environment.get("SLURM_TRES_BIND", "")
     if re.search(r"\b(per_task|single|map_gpu|mask_gpu):", binding):
@@ -253,18 +250,17 @@ def _is_bound(environment: Environment) -> bool:
     )
     if asked is None:
         return False
-    visible = _visible_gpus(environment)
+    visible = _count_visible_gpus(environment)
     return visible <= int(asked[1]) if visible else "none" not in binding
 
 
-def _visible_gpus(environment: Environment) -> int | None:
-    """How many, if a variable says so."""
+def _count_visible_gpus(environment: _Environment) -> int | None:
     names = environment.get("CUDA_VISIBLE_DEVICES")
     return None if names is None else names.count(",") + 1
 
 
-def _require_gpus(environment: Environment, needed: int) -> None:
-    visible = _visible_gpus(environment)
+def _require_gpus(environment: _Environment, needed: int) -> None:
+    visible = _count_visible_gpus(environment)
     if visible and environment["CUDA_VISIBLE_DEVICES"] and needed > visible:
         raise UserError(
             f"The local ranks of this host go up to {needed - 1}, but only the GPUs "
@@ -273,7 +269,7 @@ def _require_gpus(environment: Environment, needed: int) -> None:
         )
 
 
-def _coordinator(environment: Environment, launcher: _Launcher) -> str | None:
+def _coordinator(environment: _Environment, launcher: _Launcher) -> str | None:
     port = _number(environment, "MASTER_PORT") if environment.get("MASTER_ADDR") else None
     if port is not None:
         if environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun itself listens there
@@ -291,7 +287,7 @@ def _coordinator(environment: Environment, launcher: _Launcher) -> str | None:
     return f"{host}:{20000 + job % 10000}"
 
 
-def _number(environment: Environment, name: str) -> int | None:
+def _number(environment: _Environment, name: str) -> int | None:
     text = environment.get(name)
     if not text:
         return None

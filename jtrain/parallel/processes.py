@@ -24,7 +24,7 @@ def is_primary() -> bool:
 
 
 def gather_numbers(*numbers: int) -> np.ndarray:
-    """`[process, number]`. It returns only once all processes have called it."""
+    """An all-gather of integers, as `[process, number]`. It returns only once all processes have called it."""
     own = np.array(numbers, np.int32)
     return own[None] if jax.process_count() == 1 else multihost_utils.process_allgather(own)
 
@@ -38,19 +38,16 @@ def gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    width = 1 << int(gather_numbers(len(text)).max()).bit_length()  # few sizes, so few compiles
-    return [
-        json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(text.ljust(width), "u1"))
-    ]
+    size = 1 << int(gather_numbers(len(text)).max()).bit_length()  # few sizes, so few compiles
+    padded = np.frombuffer(text.ljust(size), "u1")
+    return [json.loads(each.tobytes()) for each in multihost_utils.process_allgather(padded)]
 
 
 def gather_by_coordinator(value: Any) -> list[Any]:
     """`gather` without the devices, and so before they are known to work together."""
-    client: Any = distributed.global_state.client
     name = f"jtrain/gather{next(_exchanges)}"
-    client.key_value_set(f"{name}/{jax.process_index()}", json.dumps(value))
-    keys = (f"{name}/{rank}" for rank in range(jax.process_count()))
-    return [json.loads(client.blocking_key_value_get(key, _MAIL_MILLISECONDS)) for key in keys]
+    _post(name, value)
+    return _collect(name, first_rank=0)
 
 
 def on_primary(function: Callable[[], Value]) -> Value:
@@ -75,7 +72,8 @@ def failing_together(function: Callable[[], None]) -> None:
     except TrainingError as error:
         gather(str(error))
         raise
-    if failures := [failure for failure in gather(None) if failure]:
+    failures = [failure for failure in gather(None) if failure]
+    if failures:
         raise TrainingError(failures[0])
 
 
@@ -87,9 +85,11 @@ def primary_first(function: Callable[[], Value]) -> Value:
 
 
 def require_same(facts: dict[str, Any], remedy: str) -> None:
+    """Raises a `UserError` in all processes unless all have the same facts."""
     first, *others = gather(facts)
     for rank, other in enumerate(others, 1):
-        if differing := [name for name in first if other.get(name) != first[name]]:
+        differing = [name for name in first if other.get(name) != first[name]]
+        if differing:
             raise UserError(f"Process {rank} differs from process 0 in {', '.join(differing)}. {remedy}")
 
 
@@ -101,12 +101,21 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._name = f"jtrain/mailbox{next(_exchanges)}"
-        self._client: Any = distributed.global_state.client
 
     def send(self, value: Any) -> None:
         if not is_primary():
-            self._client.key_value_set(f"{self._name}/{jax.process_index()}", json.dumps(value))
+            _post(self._name, value)
 
     def receive(self) -> list[Any]:
-        keys = (f"{self._name}/{rank}" for rank in range(1, jax.process_count()))
-        return [json.loads(self._client.blocking_key_value_get(key, _MAIL_MILLISECONDS)) for key in keys]
+        return _collect(self._name, first_rank=1)
+
+
+def _post(name: str, value: Any) -> None:
+    client: Any = distributed.global_state.client
+    client.key_value_set(f"{name}/{jax.process_index()}", json.dumps(value))
+
+
+def _collect(name: str, first_rank: int) -> list[Any]:
+    client: Any = distributed.global_state.client
+    keys = (f"{name}/{rank}" for rank in range(first_rank, jax.process_count()))
+    return [json.loads(client.blocking_key_value_get(key, _MAIL_MILLISECONDS)) for key in keys]

@@ -14,21 +14,21 @@ from jtrain.memory.hlo import memory_use
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
 
-def compile_attention(card, heads, kv_heads, head_dim, dtype, options=cards.NO_SPILLS):
-    attention = load_attention("pallas", cards.machine(card).target)
+def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=cards.NO_SPILLS):
+    attention = load_attention("pallas", cards.machine(gpu).target)
 
     def differentiate(positions, q, k, v):
         out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
         return pull_back(out)
 
     qkv = [jax.ShapeDtypeStruct((2, 1000, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)]
-    return cards.compile_function(card, differentiate, [jax.ShapeDtypeStruct((2, 1000), "int32"), *qkv], options)
+    return cards.compile_function(gpu, differentiate, [jax.ShapeDtypeStruct((2, 1000), "int32"), *qkv], options)
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
 @pytest.mark.parametrize("shape", [(14, 2, 64, "float16"), (28, 4, 128, "bfloat16"), (12, 2, 128, "float16")], ids=str)
-def test_attention_spills_no_registers(card, shape):
-    text = compile_attention(card, *shape).as_text()
+def test_attention_spills_no_registers(gpu, shape):
+    text = compile_attention(gpu, *shape).as_text()
     assert all(name in text for name in ATTENTION_KERNELS)
 
 
@@ -42,10 +42,10 @@ def test_a_spill_would_be_noticed(monkeypatch):
         compile_attention("a100", 4, 2, 128, "bfloat16")
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
-def test_the_real_step_has_the_kernels_and_no_spills(card):
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
+def test_the_real_step_has_the_kernels_and_no_spills(gpu):
     text = (
-        cards.workload(cards.machine(card), memory__remat="none", kernels__attention="pallas")
+        cards.workload(cards.machine(gpu), memory__remat="none", kernels__attention="pallas")
         .program()
         .compile(cards.NO_SPILLS)
         .as_text()
@@ -53,7 +53,7 @@ def test_the_real_step_has_the_kernels_and_no_spills(card):
     assert all(name in text for name in ATTENTION_KERNELS)
 
 
-def compile_nf4(card, matrices, token_counts, dtype):
+def compile_nf4(gpu, matrices, token_counts, dtype):
     fused = frozenset((tokens, *matrix) for tokens in token_counts for matrix in matrices)
     backend = TritonNf4(interpret=False, fused=fused)
 
@@ -65,23 +65,23 @@ def compile_nf4(card, matrices, token_counts, dtype):
         [jax.ShapeDtypeStruct(*array) for array in (((o, i // 2), "u1"), ((o, i // 64), "f4"), ((512, i), dtype))]
         for o, i in matrices
     ]
-    compiled = cards.compile_function(card, lambda *all: [products(*one) for one in all], shapes, cards.NO_SPILLS)
+    compiled = cards.compile_function(gpu, lambda *each: [products(*one) for one in each], shapes, cards.NO_SPILLS)
     assert all(f"nf4_{name}" in compiled.as_text() for name in ("forward", "backward", "dequantise"))
     assert not re.search(r"__cublas| dot\(", compiled.as_text())  # every product is fused
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
 @pytest.mark.parametrize("model", [support.QWEN_05B, support.QWEN_15B, support.QWEN_7B], ids=["0.5B", "1.5B", "7B"])
-def test_nf4_spills_no_registers_at_any_matrix_shape(card, model):
-    width, mlp = model["hidden_size"], model["intermediate_size"]
-    kv = width // model["num_attention_heads"] * model["num_key_value_heads"]
-    compile_nf4(card, [(width, width), (kv, width), (mlp, width), (width, mlp)], (1, 512), "bfloat16")
+def test_nf4_spills_no_registers_at_any_matrix_shape(gpu, model):
+    hidden, mlp = model["hidden_size"], model["intermediate_size"]
+    kv = hidden // model["num_attention_heads"] * model["num_key_value_heads"]
+    compile_nf4(gpu, [(hidden, hidden), (kv, hidden), (mlp, hidden), (hidden, mlp)], (1, 512), "bfloat16")
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
 @pytest.mark.parametrize(("dtype", "token_counts"), [("float16", (30, 60, 120, 240)), ("float32", (240,))])
-def test_nf4_spills_no_registers_at_any_block_of_tokens(card, dtype, token_counts):
-    compile_nf4(card, [(4864, 896)], token_counts, dtype)
+def test_nf4_spills_no_registers_at_any_block_of_tokens(gpu, dtype, token_counts):
+    compile_nf4(gpu, [(4864, 896)], token_counts, dtype)
 
 
 def test_the_real_step_fits_a_t4_without_them():

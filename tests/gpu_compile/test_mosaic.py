@@ -97,19 +97,19 @@ def expected_from(positions, arrays):
 
 
 @pytest.mark.parametrize(
-    ("rows", "heads", "kv_heads", "head_dim", "dtype", "enough_programs"),
+    ("sequences", "heads", "kv_heads", "head_dim", "dtype", "enough_programs"),
     [
         pytest.param([[70, 150, 1, 1, 9]], 7, 1, 64, "bfloat16", 1, id="seven heads in one program"),
-        pytest.param([[3, 330, 30], [129, 62, 65, 107]], 1, 1, 128, "float16", 1, id="two rows"),
+        pytest.param([[3, 330, 30], [129, 62, 65, 107]], 1, 1, 128, "float16", 1, id="two sequences"),
         pytest.param([[1, 440]], 1, 1, 40, "float16", 1, id="more blocks than stages"),
         pytest.param([[63, 2, 35]], 8, 2, 72, "bfloat16", 4, id="two groups of two shares"),
     ],
 )
 def test_values_and_gradients_match_the_reference_without_a_race(
-    rows, heads, kv_heads, head_dim, dtype, enough_programs, race_detector, monkeypatch
+    sequences, heads, kv_heads, head_dim, dtype, enough_programs, race_detector, monkeypatch
 ):
     monkeypatch.setattr(flash, "_ENOUGH_PROGRAMS", enough_programs)
-    positions = positions_of(*rows)
+    positions = positions_of(*sequences)
     arrays = inputs(positions, heads, kv_heads, head_dim, dtype)
     actual = differentiate(INTERPRETED, positions, *arrays)
     assert not interpreter.get_races().races_found

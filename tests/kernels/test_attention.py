@@ -14,13 +14,13 @@ from jtrain.kernels.dispatch import KernelMismatch
 from jtrain.kernels.gpus import Target
 
 CPU, T4, L4 = Target("cpu", None), Target("Tesla T4", (7, 5)), Target("NVIDIA L4", (8, 9))
-BACKENDS = pytest.mark.parametrize("backend", ["xla", "pallas"])
 H100 = Target("NVIDIA H100", (9, 0))
+BACKENDS = pytest.mark.parametrize("backend", ["xla", "pallas"])
 SMALL = AttentionShape(1, 64, 2, 1, 16, jnp.dtype("float32"))
 
 
-def positions_of(*rows):
-    return np.array([np.concatenate([np.arange(length) for length in row]) for row in rows], np.int32)
+def positions_of(*sequences):
+    return np.array([np.concatenate([np.arange(length) for length in sequence]) for sequence in sequences], np.int32)
 
 
 def inputs(positions, heads, kv_heads, head_dim, dtype):
@@ -46,15 +46,15 @@ def test_the_reference_is_jaxs_attention_on_each_document():
 
 @BACKENDS
 @pytest.mark.parametrize(
-    ("rows", "heads", "kv_heads", "head_dim", "dtype", "tolerance"),
+    ("sequences", "heads", "kv_heads", "head_dim", "dtype", "tolerance"),
     [
         ([[301], [7, 200, 1, 1, 92]], 6, 2, 24, "float32", 2e-5),
         ([[130, 290, 30]], 7, 1, 64, "bfloat16", 0.06),
         ([[3, 257]], 2, 2, 128, "float16", 0.008),
     ],
 )
-def test_values_and_gradients_match_the_reference(backend, rows, heads, kv_heads, head_dim, dtype, tolerance):
-    positions = positions_of(*rows)
+def test_values_and_gradients_match_the_reference(backend, sequences, heads, kv_heads, head_dim, dtype, tolerance):
+    positions = positions_of(*sequences)
     arrays = inputs(positions, heads, kv_heads, head_dim, dtype)
     actual = differentiate(load_attention(backend, CPU), positions, *arrays)
     expected = differentiate(reference.attention, positions, *(x.astype(np.float32) for x in arrays))
@@ -115,21 +115,21 @@ def test_a_faulty_kernel_is_replaced_aloud_or_refused(kernel, cause, monkeypatch
         attention_backends(L4, SMALL).choose("pallas")
 
 
-def test_which_backends_suit_a_card():
+def test_which_backends_suit_a_gpu():
     half = SMALL._replace(dtype=jnp.dtype("bfloat16"))
-    assert [attention_backends(card, half).candidates for card in (CPU, T4, L4, H100)] == [
+    assert [attention_backends(gpu, half).candidates for gpu in (CPU, T4, L4, H100)] == [
         *(["xla"], ["xla"], ["pallas", "cudnn", "xla"], ["mosaic", "pallas", "cudnn", "xla"])
     ]
     assert attention_backends(H100, SMALL).candidates == ["pallas", "xla"]
     assert "cudnn" not in attention_backends(L4, half, repeatable=True).candidates
     assert "cudnn" not in attention_backends(L4, half._replace(length=8192)).candidates
-    for card, name, needed in ((T4, "pallas", "8.0"), (CPU, "cudnn", "8.0"), (L4, "mosaic", "9.0")):
+    for gpu, name, needed in ((T4, "pallas", "8.0"), (CPU, "cudnn", "8.0"), (L4, "mosaic", "9.0")):
         with pytest.raises(UserError, match=f"capability {needed}"):
-            attention_backends(card, half).choose(name)
+            attention_backends(gpu, half).choose(name)
 
 
 def test_the_mask_given_to_cudnn_is_right(monkeypatch):
-    """cuDNN needs a card, so XLA stands in for it behind the same call."""
+    """cuDNN needs a GPU, so XLA stands in for it behind the same call."""
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **options: real(*x, **options))
     dispatch.check_attention(cudnn.masked_attention, SMALL)
@@ -150,12 +150,12 @@ def test_cudnn_gets_offsets_from_hopper_on_while_their_scratch_is_small():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_offsets_are_those_of_the_documents_and_then_of_the_padding(seed):
-    random, width, count = np.random.default_rng(seed), 40, 6
-    rows = [[], [width], [width - 1], [2] * 5, *(random.integers(2, 9, n).tolist() for n in (1, 3, 5))]
-    positions = positions_of(*(row + [1] * (width - sum(row)) for row in rows))
-    firsts, lengths = np.full((2, len(rows), count), -1)
-    for index, row in enumerate(rows):
-        parts = row if sum(row) == width else [*row, width - sum(row)]
+    random, length, count = np.random.default_rng(seed), 40, 6
+    sequences = [[], [length], [length - 1], [2] * 5, *(random.integers(2, 9, n).tolist() for n in (1, 3, 5))]
+    positions = positions_of(*(sequence + [1] * (length - sum(sequence)) for sequence in sequences))
+    firsts, lengths = np.full((2, len(sequences), count), -1)
+    for index, sequence in enumerate(sequences):
+        parts = sequence if sum(sequence) == length else [*sequence, length - sum(sequence)]
         firsts[index, : len(parts)], lengths[index, : len(parts)] = np.cumsum([0, *parts[:-1]]), parts
     actual = Segments.from_positions(positions).offsets(count)
     np.testing.assert_array_equal(actual, (firsts, lengths))

@@ -37,7 +37,7 @@ def test_double_quantisation_takes_4_13_bits_and_adds_little_error():
 @pytest.mark.parametrize("tokens", [3, 40, 300, 201], ids=["few", "one block", "two blocks", "dequantised first"])
 def test_pallas_matches_its_twin_and_the_dense_product(tokens, dtype, tolerance):
     random, weight = np.random.default_rng(1), quantise(WEIGHT, True)
-    x, d_out = (random.standard_normal((tokens, width)).astype(jnp.dtype(dtype)) for width in (192, 96))
+    x, d_out = (random.standard_normal((tokens, size)).astype(jnp.dtype(dtype)) for size in (192, 96))
 
     @jax.jit
     def differentiate(weight):

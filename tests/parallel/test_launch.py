@@ -12,7 +12,6 @@ from jax._src import lib as jax_lib
 import jtrain
 from jtrain.config.schema import DistributedSettings
 from jtrain.parallel import devices, launch, processes
-from jtrain.parallel.launch import find_place
 
 GIB = 2**30
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -91,13 +90,13 @@ def test_a_cublas_that_corrupts_results_is_refused_where_it_does(start, monkeypa
 @pytest.fixture
 def start_beside(start, monkeypatch):
     """As one of two processes, the other of which has these GPUs."""
-    place = DistributedSettings(world_size=2, rank=0, coordinator_addr="127.0.0.1:1")
-    monkeypatch.setattr(launch, "_connect", lambda place: None)
+    resolved = DistributedSettings(world_size=2, rank=0, coordinator_addr="127.0.0.1:1")
+    monkeypatch.setattr(launch, "_connect", lambda resolved: None)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
 
     def start_beside(theirs):
         monkeypatch.setattr(processes, "gather_by_coordinator", lambda own: [own, theirs])
-        start({"CUDA_VISIBLE_DEVICES": "0"}, place)
+        start({"CUDA_VISIBLE_DEVICES": "0"}, resolved)
 
     yield start_beside
     jax.config.update("jax_enable_compilation_cache", True)
@@ -115,6 +114,10 @@ def test_several_processes_on_gpus_use_no_compilation_cache(start_beside, capsys
 
 def variables(text):
     return dict(pair.split("=", 1) for pair in text.split())
+
+
+def resolve(environment, **keys):
+    return launch.resolve_distributed(DistributedSettings(**keys), variables(environment))
 
 
 BATCH = "SLURM_JOB_ID=42 SLURM_JOB_NODELIST=n[1-3] SLURM_NTASKS=12 SLURM_PROCID=0 SLURM_LOCALID=0"
@@ -152,8 +155,8 @@ TWO, FOUR = "CUDA_VISIBLE_DEVICES=0,1", "CUDA_VISIBLE_DEVICES=0,1,2,3"
         ("RANK=16", None),
     ],
 )
-def test_the_place_comes_from_the_launcher_that_started_the_process(environment, expected):
-    assert find_place(DistributedSettings(), variables(environment)) == (expected and DistributedSettings(*expected))
+def test_the_rank_comes_from_the_launcher_that_started_the_process(environment, expected):
+    assert resolve(environment) == (expected and DistributedSettings(*expected))
 
 
 @pytest.mark.parametrize(
@@ -174,7 +177,7 @@ def test_the_place_comes_from_the_launcher_that_started_the_process(environment,
     ],
 )
 def test_a_task_takes_all_gpus_that_are_bound_to_it_and_one_of_those_that_are_shared(environment, gpu):
-    assert find_place(DistributedSettings(), variables(f"{SRUN} {environment}")).local_rank == gpu
+    assert resolve(f"{SRUN} {environment}").local_rank == gpu
 
 
 @pytest.mark.parametrize(
@@ -194,20 +197,57 @@ def test_a_task_takes_all_gpus_that_are_bound_to_it_and_one_of_those_that_are_sh
 def test_variables_that_contradict_each_other_are_refused_with_remedies_that_work(environment, cause):
     environment = variables(environment)
     with pytest.raises(jtrain.UserError, match=cause):
-        find_place(DistributedSettings(), environment)
-    assert find_place(DistributedSettings(world_size=1, rank=0), environment) is None
+        launch.resolve_distributed(DistributedSettings(), environment)
+    assert launch.resolve_distributed(DistributedSettings(world_size=1, rank=0), environment) is None
     unset = {name: value for name, value in environment.items() if name not in ("RANK", "WORLD_SIZE")}
-    place = find_place(DistributedSettings(), unset) or DistributedSettings(rank=0)
-    assert place.rank == int(unset.get("OMPI_COMM_WORLD_RANK", unset.get("SLURM_PROCID", 0)))
+    resolved = launch.resolve_distributed(DistributedSettings(), unset) or DistributedSettings(rank=0)
+    assert resolved.rank == int(unset.get("OMPI_COMM_WORLD_RANK", unset.get("SLURM_PROCID", 0)))
 
 
 @pytest.mark.parametrize("size", ["0", "8*2"])
 def test_a_world_size_that_counts_nothing_is_refused(size):
     with pytest.raises(jtrain.UserError, match="The variable WORLD_SIZE"):
-        find_place(DistributedSettings(), variables(f"{SRUN} WORLD_SIZE={size}"))
+        resolve(f"{SRUN} WORLD_SIZE={size}")
 
 
 @pytest.mark.parametrize("local_rank", range(4))
 def test_every_task_refuses_a_host_with_too_few_gpus(local_rank):
     with pytest.raises(jtrain.UserError, match="up to 3, but only the GPUs 0,1 are"):
-        find_place(DistributedSettings(), variables(f"{SRUN} SLURM_LOCALID={local_rank} {TWO}"))
+        resolve(f"{SRUN} SLURM_LOCALID={local_rank} {TWO}")
+
+
+ONE_OF_16 = "WORLD_SIZE=16 RANK=9 LOCAL_RANK=1 MASTER_ADDR=a MASTER_PORT=70"
+SLURM = "SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_JOB_ID=12345 SLURM_STEP_NODELIST=gpu[03-05,09],b"
+BARE_MPI = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "environment", "expected"),
+    [
+        ({}, "", None),
+        ({}, f"{SLURM} SLURM_NTASKS=8", None),
+        ({"world_size": 1}, f"{ONE_OF_16} RANK=0", None),
+        ({"world_size": 2, "rank": 1, "coordinator_addr": "c:1"}, "", (2, 1, None, "c:1")),
+        ({}, ONE_OF_16, (16, 9, 1, "a:70")),
+        ({}, f"{ONE_OF_16} TORCHELASTIC_USE_AGENT_STORE=True CUDA_VISIBLE_DEVICES=5", (16, 9, None, "a:71")),
+        ({}, f"{SLURM} SLURM_STEP_NUM_TASKS=10 SLURM_STEP_NUM_NODES=5", (10, 3, 1, "gpu03:22345")),
+        ({}, f"{SLURM} SLURM_STEP_NUM_TASKS=5 SLURM_STEP_NUM_NODES=5", (5, 3, None, "gpu03:22345")),
+        ({}, f"{SLURM} SLURM_STEP_NUM_TASKS=4 SLURM_GPUS_PER_TASK=2", (4, 3, None, "gpu03:22345")),
+        ({"coordinator_addr": "c:1"}, BARE_MPI, (4, 3, 1, "c:1")),
+    ],
+)
+def test_the_config_is_filled_in_from_the_launcher(keys, environment, expected):
+    assert resolve(environment, **keys) == (expected and DistributedSettings(*expected))
+
+
+@pytest.mark.parametrize(
+    ("keys", "environment", "cause"),
+    [
+        ({}, BARE_MPI, "coordinator_addr"),
+        ({"rank": 0}, "", "world_size"),
+        ({"rank": 16}, ONE_OF_16, "below the world size"),
+    ],
+)
+def test_incomplete_settings_are_refused(keys, environment, cause):
+    with pytest.raises(jtrain.UserError, match=cause):
+        resolve(environment, **keys)

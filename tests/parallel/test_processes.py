@@ -16,19 +16,18 @@ from jobs.test_custom import DATA, Net, loss
 from support import assert_same_run, events, flags
 
 import jtrain
-from jtrain.config.schema import DistributedSettings
-from jtrain.parallel.launch import find_place
 from jtrain.run import checkpoint_files
 from jtrain.run.checkpoints import Checkpoint
 
-# Rank 1 sends itself a signal after step 2.
+# Rank 1 sends itself a signal after step 2, from a hook that every run has.
 SIGNALLING = """
 import os, signal, sys
-import jtrain.main, jtrain.api as routine
-def hook(event):
+import jtrain.main
+from jtrain.train.hooks import NoiseScale
+def hook(self, event):
     if event["type"] == "step" and event["step"] == 2 and os.environ["RANK"] == "1":
         signal.raise_signal({number})
-routine.NoiseScale = lambda: hook
+NoiseScale.__call__ = hook
 sys.exit(jtrain.main.main())
 """
 
@@ -68,6 +67,7 @@ def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     assert validated[0] == pytest.approx(validated[1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_path):
     reference = one_device_run("full")
     config = support.variant(reference, tmp_path, data__val=None, sharding__zero_stage=2)
@@ -77,6 +77,7 @@ def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_pa
     assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_when_one_dies_the_other_exits(one_device_run, tmp_path):
     config = support.variant(one_device_run("full"), tmp_path, data__val=None, sharding__zero_stage=2)
     (survivor, killed), _ = run_both(config, config, number=signal.SIGKILL)
@@ -84,6 +85,7 @@ def test_when_one_dies_the_other_exits(one_device_run, tmp_path):
     assert not events(config, "complete")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("difference", "cause"), [({"run": "elsewhere"}, "storage is not shared"), ({"optimizer__lr": 1}, "optimizer.lr")]
 )
@@ -92,6 +94,7 @@ def test_processes_that_do_not_share_a_run_are_refused(difference, cause, make_c
     assert codes == [2, 2] and all(cause in output for output in outputs)
 
 
+@pytest.mark.slow
 def test_a_task_on_two_processes_whose_result_one_of_them_reads(tmp_path):
     program = f"""
 import jax, jtrain, numpy as np
@@ -112,21 +115,22 @@ if jax.process_index() == 1:
 
 
 def test_each_process_hashes_the_files_that_it_saved_and_reads_back_its_share(tmp_path):
-    (tmp_path := tmp_path / "[2026] project").mkdir()
+    tmp_path /= "[2026] project"
+    tmp_path.mkdir()
     program = f"""
 import json, pathlib, jax, jtrain, numpy as np
 jtrain.start(jtrain.default_config())
-from jtrain.parallel import layout as plan, processes
-from jtrain.run import arrays as array_files, checkpoints, checkpoint_files as manifest
+from jtrain.parallel import layout, processes
+from jtrain.run import arrays, checkpoint_files, checkpoints
 assert processes.gather_by_coordinator([jax.process_index()]) == [[0], [1]]
-folder, hashed, digest = pathlib.Path({str(tmp_path)!r}), [], manifest.file_digest
-manifest.file_digest = lambda path: hashed.append(str(path)) or digest(path)
-array_files.SMALLEST_GROUP_BYTES = 1
+folder, hashed, digest = pathlib.Path({str(tmp_path)!r}), [], checkpoint_files.file_digest
+checkpoint_files.file_digest = lambda path: hashed.append(str(path)) or digest(path)
+arrays.SMALLEST_GROUP_BYTES = 1
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("devices",)), jax.P("devices"))
-state = {{name: plan.put(np.arange(4096.0, dtype=np.float32), sharding) for name in "ab"}}
-state |= {{name: plan.put(np.ones(2048, np.float32), sharding) for name in "cde"}}
-read, read_back = array_files.read, []
-array_files.read = lambda path, group, alone: read_back.extend(group) or read(path, group, alone=alone)
+state = {{name: layout.put(np.arange(4096.0, dtype=np.float32), sharding) for name in "ab"}}
+state |= {{name: layout.put(np.ones(2048, np.float32), sharding) for name in "cde"}}
+read, read_back = arrays.read, []
+arrays.read = lambda path, group, alone: read_back.extend(group) or read(path, group, alone=alone)
 for step, in_background in (1, False), (2, True):
     saved = checkpoints.Checkpoints(folder / "checkpoints")
     saved.start_saving(step, state, {{}}, prune=False, in_background=in_background)
@@ -142,7 +146,8 @@ assert saved.newest().restore(state)["a"].sum() == state["a"].sum()
     assert all(("ocdbt.process_1" in path) == (path in second) for path in first + second)
     for step in "12":
         assert any(f".{step}.partial" in path for path in second)
-        checkpoint_files.verify(folder := tmp_path / "checkpoints" / step)
+        folder = tmp_path / "checkpoints" / step
+        checkpoint_files.verify(folder)
         wanted = jax.device_put({name: np.zeros(4096, np.float32) for name in "ab"})
         assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
     # As it would be had Orbax not merged the two processes' parts.
@@ -151,36 +156,3 @@ assert saved.newest().restore(state)["a"].sum() == state["a"].sum()
     files = {name: entry for name, entry in stored["files"].items() if not re.match("arrays/state/(d/|manifest)", name)}
     (folder / checkpoint_files.NAME).write_text(json.dumps(checkpoint_files.contents({}, files)))
     assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
-
-
-TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "70"}
-SLURM = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "12345", "SLURM_STEP_NODELIST": "gpu[03-05,09],b"}
-MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
-
-
-@pytest.mark.parametrize(
-    ("keys", "variables", "expected"),
-    [
-        ({}, {}, None),
-        ({}, SLURM | {"SLURM_NTASKS": "8"}, None),
-        ({"world_size": 1}, TORCHRUN | {"RANK": "0"}, None),
-        ({"world_size": 2, "rank": 1, "coordinator_addr": "c:1"}, {}, (2, 1, None, "c:1")),
-        ({}, TORCHRUN, (16, 9, 1, "a:70")),
-        ({}, TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "True", "CUDA_VISIBLE_DEVICES": "5"}, (16, 9, None, "a:71")),
-        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "10", "SLURM_STEP_NUM_NODES": "5"}, (10, 3, 1, "gpu03:22345")),
-        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "5", "SLURM_STEP_NUM_NODES": "5"}, (5, 3, None, "gpu03:22345")),
-        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_GPUS_PER_TASK": "2"}, (4, 3, None, "gpu03:22345")),
-        ({"coordinator_addr": "c:1"}, MPI, (4, 3, 1, "c:1")),
-    ],
-)
-def test_a_process_finds_its_place(keys, variables, expected):
-    assert find_place(DistributedSettings(**keys), variables) == (expected and DistributedSettings(*expected))
-
-
-@pytest.mark.parametrize(
-    ("keys", "variables", "cause"),
-    [({}, MPI, "coordinator_addr"), ({"rank": 0}, {}, "world_size"), ({"rank": 16}, TORCHRUN, "below the world size")],
-)
-def test_an_incomplete_place_is_refused(keys, variables, cause):
-    with pytest.raises(jtrain.UserError, match=cause):
-        find_place(DistributedSettings(**keys), variables)

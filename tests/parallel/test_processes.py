@@ -55,6 +55,7 @@ def run_both(*configs, number=None):
     return [child.returncode for child in children], outputs
 
 
+@pytest.mark.slow
 def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     reference = one_device_run("qlora")
     config = support.variant(reference, tmp_path, sharding__zero_stage=3)
@@ -94,7 +95,6 @@ def test_processes_that_do_not_share_a_run_are_refused(difference, cause, make_c
     assert codes == [2, 2] and all(cause in output for output in outputs)
 
 
-@pytest.mark.slow
 def test_a_task_on_two_processes_whose_result_one_of_them_reads(tmp_path):
     program = f"""
 import jax, jtrain, numpy as np

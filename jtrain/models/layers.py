@@ -14,7 +14,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.kernels import fp8
-from jtrain.kernels.nf4 import matmul as nf4
+from jtrain.kernels.nf4 import format as nf4
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.parameters import Kind
 from jtrain.stored import StoredAs

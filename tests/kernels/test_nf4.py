@@ -8,8 +8,7 @@ import pytest
 from jtrain.errors import UserError
 from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4 import dispatch
-from jtrain.kernels.nf4.format import LEVELS, dequantise, quantise
-from jtrain.kernels.nf4.matmul import XlaNf4, project
+from jtrain.kernels.nf4.format import LEVELS, XlaNf4, dequantise, project, quantise
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
 from jtrain.models.spec import size_in_bytes
 
@@ -38,7 +37,7 @@ def test_double_quantisation_takes_4_13_bits_and_adds_little_error():
 @pytest.mark.parametrize("tokens", [3, 40, 300, 201], ids=["few", "one block", "two blocks", "dequantised first"])
 def test_pallas_matches_its_twin_and_the_dense_product(tokens, dtype, tolerance):
     random, weight = np.random.default_rng(1), quantise(WEIGHT, True)
-    x, d_out = (random.standard_normal((tokens, width)).astype(jnp.dtype(dtype)) for width in (192, 96))
+    x, d_out = (random.standard_normal((tokens, size)).astype(jnp.dtype(dtype)) for size in (192, 96))
 
     @jax.jit
     def differentiate(weight):

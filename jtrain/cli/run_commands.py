@@ -75,9 +75,8 @@ def run_generate(arguments: argparse.Namespace, overrides: dict[str, Any]) -> in
     """Answer a prompt with a run, an adapter or a model."""
     _check_sampling_flags(arguments)
 
-    from jtrain.jobs import answers, loaded
+    from jtrain.jobs.model import folder_model, trained_model
     from jtrain.parallel import launch
-    from jtrain.parallel.layout import Machine
     from jtrain.run.directory import RunDirectory
     from jtrain.sampling.sampler import Sampling
 
@@ -85,24 +84,23 @@ def run_generate(arguments: argparse.Namespace, overrides: dict[str, Any]) -> in
     directory = RunDirectory(arguments.model)
     if directory.holds_run():
         require_only(overrides, _GENERATE_KEYS, "generating from a run")
-        model = loaded.trained_model(directory, overrides)
+        model = trained_model(directory, overrides)
     else:
         require_only(overrides, (*_GENERATE_KEYS, *_FOLDER_KEYS), "generating")
-        model = loaded.folder_model(arguments.model, overrides)
+        model = folder_model(arguments.model, overrides)
     chat = not arguments.raw and model.files.tokenizer.template is not None
     if chat and not model.is_for_chat:
         messages.note("This model has never seen a conversation, so the prompt is continued as it is.")
         chat = False
     if arguments.system is not None and not chat:
         raise UserError("--system needs a chat template, and none is in use. Put its text into --prompt.")
-    prompt = answers.prompt_ids(model.files, arguments.prompt, chat=chat, system=arguments.system)
+    prompt = model.files.prompt_ids(arguments.prompt, chat=chat, system=arguments.system)
 
-    machine = Machine.local().sharded(model.settings.sharding)
-    answer = answers.make_answerer(model.settings, model.files, model.blueprint, machine, chat=chat, streams=True)
+    layout = model.local_layout()
     sampling = Sampling(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.seed)
-    weights = model.load(machine)
+    weights = model.load(layout)
     try:
-        for piece in answer(weights, prompt, sampling):
+        for piece in model.answer(model.sampler(layout), weights, prompt, sampling, chat=chat):
             print(printable(piece), end="", flush=True)
     finally:
         print()  # an error begins on its own line

@@ -19,13 +19,13 @@ from jtrain.api import count_steps, make_job, make_listeners
 from jtrain.config.keys import with_values
 from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.errors import UserError
+from jtrain.events import TrainingLog
 from jtrain.jobs.memory_checks import saves_in_background
 from jtrain.parallel import processes
 from jtrain.parameters import size_in_bytes
 from jtrain.run.checkpoints import Checkpoints
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import Progress
-from jtrain.events import TrainingLog
 from jtrain.train.job import Job
 from jtrain.train.outputs import Outputs
 from jtrain.train.step import TrainState

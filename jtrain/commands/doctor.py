@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jtrain.tracking.status import find_gpus, read_gpu
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.jobs.language_step import compute_dtype

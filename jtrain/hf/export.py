@@ -78,7 +78,7 @@ def _to_either_neighbour(name: str, tensor: np.ndarray) -> np.ndarray:
 def merged_tensors(
     spec: ModelSpec, base: Pretrained, adapter: Weights, double_quantised: bool | None
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The base with the adapter folded in. Unless `double_quantised` is None, that is the NF4 base that training saw."""
+    """The base with the adapter folded in. Unless `double_quantised` is None, it is the NF4 base of training."""
     assert spec.lora is not None
     trained = dict(file_tensors(adapter, spec.parameters))
     for name, parameter in spec.base.items():

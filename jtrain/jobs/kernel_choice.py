@@ -24,7 +24,7 @@ from jtrain.parameters import Kind, Parameters
 class KernelChooser:
     """Serves one start, which may compile several steps before one fits. It checks and times nothing twice.
 
-    Attention is timed on the first micro-batch of `batches`. `all_sequences` are all that the kernels will ever be given.
+    Attention is timed on the first micro-batch of `batches`. The kernels are only ever given `all_sequences`.
     """
 
     def __init__(self, batches: BatchSource | None = None, all_sequences: Sequence[Sequences] = ()) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jtrain.data.chat_turns import is_dated
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.batches import StepData
@@ -198,6 +199,7 @@ class LanguageJob(Job):
         settings, step, layout, train = self.settings, self.step, self.step.layout, self.sequences
         spec, batch_size, schedule = step.spec, settings.data.batch_size, self._built.schedule
         devices, on_device = len(layout.devices), layout.share_of(batch_size)
+        in_process = min(on_device * len(layout.own_devices()), batch_size)
         sharding = f", ZeRO stage {layout.stage} over {layout.shards}" if devices > 1 else ""
         kernels = ", ".join(f"{backend} {operation}" for operation, backend in step.kernels.items())
         if layout.target.peak_flops and not layout.target.is_listed:
@@ -214,7 +216,7 @@ class LanguageJob(Job):
             "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
             "Validation": _describe_data(self._val) if self._val else "none (set data.val)",
             "Steps": f"{self.total_steps:,} of {batch_size} sequences x {settings.training.gradient_accumulation} "
-            f"micro-batches; {on_device} on a device, {min(on_device * len(layout.own_devices()), batch_size)} in a process",
+            f"micro-batches; {on_device} on a device, {in_process} in a process",
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
             f"{schedule.warmup_steps} warm-up steps",
             "Devices": f"{devices} x {layout.target.kind}{sharding}; {step.forward.precision}, {kernels}",

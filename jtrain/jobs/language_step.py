@@ -1,4 +1,4 @@
-"""From a config to a language model's compiled step: its precision, kernels, and the fastest memory policy that fits."""
+"""From a config to a language model's compiled step: precision, kernels, and the fastest memory policy that fits."""
 
 import dataclasses
 import functools
@@ -251,7 +251,7 @@ class StepBuilder:
 
 
 def fastest_that_fits(builder: StepBuilder) -> StepBuilder:
-    """Settles what is `auto` under `memory`, and compiles the step. If no choice fits, it takes the last and smallest."""
+    """Settles what is `auto` under `memory`, and compiles the step. If no choice fits, it takes the smallest."""
     choices = _fastest_first(builder)
     while True:
         choice = choices.pop(0)  # so that a rejected step is freed

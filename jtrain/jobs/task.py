@@ -1,4 +1,4 @@
-"""`Task`, with which a user brings a Flax model of their own, and how its model and data are taken apart for training."""
+"""`Task`, with which a user brings a Flax model of their own, and how its model and data are prepared."""
 
 import hashlib
 import os

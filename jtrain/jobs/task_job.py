@@ -121,7 +121,7 @@ class TaskJob(Job):
         order = EachOnce(len(train), training.seed if training.shuffle else None)
         self.batches, self.parameters = EpochBatches(train, order, self._step_shape), self._parts.parameters
         self._layout = devices.sharded(settings.sharding, self.parameters)
-        self._options = {"static_argnums": 2, "compiler_options": compiler_options(settings, devices)}
+        self._options: dict[str, Any] = {"static_argnums": 2, "compiler_options": compiler_options(settings, devices)}
         self._eval_step = jax.jit(self._validate_batch, out_shardings=self._layout.replicated, **self._options)
 
     def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -160,7 +160,8 @@ class TaskJob(Job):
             {
                 "Model": f"{self._name}, {count(parts.weights):,} parameters",
                 "Data": f"{len(self._train):,} examples{validation}",
-                "Steps": f"{self.total_steps:,} of {self.batches.sequences_per_step} examples; optimiser: {optimizer_name}",
+                "Steps": f"{self.total_steps:,} of {self.batches.sequences_per_step} examples; "
+                f"optimiser: {optimizer_name}",
                 "Devices": f"{len(layout.devices)} x {layout.target.kind}, ZeRO stage {layout.stage}",
                 "Output": settings.training.output_dir,
             }

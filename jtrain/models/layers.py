@@ -1,6 +1,6 @@
 """The decoder's building blocks: linear layers, embeddings and the head, RMSNorm, and rotary position embeddings.
 
-Axes: b batch, t position, h head, d hidden size, v vocabulary, c tokens of a chunk, r rows of a frozen table that train.
+Axes: b batch, t position, h head, d hidden size, v vocabulary, c tokens of a chunk, r trained token rows.
 """
 
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ class ModelSpec:
     def __init__(self, arch: Architecture, lora: LoraSpec | None) -> None:
         self.arch, self.lora = arch, lora
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._create(jax.random.key(0))))
-        self.parameters = {".".join(path): _describe(path, param) for path, param in nnx.to_flat_state(state)}
+        self.parameters = {".".join(map(str, path)): _describe(path, param) for path, param in nnx.to_flat_state(state)}
         self.adapters = {name: parameter for name, parameter in self.parameters.items() if parameter.adapts}
         self.base = {name: parameter for name, parameter in self.parameters.items() if not parameter.adapts}
         self.trainable, self.frozen = (self.adapters, self.base) if lora else (self.base, {})

@@ -97,7 +97,7 @@ class Job(abc.ABC):
         return state._replace(rate_factor=put(np.float32(1), shapes.rate_factor.sharding))
 
     def start_step(self, state: TrainState, data: StepData) -> Callable[[], StepResult]:
-        """Gives the device a step, which takes over `state`. The result waits for it, and repeats it if it overflows."""
+        """Gives the device a step, which takes over `state`. The result waits for it, and repeats it on overflow."""
 
         def finish(state: TrainState, metrics: Metrics) -> StepResult:
             metrics = jax.device_get(metrics)

@@ -1,12 +1,11 @@
 """What a run writes besides its events: checkpoints, `final/` and `best/`, which a later start checks and repairs."""
 
 import contextlib
-import dataclasses
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,30 +14,18 @@ from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.events import Event, make_event
 from jtrain.files import digest, unused_name
+from jtrain.hf.load import file_tensors
 from jtrain.messages import gib
 from jtrain.parallel import processes
+from jtrain.parameters import size_in_bytes
 from jtrain.run import checkpoint_files, model_folders
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import FORMAT_VERSION, RunDirectory
 from jtrain.run.model_folders import describe_own_files, holds_model, in_words, readable_stamp
 from jtrain.run.resume import LENGTH_KEYS, Progress, changed_training
+from jtrain.stored import to_stored
+from jtrain.train.job import Job
 from jtrain.train.step import TrainState
-
-
-class Exporter(Protocol):
-    """Writes a job's assets, and its weights as a model folder."""
-
-    @property
-    def size_in_bytes(self) -> int: ...
-
-    def prepare(self, assets_in_use: Collection[str | None] | None) -> str | None:
-        """Writes the assets and returns their version. Called in one process, when training begins."""
-
-    def write(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
-        """Writes the model, with `facts` in its manifest. Called in every process."""
-
-    def named(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The weights under the names that the exported files use."""
 
 
 @dataclass
@@ -47,11 +34,8 @@ class Outputs:
 
     directory: RunDirectory
     checkpoints: Checkpoints
-    exporter: Exporter
-    shapes: TrainState
-    config: dict[str, Any]
+    job: Job
     identity: dict[str, Any]
-    facts: dict[str, Any]
     saves_in_background: bool
     """The host has room for a copy of the whole state, so that steps go on while it is written."""
     ended_as: dict[str, Any] | None = None
@@ -68,16 +52,16 @@ class Outputs:
     def header(self) -> dict[str, Any]:
         """The fields of the log's `config` event, which are also a result's `facts`."""
         ended_as = self.ended_as or {}
-        config = ended_as.get("config", self.config)
+        config = ended_as.get("config", self.job.resolved)
         own = {"format_version": FORMAT_VERSION, "config": config, "config_hash": digest(config)}
-        return own | {"data_fingerprint": self.identity["data"]} | self.facts | ended_as
+        return own | {"data_fingerprint": self.identity["data"]} | self.job.facts | ended_as
 
     def prepare(self) -> str | None:
         """Writes the config and the assets, and returns the version of those."""
 
         def write() -> str | None:
-            self.directory.write_config(self.config)
-            return self.exporter.prepare(self.directory.assets_in_use())
+            self.directory.write_config(self.job.resolved)
+            return self.job.write_assets(self.directory.assets_in_use())
 
         self._assets = processes.on_primary(write)
         return self._assets
@@ -99,9 +83,9 @@ class Outputs:
 
     def require_space(self, kept_checkpoints: int, exports: int) -> None:
         """Refuses a run that could not finish, and warns of one that may fill the disk on its way."""
-        one = sum(shape.size * shape.dtype.itemsize for shape in jax.tree.leaves(self.shapes))
-        free, least = shutil.disk_usage(self.path).free, one + self.exporter.size_in_bytes
-        most = one * (kept_checkpoints + 1 - len(self.checkpoints.steps())) + exports * self.exporter.size_in_bytes
+        one = size_in_bytes(self.job.step.state)
+        free, least = shutil.disk_usage(self.path).free, one + self.job.export_bytes
+        most = one * (kept_checkpoints + 1 - len(self.checkpoints.steps())) + exports * self.job.export_bytes
         remedy = "Free some space, or choose another training.output_dir"
         if free < least:
             raise UserError(
@@ -113,23 +97,30 @@ class Outputs:
             )
 
     def start_saving(self, state: TrainState, progress: Progress, *, prune: bool) -> None:
-        fixed = {"config": self.config, "identity": self.identity, "rounding": "stochastic", "assets": self._assets}
-        fixed |= {name: self.facts[name] for name in ("total_steps", "precision")}
-        changing = {"progress": dataclasses.asdict(progress), "val_loss": progress.val_loss_at(progress.step)}
-        self.checkpoints.start_saving(progress.step, state, fixed | changing, prune, self.saves_in_background)
+        fixed = {
+            "config": self.job.resolved,
+            "identity": self.identity,
+            "rounding": "stochastic",
+            "assets": self._assets,
+        }
+        fixed |= {name: self.job.facts[name] for name in ("total_steps", "precision")}
+        changing = {"progress": to_stored(progress), "val_loss": progress.val_loss_at(progress.step)}
+        self.checkpoints.start_saving(
+            progress.step, to_stored(state), fixed | changing, prune, self.saves_in_background
+        )
 
     def is_complete(self, step: int, is_over: bool) -> bool:
         """Whether the run has ended and `final/` is of this step. A hook's stop holds until the length changes."""
         manifest = processes.on_primary(lambda: readable_stamp(self.directory.final))
-        has_ended = is_over or manifest.get("stopped_short_of") == self.facts["total_steps"]
+        has_ended = is_over or manifest.get("stopped_short_of") == self.job.total_steps
         return manifest.get("step") == step and has_ended and not self.awaits_final
 
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "train_loss": progress.loss}
-        facts |= {"stopped_short_of": self.facts["total_steps"]} if by_hook else {}
+        facts |= {"stopped_short_of": self.job.total_steps} if by_hook else {}
         if processes.is_primary():
-            self.directory.note_unsaved_end(self.config, self.identity)
-        processes.failing_together(lambda: self.exporter.write(self.directory.final, state, facts))
+            self.directory.note_unsaved_end(self.job.resolved, self.identity)
+        processes.failing_together(lambda: self.job.export(self.directory.final, state, facts))
         self.awaits_final = False
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
@@ -139,7 +130,7 @@ class Outputs:
 
     def write_best(self, state: TrainState, progress: Progress) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "assets": self._assets}
-        processes.failing_together(lambda: self.exporter.write(self.directory.best, state, facts))
+        processes.failing_together(lambda: self.job.export(self.directory.best, state, facts))
 
     def _is_new_best(self, progress: Progress) -> bool:
         """Whether this step is to be `best/`. A model there that it has not beaten is first kept under another name."""
@@ -175,13 +166,16 @@ class Outputs:
         return kept
 
     def weights_reader(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
+        """The reader outlives the run, so it must not hold the job, and with it the device's memory."""
+        path, folder, parameters = self.path, self.checkpoints.folder / str(step), self.job.parameters
+        shapes = _model_arrays(self.job.step.state)
+
         def read() -> dict[str, np.ndarray]:
-            folder = self.checkpoints.folder / str(step)
             if not folder.is_dir():
-                raise UserError(f"Step {step} has no checkpoint in {self.path}. Call trainer.save() before leaving.")
-            wanted = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), _model_arrays(self.shapes))
+                raise UserError(f"Step {step} has no checkpoint in {path}. Call trainer.save() before leaving.")
+            wanted = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
             on_host = Checkpoint(folder, {}).restore(wanted, alone=True)
-            return self.exporter.named(on_host["weights"] | on_host["variables"])
+            return dict(file_tensors(on_host["weights"] | on_host["variables"], parameters))
 
         return read
 
@@ -246,7 +240,7 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
         return model_folders.find_faults(directory.final)
 
     def is_stale() -> bool:
-        was_tried_otherwise = changed_training(directory.read_config(), outputs.config, same_identity=True)
+        was_tried_otherwise = changed_training(directory.read_config(), outputs.job.resolved, same_identity=True)
         has_bad_assets = "architecture" in outputs.identity and not directory.assets.are_intact()
         return has_bad_assets or bool(was_tried_otherwise.keys() - {*LENGTH_KEYS})
 
@@ -274,9 +268,9 @@ def mend_best(outputs: Outputs, progress: Progress) -> None:
         version = outputs.prepare()
         if found.get("assets", version) == version:
             messages.warn(f"In {best}, {in_words(faults)}. It is written again from {checkpoint.folder}.")
-            arrays = checkpoint.restore(_model_arrays(outputs.shapes))
-            state = outputs.shapes._replace(weights=arrays["weights"], variables=arrays["variables"])
-            outputs.write_best(state, Progress(**found["progress"]))
+            arrays = checkpoint.restore(_model_arrays(outputs.job.step.state))
+            state = outputs.job.step.state._replace(weights=arrays["weights"], variables=arrays["variables"])
+            outputs.write_best(state, Progress.of(found))
             return
     messages.warn(f"In {best}, {in_words(faults)}, and no checkpoint has its weights. Do not use it.")
 
@@ -288,7 +282,7 @@ def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | N
     loss, step = (manifest.get("val_loss"), manifest["step"]) if "step" in manifest else min(seen, default=(None, None))
     with contextlib.suppress(checkpoint_files.Damaged):
         saved = checkpoint_files.verify(outputs.checkpoints.folder / str(step))
-        changes = changed_training(saved["config"], outputs.config, same_identity=True)
+        changes = changed_training(saved["config"], outputs.job.resolved, same_identity=True)
         has_same_inputs = all(outputs.identity.get(name) == value for name, value in saved["identity"].items())
         if saved["val_loss"] == loss and has_same_inputs and changes.keys() <= {*LENGTH_KEYS}:
             return saved

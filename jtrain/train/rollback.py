@@ -167,7 +167,7 @@ class Rollbacks:
         # The cause comes before the spike. If the last remedy did not last, it may lie further back.
         first = max(progress.step - _SPIKE_STEPS * (1 + 2**done) + 1, 1)
         checkpoint = checkpoints.rewind(before=first, not_before=progress.changed_at[0] if progress.changed_at else 0)
-        earlier = Progress(**checkpoint.metadata["progress"]) if checkpoint else Progress()
+        earlier = Progress.of(checkpoint.metadata) if checkpoint else Progress()
         earlier.val_data, earlier.changed_at = progress.val_data, progress.changed_at
         earlier.validations = [entry for entry in progress.validations if entry[0] <= earlier.step]
         earlier.passed_over, earlier.gave_way = list(progress.passed_over), progress.gave_way
@@ -212,11 +212,11 @@ class Rollbacks:
         progress.gave_way.append(steps[0])
         return preview.state, make_event("give_way", step=progress.step, first=steps[0])
 
-    def pass_over(self, progress: Progress, feed: BatchSource, total_steps: int) -> Event | None:
+    def pass_over(self, progress: Progress, batches: BatchSource, total_steps: int) -> Event | None:
         """Moves `progress` past steps that are left out. They keep their numbers, so the run keeps its length."""
         start = progress.step
         while progress.step < total_steps and any(a <= progress.step + 1 <= b for a, b in progress.passed_over):
-            progress.step, progress.cursor = progress.step + 1, feed.after(progress.cursor)
+            progress.step, progress.cursor = progress.step + 1, batches.after(progress.cursor)
         return make_event("pass_over", step=progress.step, first=start + 1) if progress.step > start else None
 
     def totals(self, progress: Progress) -> dict[str, float]:
@@ -231,7 +231,7 @@ class Rollbacks:
 
 
 def validation_loss(job: Job, state: TrainState) -> float | None:
-    return finite(job.validate(state).loss) if job.validate else None
+    return finite(job.validate(state).loss) if job.has_validation else None
 
 
 @dataclass(frozen=True)
@@ -262,8 +262,8 @@ class _Preview:
     def data(self, step: int) -> StepData:
         cursor = self._cursor
         for _ in range(self._step + 1, step):
-            cursor = self._job.feed.after(cursor)
-        return self._job.feed.at(cursor)
+            cursor = self._job.batches.after(cursor)
+        return self._job.batches.at(cursor)
 
     def loss(self, data: StepData) -> float:
         # The train step, made to skip its update, needs no other compile and no more memory.

@@ -1,4 +1,4 @@
-"""Qwen2 in float64 NumPy, read from a model folder. It shares no code with jtrain."""
+"""Qwen2, Qwen3 and Llama in float64 NumPy, read from a model folder. It shares no code with jtrain."""
 
 import json
 
@@ -6,12 +6,24 @@ import numpy as np
 from support import read_tensors
 
 
+def rope_frequencies(config, size):
+    """Llama 3 divides the slow ones by `factor`, keeps the fast ones, and blends those between."""
+    frequencies = config["rope_theta"] ** (-np.arange(0, size, 2) / size)
+    scaling = config.get("rope_scaling")
+    if not scaling:
+        return frequencies
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
+    return frequencies * (kept + (1 - kept) / scaling["factor"])
+
+
 def logits(folder, ids, tensors=None):
+    """Biases, the norms of queries and keys, and an untied head are used wherever there are tensors for them."""
     config = json.loads((folder / "config.json").read_text())
     weights = {name: tensor.astype(np.float64) for name, tensor in (tensors or read_tensors(folder)).items()}
     length, heads = len(ids), config["num_attention_heads"]
-    size = config["hidden_size"] // heads
-    turn = np.exp(1j * np.arange(length)[:, None, None] * config["rope_theta"] ** (-np.arange(0, size, 2) / size))
+    size = config.get("head_dim") or config["hidden_size"] // heads
+    turn = np.exp(1j * np.arange(length)[:, None, None] * rope_frequencies(config, size))
 
     def norm(x, name):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]
@@ -27,6 +39,8 @@ def logits(folder, ids, tensors=None):
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (linear(h, f"{layer}.self_attn.{name}_proj").reshape(length, -1, size) for name in "qkv")
+        if f"{layer}.self_attn.q_norm.weight" in weights:
+            q, k = norm(q, f"{layer}.self_attn.q_norm"), norm(k, f"{layer}.self_attn.k_norm")
         k, v = (np.repeat(array, heads // array.shape[1], axis=1) for array in (k, v))
         shares = np.exp(np.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / np.sqrt(size)) * np.tri(length)
         mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v)

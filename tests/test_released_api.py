@@ -178,7 +178,10 @@ def test_what_a_trainer_hands_to_its_caller_hooks_and_trackers(tmp_path):
     kinds = [event["type"] for event in events]
     assert {"config", "step", "epoch_start", "epoch_end", "eval", "checkpoint", "early_stop", "complete"} <= set(kinds)
     assert set(REPORT.split()) <= events[kinds.index("step")].keys() and kinds[-1] == "closed"
-    assert [event["scalars"] for event in events if event["type"] == "scalars"] == [{"from_hook": 1}, {"from_caller": 2}]
+    assert [event["scalars"] for event in events if event["type"] == "scalars"] == [
+        {"from_hook": 1},
+        {"from_caller": 2},
+    ]
 
 
 @pytest.mark.parametrize("section", DEFAULTS)

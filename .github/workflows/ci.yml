@@ -20,6 +20,8 @@ jobs:
           - { target: lint, python: "3.11" }
           - { target: test, python: "3.11" }
           - { target: test, python: "3.13" }
+          - { target: test-slow, python: "3.11" }
+          - { target: test-slow, python: "3.13" }
           - { target: test-colab, python: "3.13" }
           - { target: test-notebooks, python: "3.13" }
           - { target: test-peers, python: "3.11" }

@@ -5,7 +5,7 @@ import shutil
 
 import huggingface_hub.constants
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import support
 from support import flags, read_jsonl
@@ -23,7 +23,7 @@ def run_json(capsys, *arguments):
 def test_train_then_eval(make_config, base, data, tmp_path, capsys):
     config = make_config(data__val=data, model__path=shutil.copytree(base, tmp_path / "model"))
     before = run_json(capsys, "eval", *flags(config))
-    assert before["loss"] == pytest.approx(numpy_decoder.mean_loss(base, read_jsonl(data)), abs=1e-5)
+    assert before["loss"] == pytest.approx(numpy_model.mean_loss(base, read_jsonl(data)), abs=1e-5)
     assert before["perplexity"] == pytest.approx(np.exp(before["loss"]))
     assert before["targets"] == sum(label != -100 for record in read_jsonl(data) for label in record["labels"])
 

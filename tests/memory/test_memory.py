@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import safetensors.numpy
 import support
@@ -32,7 +32,7 @@ def test_fp16_survives_huge_activations_and_loses_no_batch_to_its_scale(make_con
     with jtrain.build(half := make_config(training__mixed_precision="fp16", **common)) as trainer:
         assert [report.skipped for report in trainer.steps()] == [False] * 3
         assert 1 < trainer._state.loss_scale.factor < 2**24
-    assert logged(half)[0] == pytest.approx(numpy_decoder.mean_loss(model, read_jsonl(data)[:4]), abs=2e-3)
+    assert logged(half)[0] == pytest.approx(numpy_model.mean_loss(model, read_jsonl(data)[:4]), abs=2e-3)
     assert logged(half) == pytest.approx(logged(exact), abs=5e-3)
     assert logged(half, "grad_norm") == pytest.approx(logged(exact, "grad_norm"), rel=0.02)
 

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import safetensors.numpy
 import support
@@ -57,7 +57,7 @@ def test_the_loss_is_the_references(model, make_config, data, tmp_path, capsys):
     folder, records = write_model(tmp_path / "model", *MODELS[model]), support.read_jsonl(data)
     config = make_config(model__path=folder, data__val=data, data__packing=True)
     assert main(["eval", *support.flags(config), "--json"]) == 0
-    expected = numpy_decoder.mean_loss(folder, records)
+    expected = numpy_model.mean_loss(folder, records)
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, abs=TOLERANCE)
 
 
@@ -65,15 +65,15 @@ def test_the_loss_is_the_references(model, make_config, data, tmp_path, capsys):
 def test_leaving_out_any_one_difference_would_show_in_the_loss(model, data, tmp_path):
     changes, biased = MODELS[model]
     folder, records = write_model(tmp_path, changes, biased), support.read_jsonl(data)
-    tensors, expected = support.read_tensors(folder), numpy_decoder.mean_loss(folder, records)
+    tensors, expected = support.read_tensors(folder), numpy_model.mean_loss(folder, records)
 
     losses = {}
     for part in (*(f"{name}.bias" for name in biased), "q_norm", "lm_head"):
         rest = {name: tensor for name, tensor in tensors.items() if part not in name}
         if len(rest) < len(tensors):
-            losses[part] = numpy_decoder.mean_loss(folder, records, rest)
+            losses[part] = numpy_model.mean_loss(folder, records, rest)
     for field in LLAMA_3_ROPE.keys() - {"rope_type"} if "rope_scaling" in changes else ():
         other = {"rope_scaling": LLAMA_3_ROPE | {field: 2 * LLAMA_3_ROPE[field]}}
         (folder / "config.json").write_text(json.dumps(support.QWEN2 | changes | other))
-        losses[field] = numpy_decoder.mean_loss(folder, records)
+        losses[field] = numpy_model.mean_loss(folder, records)
     assert losses and {name: loss for name, loss in losses.items() if abs(loss - expected) < 5 * TOLERANCE} == {}

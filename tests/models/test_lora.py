@@ -4,7 +4,7 @@ import json
 import shutil
 
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import safetensors.numpy
 import support
@@ -33,9 +33,9 @@ def export(run, folder, *arguments):
 def test_a_qlora_merge_gives_the_validation_loss(qlora, base, data, tmp_path, capsys):
     result, records = qlora[1], read_jsonl(data)
     assert result.val_loss < result.initial_val_loss - 0.1
-    assert 1e-3 < abs(result.initial_val_loss - numpy_decoder.mean_loss(base, records)) < 0.1
+    assert 1e-3 < abs(result.initial_val_loss - numpy_model.mean_loss(base, records)) < 0.1
     merged = export(result.output_dir, tmp_path / "merged", "--merge")
-    assert numpy_decoder.mean_loss(merged, records) == pytest.approx(result.val_loss, abs=1e-5)
+    assert numpy_model.mean_loss(merged, records) == pytest.approx(result.val_loss, abs=1e-5)
     assert f"{result.val_loss:.4f} before the merge, {result.val_loss:.4f} after" in capsys.readouterr().out
     card = (merged / "README.md").read_text()
     assert "QLoRA" in card and f"{result.val_loss:.4f}" in card and str(base.parent) not in card
@@ -161,7 +161,7 @@ def test_added_tokens_grow_the_table_and_train(rank, make_config, tmp_path):
     config = make_config(model__path=model, data__train=train, data__val=train, data__add_tokens="[A],[B]", **changes)
     result = jtrain.fit(config)
     merged = export(result.output_dir, tmp_path / "merged", "--merge", *["--val-rows=0"] * bool(rank))
-    assert numpy_decoder.mean_loss(merged, records) == pytest.approx(result.val_loss, abs=1e-5)
+    assert numpy_model.mean_loss(merged, records) == pytest.approx(result.val_loss, abs=1e-5)
 
     # The new rows start at the mean of their pieces, and move by their gradient.
     name, before = "model.embed_tokens.weight", read_tensors(model)
@@ -169,7 +169,7 @@ def test_added_tokens_grow_the_table_and_train(rank, make_config, tmp_path):
     before[name] = np.concatenate([before[name], before[name][np.array(pieces)].mean(1)]).astype(np.float64)
     gradient = np.pad((before[name] - read_tensors(merged)[name])[259:], ((259, 0), (0, 0)))
     up, down = (
-        numpy_decoder.mean_loss(merged, records, before | {name: before[name] + h * gradient}) for h in (1e-5, -1e-5)
+        numpy_model.mean_loss(merged, records, before | {name: before[name] + h * gradient}) for h in (1e-5, -1e-5)
     )
     assert (up - down) / 2e-5 == pytest.approx(np.sum(gradient**2), rel=1e-3)
     assert gradient[259:].all()

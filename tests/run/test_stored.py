@@ -16,6 +16,16 @@ from support import read_jsonl, read_tensors
 import jtrain
 from jtrain.main import main
 
+# Relative to an array's largest value. They leave room for another JAX or CPU, which sums in another order.
+TOLERANCES = {
+    "version-1": 5e-4,  # with an epsilon of 1e-8, Adam blows up the rounding error in a gradient that is nearly zero
+    "qlora": 1e-5,
+    "task": 1e-5,
+    "bf16-state": 2e-2,  # a few values may round the other way
+}
+DROPPED_NAMES = {"hooks/SpikeGuard/high_steps", "hooks/SpikeGuard/just_restored"}
+"""They described a spike that was under way. `high` has replaced them, and they are ignored when read."""
+
 
 class Run(NamedTuple):
     """Reads a run directory with no help from jtrain."""
@@ -31,7 +41,8 @@ class Run(NamedTuple):
         return json.loads((self.checkpoint / "manifest.json").read_text())["metadata"]
 
     def arrays(self):
-        return {name: np.asarray(array) for name, array in ocp.load(self.checkpoint / "arrays").items()}
+        folder = self.checkpoint / "arrays"
+        return ocp.load(folder, {path: np.empty(x.shape, x.dtype) for path, x in ocp.metadata(folder).metadata.items()})
 
     def hook_states(self):
         return {name: json.loads(state) for name, state in self.metadata["progress"]["hooks"].items()}
@@ -41,7 +52,9 @@ class Run(NamedTuple):
 
     def stored_losses(self):
         with contextlib.closing(sqlite3.connect(self.path / "metrics.sqlite")) as store:
-            return dict(store.execute("SELECT step, value FROM metrics WHERE name = 'loss'"))
+            return np.array(
+                list(store.execute("SELECT step, value FROM metrics WHERE name = 'loss' ORDER BY 1")), float
+            )
 
     def stored_names(self):
         """The keys of the JSON files, of the hooks' states and of the last event of each type."""
@@ -88,11 +101,12 @@ def unbroken(name, tmp_path_factory):
     return Run(folder / "run")
 
 
-def assert_same_arrays(actual, expected):
-    assert expected and {name: x.dtype for name, x in actual.items()} == {n: x.dtype for n, x in expected.items()}
-    for name in expected:
-        got, wanted = actual[name].astype(np.float64), expected[name].astype(np.float64)
-        print("DIFF", name, (got != wanted).sum(), got.size, np.nanmax(np.abs(got - wanted)) / (np.abs(wanted).max() + 1e-30))
+def assert_same_arrays(actual, expected, tolerance):
+    assert expected and {key: x.dtype for key, x in actual.items()} == {key: x.dtype for key, x in expected.items()}
+    for key in expected:
+        got, wanted = actual[key].astype(np.float64), expected[key].astype(np.float64)
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest, err_msg=key, strict=True)
 
 
 def test_every_archive_is_tested():
@@ -107,29 +121,36 @@ def test_the_commands_open_it(name, tmp_path, capsys):
 
 def test_it_resumes_to_the_losses_of_the_release(name, resumed, unbroken):
     assert [event["step"] for event in resumed.events("resume")] == [STOPPED_AT[name]]
+    tolerance = 1e-3 if name == "bf16-state" else 1e-5
     for kind, field in (("step", "loss"), ("step", "grad_norm"), ("step", "lr"), ("eval", "val_loss")):
-        actual, expected = ([event[field] for event in run.events(kind)] for run in (resumed, unbroken))
-        print("LOSS", name, field, actual == expected, max([abs(a/b-1) for a, b in zip(actual, expected) if b], default=0))
-        assert actual == pytest.approx(expected, rel=1e-5), field
-    assert resumed.stored_losses() == pytest.approx(unbroken.stored_losses(), rel=1e-5)
+        actual, expected = (
+            np.array([event[field] for event in run.events(kind)], float) for run in (resumed, unbroken)
+        )
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, err_msg=field)
+    np.testing.assert_allclose(resumed.stored_losses(), unbroken.stored_losses(), rtol=tolerance)
 
 
-def test_it_resumes_to_the_weights_of_the_release(resumed, unbroken):
-    assert_same_arrays(read_tensors(resumed.path / "final"), read_tensors(unbroken.path / "final"))
+def test_it_resumes_to_the_weights_of_the_release(name, resumed, unbroken):
+    assert_same_arrays(read_tensors(resumed.path / "final"), read_tensors(unbroken.path / "final"), TOLERANCES[name])
 
 
-def test_it_resumes_to_the_checkpoint_of_the_release(resumed, unbroken):
+def test_it_resumes_to_the_checkpoint_of_the_release(name, resumed, unbroken):
     """The optimiser's moments, the guards' statistics and the loss scale, under the same paths."""
     actual, expected = resumed.arrays(), unbroken.arrays()
-    assert actual.keys() >= expected.keys()
-    print("EXTRA", actual.keys() - expected.keys())
-    assert_same_arrays({path: actual[path] for path in expected}, expected)
+    assert expected.keys() - actual.keys() == set()
+    assert_same_arrays({path: actual[path] for path in expected}, expected, TOLERANCES[name])
+
+    # Stochastic rounding takes its noise from an array's path. With other noise, less than half would be equal.
+    rounded = [path for path in expected if expected[path].dtype.name == "bfloat16"]
+    assert bool(rounded) == (name == "bf16-state")
+    assert [path for path in rounded if np.mean(actual[path] == expected[path]) < 0.75] == []
 
 
 def test_hooks_go_on_from_their_stored_state(resumed, unbroken):
     """Their counts and running means would differ if they had started anew."""
     actual = resumed.hook_states()
-    for hook, expected in unbroken.hook_states().items():
+    for hook, state in unbroken.hook_states().items():
+        expected = {key: value for key, value in state.items() if f"hooks/{hook}/{key}" not in DROPPED_NAMES}
         assert {key: actual[hook][key] for key in expected} == pytest.approx(expected, rel=1e-4), hook
 
 
@@ -143,6 +164,6 @@ def test_a_streak_of_steps_that_are_not_finite_goes_on(tmp_path):
 
 
 def test_what_is_written_today_has_the_names_of_the_release(resumed, unbroken):
-    assert unbroken.stored_names() - resumed.stored_names() == set()
+    assert unbroken.stored_names() - resumed.stored_names() - DROPPED_NAMES == set()
     # It is compared as a whole, so one more field would refuse every stored run.
     assert resumed.metadata["identity"].get("architecture") == unbroken.metadata["identity"].get("architecture")

@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import safetensors.numpy
 import support
@@ -24,7 +24,7 @@ def test_greedy_tokens_are_the_references_and_known_to_the_tokenizer(tmp_path):
     generator, weights = Sampler(model.blueprint, machine.plan, np.dtype("float32"), 259), model.load(machine)
     prompt = np.random.default_rng(0).integers(0, 256, 70).tolist()  # more than one chunk
     tokens = list(generator.continuation(weights, prompt, (), Sampling(20)))
-    expected = numpy_decoder.logits(folder, prompt + tokens)[69:-1]
+    expected = numpy_model.logits(folder, prompt + tokens)[69:-1]
     assert tokens == expected[:, :259].argmax(1).tolist() != expected.argmax(1).tolist()
     assert list(generator.continuation(weights, prompt, {tokens[5]}, Sampling(20))) == tokens[: tokens.index(tokens[5])]
 
@@ -36,7 +36,7 @@ def test_the_cache_grows_with_the_answer(tmp_path, monkeypatch):
     model, machine = folder_model(str(folder), {}), Machine.local()
     generator, prompt = Sampler(model.blueprint, machine.plan, np.dtype("float32"), 259), list(range(60))
     tokens = list(itertools.islice(generator.continuation(model.load(machine), prompt, (), Sampling(10**12)), 12))
-    assert tokens == numpy_decoder.logits(folder, prompt + tokens)[59:-1, :259].argmax(1).tolist()
+    assert tokens == numpy_model.logits(folder, prompt + tokens)[59:-1, :259].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(

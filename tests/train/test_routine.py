@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import support
 from support import assert_same_tensors, events, final_tensors, flags, logged, write_jsonl
@@ -108,7 +108,7 @@ def test_loss_by_position_and_log_sum_exp(make_config, base, tmp_path):
     ids = np.random.default_rng(0).integers(0, 256, 600).tolist()
     train = write_jsonl(tmp_path / "long.jsonl", [{"input_ids": ids}])
     jtrain.fit(config := make_config(data__train=train, data__val=train, data__seq_len=600, data__batch_size=1))
-    logits = numpy_decoder.logits(base, ids)[:-1]
+    logits = numpy_model.logits(base, ids)[:-1]
     log_sums = np.log(np.exp(logits).sum(1))
     losses = log_sums - logits[np.arange(599), ids[1:]]
     for scalars in (events(config, kind)[0]["scalars"] for kind in ("step", "eval")):

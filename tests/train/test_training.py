@@ -5,7 +5,7 @@ import json
 import jax
 import ml_dtypes
 import numpy as np
-import numpy_decoder
+import numpy_model
 import pytest
 import safetensors.numpy
 import support
@@ -32,9 +32,9 @@ def one_step(base, eight_rows, tmp_path_factory):
 
 def test_every_target_weighs_the_same(one_step, base, eight_rows):
     records = read_jsonl(eight_rows)
-    expected = numpy_decoder.mean_loss(base, records)
+    expected = numpy_model.mean_loss(base, records)
     assert logged(one_step) == pytest.approx([expected], abs=1e-5)
-    assert abs(np.mean([numpy_decoder.mean_loss(base, [record]) for record in records]) - expected) > 1e-3
+    assert abs(np.mean([numpy_model.mean_loss(base, [record]) for record in records]) - expected) > 1e-3
 
 
 def test_each_tensors_gradient_matches_finite_differences(one_step, base, eight_rows):
@@ -42,7 +42,7 @@ def test_each_tensors_gradient_matches_finite_differences(one_step, base, eight_
     for name in before:
         gradient = before[name].astype(np.float64) - after[name]
         nudge = 1e-4 * gradient / np.linalg.norm(gradient)
-        up, down = (numpy_decoder.mean_loss(base, records, before | {name: before[name] + s * nudge}) for s in (1, -1))
+        up, down = (numpy_model.mean_loss(base, records, before | {name: before[name] + s * nudge}) for s in (1, -1))
         assert (up - down) / 2e-4 == pytest.approx(np.linalg.norm(gradient), rel=1e-3), name
 
 
@@ -81,7 +81,7 @@ def test_a_short_last_step_is_a_plain_batch_of_its_rows(make_config, base, data)
     )
     jtrain.fit(config)
     records = read_jsonl(data)
-    expected = [numpy_decoder.mean_loss(base, records[first : first + 4]) for first in (0, 4, 8)]
+    expected = [numpy_model.mean_loss(base, records[first : first + 4]) for first in (0, 4, 8)]
     assert logged(config) == pytest.approx(expected, abs=1e-5)
 
 
@@ -155,7 +155,7 @@ def test_final_and_best_hold_the_validated_weights(make_config, data, base, tmp_
         ("run/final", result.val_loss),
         ("run/best", min(losses[1:])),
     ):
-        assert numpy_decoder.mean_loss(tmp_path / folder, read_jsonl(held_out)) == pytest.approx(loss, abs=1e-5)
+        assert numpy_model.mean_loss(tmp_path / folder, read_jsonl(held_out)) == pytest.approx(loss, abs=1e-5)
 
 
 def test_an_adapter_added_to_its_base_gives_the_validation_loss(make_config, data, base):
@@ -166,7 +166,7 @@ def test_an_adapter_added_to_its_base_gives_the_validation_loss(make_config, dat
         merged[name] += 3 * b @ a
     assert not adapter
     assert result.val_loss < result.initial_val_loss - 0.1
-    assert numpy_decoder.mean_loss(base, read_jsonl(data), merged) == pytest.approx(result.val_loss, abs=1e-5)
+    assert numpy_model.mean_loss(base, read_jsonl(data), merged) == pytest.approx(result.val_loss, abs=1e-5)
 
 
 def test_a_sharded_bf16_model_comes_back_unchanged_and_able_to_stop(make_config, tmp_path):
@@ -190,7 +190,7 @@ def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_last_bit(make_con
     model = support.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
     result = jtrain.fit(make_config(model__path=model, data__val=data, optimizer__lr=4e-5))
     assert result.initial_val_loss - result.val_loss > 0.03
-    assert numpy_decoder.mean_loss(tmp_path / "run/final", read_jsonl(data)) == pytest.approx(result.val_loss, abs=0.004)
+    assert numpy_model.mean_loss(tmp_path / "run/final", read_jsonl(data)) == pytest.approx(result.val_loss, abs=0.004)
 
 
 def test_a_new_model_learns(tmp_path):

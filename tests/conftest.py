@@ -8,7 +8,7 @@ import pytest
 import support
 
 import jtrain
-from jtrain.parallel.layout import Machine
+from jtrain.parallel.layout import Layout
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -40,14 +40,14 @@ def _caches(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _one_device_unless_asked():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Machine, "local", lambda: Machine.of(jax.devices()[:1]))
+        patch.setattr(Layout, "local", lambda: Layout.of(jax.devices()[:1]))
         yield
 
 
 @pytest.fixture
 def use_devices(monkeypatch):
     return lambda count, hosts=1: monkeypatch.setattr(
-        Machine, "local", lambda: Machine.of(jax.devices()[:count], hosts)
+        Layout, "local", lambda: Layout.of(jax.devices()[:count], hosts)
     )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from jtrain.tracking.status import find_gpus, read_gpu
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.jobs.language_step import compute_dtype
@@ -15,6 +14,7 @@ from jtrain.kernels.dispatch import Backends, obstacle
 from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4.dispatch import nf4_backends
 from jtrain.parallel import launch
+from jtrain.tracking.status import find_gpus, read_gpu
 from jtrain.train.job import versions
 
 PASSED = "passed"

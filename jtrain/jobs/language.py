@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtrain.data.chat_turns import is_dated
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, Settings
 from jtrain.data.batches import StepData
+from jtrain.data.chat_turns import is_dated
 from jtrain.data.packing import Sequences, Work
 from jtrain.data.preprocess import Transform
 from jtrain.files import digest

@@ -12,8 +12,7 @@ import pynvml
 from jax.experimental import topologies
 
 from jtrain.errors import UserError, first_line, how_to_install
-from jtrain.kernels.gpus import Gpu
-from jtrain.kernels.triton import name_when_absent
+from jtrain.kernels.gpus import Gpu, name_when_absent
 from jtrain.tracking.status import find_gpus
 
 _MEMORY_FRACTION = 0.94

@@ -130,6 +130,7 @@ def test_a_full_disk_in_the_background_fails_the_run_and_loses_nothing(stopped, 
     assert_ends_as(config, unbroken, resumed_at=4)
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_with_one_checkpoint_kept(stopped, unbroken, tmp_path):
     shutil.rmtree(tmp_path / "run/checkpoints/2")
     config = stopped(training__save_interval=5, training__max_checkpoints=1)

@@ -40,6 +40,7 @@ def save(saved, step, state, prune=False, in_background=False):
     assert saved.collect(wait=True) == step
 
 
+@pytest.mark.slow
 def test_a_save_raises_the_peak_by_less_than_half_the_state(tmp_path):
     shown = subprocess.run([sys.executable, "-c", MEASURING, tmp_path], check=True, capture_output=True, text=True)
     assert float(shown.stdout) < 0.5

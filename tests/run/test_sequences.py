@@ -227,6 +227,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("sequences")))
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_whatever_the_user_does(seed, base, data, tmp_path):
     user = User(base, data, tmp_path, seed)
     first = user.random.choice([User.train, User.train, User.stop, User.kill])

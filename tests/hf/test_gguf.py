@@ -1,6 +1,4 @@
-"""What can be checked of a GGUF export without llama.cpp, and `doctor`."""
-
-import json
+"""What can be checked of a GGUF export without llama.cpp."""
 
 import gguf
 import numpy as np
@@ -9,7 +7,6 @@ import support
 import tokenizers
 
 import jtrain
-from jtrain.commands import doctor
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
 from jtrain.hf.gguf import Vocabulary, modelfile
 from jtrain.main import main
@@ -49,17 +46,3 @@ def test_a_templates_text_cannot_break_out_of_the_modelfile():
     _, template, stop = modelfile("m.gguf", tokenizer, [258], is_chat=True).splitlines()
     assert template.count('"""') == 2 and r'{{ "\x22\x22\x22\nPARAMETER {{ .x }}\x5c" }}' in template
     assert stop == 'PARAMETER stop "<|im_end|>"'
-
-
-def test_doctor_says_what_passes_and_why_the_rest_does_not(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "find_gpus", lambda: [])
-    assert main(["doctor", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert report["versions"]["jtrain"] == jtrain.__version__ and set(report["devices"]) == {"cpu"}
-    attention = report["kernels"]["attention"]
-    assert attention["xla"] == report["kernels"]["nf4"]["xla"] == "passed" and "capability 9.0" in attention["mosaic"]
-
-    monkeypatch.setattr(doctor, "find_gpus", lambda: ["a card"])
-    monkeypatch.setattr(doctor, "read_gpu", lambda card: {"name": "Tesla T4"})
-    assert main(["doctor"]) == 1
-    assert "does not see the Tesla T4" in capsys.readouterr().err

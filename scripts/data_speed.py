@@ -17,7 +17,7 @@ from jtrain.config.keys import to_settings
 from jtrain.data.batches import StepShape
 from jtrain.data.conversations import Conversation
 from jtrain.jobs.dataset import DataSet
-from jtrain.jobs.model import read_model
+from jtrain.jobs.model_files import read_model
 
 
 def data_set(model: str, template: str | None, path: Path) -> DataSet:

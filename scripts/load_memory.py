@@ -7,9 +7,9 @@ import time
 import jax
 import psutil
 
-from jtrain.jobs.loaded import folder_model
-from jtrain.models.spec import size_in_bytes
-from jtrain.parallel.layout import Machine
+from jtrain.jobs.model import folder_model
+from jtrain.parallel.layout import Layout
+from jtrain.parameters import size_in_bytes
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.numpy.zeros(1).block_until_ready()
     idle, started = psutil.Process().memory_info().rss, time.perf_counter()
-    weights = folder_model(model, {"lora.quantize_base": True, "lora.double_quantize": True}).load(Machine.local())
+    weights = folder_model(model, {"lora.quantize_base": True, "lora.double_quantize": True}).load(Layout.local())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
         f"{size_in_bytes(weights) / 1e9:.2f} GB of weights in {time.perf_counter() - started:.0f} s; "

@@ -44,7 +44,7 @@ from jtrain.kernels.attention.flash import MATMULS, Segments
 from jtrain.kernels.gpus import GPUS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
-from jtrain.parallel.layout import Machine
+from jtrain.parallel.layout import Layout
 
 jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
 
@@ -141,7 +141,7 @@ class Stream(NamedTuple):
 
 
 def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
-    attention = load_attention(backend, Machine.absent(GPUS[gpu]).target)
+    attention = load_attention(backend, Layout.absent(GPUS[gpu]).target)
 
     def differentiate(positions: jax.Array, *qkv: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
@@ -182,9 +182,9 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
 
 def compile_to_ptx(gpu: str, function: Callable[..., Any], shapes: list[Any]) -> list[str]:
     """The PTX of each module that the function compiles to."""
-    plan = Machine.absent(GPUS[gpu]).plan
-    with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
-        lowered = jax.jit(function).trace(*plan.placed(shapes)).lower(lowering_platforms=("cuda",))
+    layout = Layout.absent(GPUS[gpu])
+    with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+        lowered = jax.jit(function).trace(*layout.placed(shapes)).lower(lowering_platforms=("cuda",))
     with tempfile.TemporaryDirectory() as folder:
         # Given a folder, Mosaic would also write its IR after every pass, which takes far longer than compiling.
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"), _stdout_to(Path(folder, "mosaic.ptx")):

@@ -9,11 +9,10 @@ import dataclasses
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import jtrain
-from jtrain.memory import policy
+from jtrain.memory.policy import MemoryPolicy
 from jtrain.models.remat import Remat
 
 LIMIT = 0.05
@@ -41,13 +40,13 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="train.jsonl of openai/grade-school-math")
     parser.add_argument("--lr", type=float, help="default: the config's")
     parser.add_argument("--rank", type=int, default=0, help="of LoRA; default: a full fine-tune")
-    arguments, usual = parser.parse_args(), policy.recompute_for
+    arguments, usual = parser.parse_args(), MemoryPolicy.remat.func
 
-    def unrolled(*given: Any) -> Remat:  # no key asks for it: only a long run on a GPU gets it
-        return dataclasses.replace(usual(*given), unroll=True)
+    def unrolled(policy: MemoryPolicy) -> Remat:  # no key asks for it: only a long run on a GPU gets it
+        return dataclasses.replace(usual(policy), unroll=True)
 
     plain = train(arguments, "fp32", "xla")
-    with mock.patch.object(policy, "recompute_for", unrolled):
+    with mock.patch.object(MemoryPolicy, "remat", property(unrolled)):
         tuned = train(arguments, "bf16", "pallas")
     print("step    fp32   tuned")
     for step, (one, other) in enumerate(zip(plain, tuned, strict=True), 1):

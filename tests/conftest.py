@@ -46,9 +46,7 @@ def _one_device_unless_asked():
 
 @pytest.fixture
 def use_devices(monkeypatch):
-    return lambda count, hosts=1: monkeypatch.setattr(
-        Layout, "local", lambda: Layout.of(jax.devices()[:count], hosts)
-    )
+    return lambda count, hosts=1: monkeypatch.setattr(Layout, "local", lambda: Layout.of(jax.devices()[:count], hosts))
 
 
 @pytest.fixture(scope="session")

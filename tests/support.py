@@ -1,21 +1,30 @@
 """Tiny models, data and runs."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jtrain
-from jtrain.config.keys import KEYS, flatten
+from jtrain.config.keys import KEYS, flatten, to_settings
 from jtrain.config.loading import override
 from jtrain.data.corpus import Spans, load_corpus
-from jtrain.data.packing import Sequences, SourceSequences
+from jtrain.data.packing import NO_TARGET, Batch, Sequences, SourceSequences
 from jtrain.data.preprocess import Intake
 from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import byte_tokenizer
+from jtrain.jobs.language_step import StepBuilder, make_objective
+from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.gpus import Target
+from jtrain.memory.policy import MemoryPolicy
+from jtrain.models.architecture import parse_architecture
+from jtrain.models.decoder import ForwardPass
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,6 +83,7 @@ METHODS = {
         "data__add_tokens": "<|im_end|>",
     },
 }
+PLAIN_SGD = {"optimizer__name": "sgd", "optimizer__lr": 1, "training__grad_clip": 0}
 
 
 def shared(name):
@@ -171,6 +181,53 @@ def make_config(model, data, output_dir, **changes):
     }
     override(config, {name.replace("__", "."): value for name, value in (usual | changes).items()})
     return config
+
+
+def step_builder(devices, model=QWEN2, steps=1, base_dtype=np.float32, loss=None, **changes):
+    """For a step with no files behind it. `model` is a `config.json`."""
+    usual = {"memory__remat": "full", "memory__offload": "none"}
+    settings = to_settings(make_config("unused", "unused", "unused", **usual | changes))
+    arch, objective = parse_architecture(model, ""), make_objective(settings, loss)
+    return StepBuilder(settings, arch, (), objective, devices, settings.data.seq_len, steps, np.dtype(base_dtype))
+
+
+def step_inputs(built):
+    """Random weights, and a batch whose sequences each hold two documents and have some targets."""
+    random, shape = np.random.default_rng(0), built.step.batch.tokens.shape
+    weights = {
+        name: ("norm" in name) + 0.1 * random.standard_normal(parameter.shape, np.float32)
+        for name, parameter in built.spec.parameters.items()
+    }
+    tokens, targets = random.integers(0, 256, (2, *shape), np.int32)
+    positions = np.broadcast_to(np.arange(shape[-1], dtype=np.int32) % (shape[-1] - 9), shape)
+    targets = np.where(random.random(shape) < 0.8, targets, NO_TARGET)
+    return weights, Batch(tokens, positions, targets, np.zeros(built.step.batch.serials.shape, np.int32))
+
+
+def take_step(built, weights, batch):
+    """By how much each weight has fallen, and the metrics."""
+    step = built.step
+    trainable, frozen = (
+        {name: jax.device_put(weights[name].copy(), like.sharding) for name, like in shapes.items()}
+        for shapes in (step.state.weights, step.frozen)
+    )
+    state = step.first_state(trainable, {})
+    state, metrics = built.compiled(state, frozen, step.layout.put_batch(batch), np.int32(len(batch.tokens)))
+    return {name: weights[name] - np.asarray(x) for name, x in state.weights.items()}, metrics
+
+
+def plain_log_probs(spec, weights, batch):
+    """Of the targets, from the whole logits of the whole step at once."""
+    model, flat = spec.model(weights), jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+    forward = ForwardPass(load_attention("xla", Target("cpu", None)), jnp.dtype("float32"), head_chunk=0)
+    log_probs = jax.nn.log_softmax(model.head(forward.dtype).logits(forward.hidden_states(model, flat)))
+    return log_probs[np.arange(flat.targets.size), flat.targets.ravel()].reshape(batch.targets.shape)
+
+
+def change_remat(monkeypatch, **changes):
+    """No key asks for unrolling or for a number of tiles."""
+    usual = MemoryPolicy.remat.func
+    monkeypatch.setattr(MemoryPolicy, "remat", property(lambda policy: dataclasses.replace(usual(policy), **changes)))
 
 
 def variant(config, output_dir, **changes):

@@ -1,22 +1,22 @@
 import ast
 import subprocess
 import sys
+import traceback
+from pathlib import Path
 
-from support import ROOT
+from support import ROOT, flags
 
-# Lowest first. A module may import from its own layer and those below it.
+from jtrain.jobs.language import LanguageJob
+from jtrain.main import main
+from jtrain.models.decoder import Decoder
+
+PACKAGE = ROOT / "jtrain"
+# Lowest first. Each may import only those before it.
 LAYERS = [
-    {"errors", "events", "messages", "files", "decoding", "download", "paths"},
-    {"kernels", "config", "executable"},
-    {"nn", "data", "parallel", "optim", "trackers"},
-    {"models", "hooks"},
-    {"train", "hf", "serving"},
-    {"custom", "views"},
-    {"assemble"},
-    {"cli"},
-    {"main", "__init__"},
+    *("errors", "messages", "files", "download", "events", "stored", "parameters"),
+    *("config", "tracking", "kernels", "data", "parallel", "models", "objectives", "sampling", "hf", "run", "memory"),
+    *("train", "jobs", "api", "commands", "cli", "main", "__init__"),
 ]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
 def imported_names(path):
@@ -27,12 +27,37 @@ def imported_names(path):
 
 
 def test_imports_point_downward_and_never_to_torch():
-    for path in (ROOT / "jtrain").rglob("*.py"):
-        level = LEVELS[path.relative_to(ROOT / "jtrain").parts[0].removesuffix(".py")]
+    for path in PACKAGE.rglob("*.py"):
+        level = LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
         for package, *inside in (name.split(".") for name in imported_names(path)):
             assert package not in ("torch", "transformers", "peft"), path
             if package == "jtrain" and inside:
-                assert LEVELS[inside[0]] <= level, f"{path} imports {'.'.join(inside)}"
+                assert LAYERS.index(inside[0]) <= level, f"{path} imports {'.'.join(inside)}"
+
+
+def test_each_package_has_its_folder_of_tests():
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert packages <= {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+
+
+def test_few_files_lie_between_the_train_command_and_the_decoder(make_config, monkeypatch):
+    """Those on the stack when the step is traced, and when it is run."""
+    files = set()
+
+    def noting_stack(function):
+        def noted(*arguments):
+            files.update(Path(frame.filename) for frame in traceback.extract_stack())
+            files.add(Path(function.__code__.co_filename))
+            return function(*arguments)
+
+        return noted
+
+    monkeypatch.setattr(Decoder, "__call__", noting_stack(Decoder.__call__))
+    for name in ("start_step", "_run_step"):
+        monkeypatch.setattr(LanguageJob, name, noting_stack(getattr(LanguageJob, name)))
+    assert main(["train", *flags(make_config())]) == 0
+    own = {str(path.relative_to(PACKAGE)) for path in files if path.is_relative_to(PACKAGE)}
+    assert {"main.py", "train/trainer.py", "train/step.py", "models/decoder.py"} <= own and len(own) <= 9, own
 
 
 def test_importing_starts_no_backend():

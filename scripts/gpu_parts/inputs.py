@@ -18,10 +18,10 @@ from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.files import write_json
 from jtrain.hf.hub import find_model
-from jtrain.hf.load import file_shapes
 from jtrain.hf.safetensors import write_sharded
 from jtrain.models.architecture import parse_architecture
-from jtrain.models.spec import blueprint_of
+from jtrain.models.spec import spec_of
+from jtrain.parameters import file_shapes
 
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _SPACE = "Ġ"  # as a byte-level tokenizer spells it
@@ -49,7 +49,7 @@ def make_tokenizer(size: int) -> tuple[Tokenizer, list[str]]:
 
 
 def random_tensors(config: dict[str, Any], random: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
-    shapes = blueprint_of(parse_architecture(config, "the generated config"), None).base
+    shapes = spec_of(parse_architecture(config, "the generated config"), None).base
     for name, shape in file_shapes(shapes).items():
         is_norm = name.endswith("norm.weight")
         tensor = np.ones(shape) if is_norm else config["initializer_range"] * random.standard_normal(shape, np.float32)

@@ -10,8 +10,8 @@ import pytest
 import support
 from support import flags, read_jsonl
 
-from jtrain.jobs.language_step import Program
 from jtrain.main import main
+from jtrain.train.step import LanguageStep
 
 
 def run_json(capsys, *arguments):
@@ -52,7 +52,7 @@ def test_train_then_eval(make_config, base, data, tmp_path, capsys):
 @pytest.fixture
 def refused(make_config, tmp_path, capsys, monkeypatch):
     """The message of a command that must end before it compiles or writes anything."""
-    monkeypatch.delattr(Program, "compile")
+    monkeypatch.delattr(LanguageStep, "compile")
 
     def refused(*arguments):
         assert main([*flags(make_config()), *arguments]) == 2

@@ -9,8 +9,8 @@ from jtrain.config.keys import to_settings
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.hf.export import model_usage, write_model_card
 from jtrain.hf.gguf import modelfile
-from jtrain.jobs.recipe import resolved_config
 from jtrain.main import main
+from jtrain.run.resume import resolved_config
 
 HIDDEN = "\x1b[2J\x00\x7f\x85\u2028\u202e\u2066\ufeff\r\n---\n```|"
 

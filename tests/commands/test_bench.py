@@ -8,23 +8,37 @@ from support import events, flags
 
 import jtrain
 from jtrain.commands import bench as benchmark
+from jtrain.jobs.language import LanguageJob
 from jtrain.main import main
+from jtrain.train import trainer
+from jtrain.train.hooks import Listeners
 
 
 class Clock:
-    """Each reading is a second after the last, so a timed step or validation takes one."""
+    """It stands still, but a step or a validation takes a second."""
 
-    seconds = 0
+    seconds = 1
 
     def perf_counter(self):
-        self.seconds += 1
         return self.seconds
+
+    def taking_a_second(self, function):
+        def timed(*arguments):
+            self.seconds += 1
+            return function(*arguments)
+
+        return timed
 
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
+    clock = Clock()
+    for module in (benchmark, trainer):
+        monkeypatch.setattr(module, "time", clock)
+    for name in ("start_step", "validate"):
+        monkeypatch.setattr(LanguageJob, name, clock.taking_a_second(getattr(LanguageJob, name)))
+
     def bench(config, *arguments):
-        monkeypatch.setattr(benchmark, "time", Clock())
         assert main(["bench", *flags(config), "--json", *arguments]) == 0
         return json.loads(capsys.readouterr().out)
 
@@ -42,6 +56,14 @@ def test_the_prediction_counts_what_the_run_does(bench, make_config, data, tmp_p
     assert (parts["steps"], parts["validation"]) == (run.step, len(events(config, "eval"))) == (9, 4)
     assert result["predicted_seconds"] == pytest.approx(sum(parts.values())) and parts["saving"] > 0
     assert result["peak_bytes"] > result["compiled_peak_bytes"] == run.facts["peak_bytes"]
+
+
+def test_it_times_the_real_loop_past_the_runs_end_and_saves_nothing(bench, make_config, monkeypatch):
+    seen, send = [], Listeners.send
+    monkeypatch.setattr(Listeners, "send", lambda self, event: seen.append(event["type"]) or send(self, event))
+    result = bench(make_config(training__save_interval=1, training__max_steps=2), "--steps=4")
+    assert seen.count("step") == 5 and "checkpoint" not in seen and "complete" not in seen
+    assert result["total_steps"] == 2
 
 
 def test_a_token_budget_sets_the_length(bench, make_config):

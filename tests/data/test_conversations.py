@@ -7,6 +7,7 @@ import shutil
 import pytest
 import support
 import tokenizers
+from jtrain.jobs.answers import prompt_ids
 from support import chat, write_jsonl
 
 import jtrain
@@ -15,8 +16,7 @@ from jtrain.data.chat_template import CHATML
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.jobs import language
-from jtrain.jobs.answers import prompt_ids
-from jtrain.jobs.loaded import folder_model, trained_model
+from jtrain.jobs.model import folder_model, trained_model
 from jtrain.main import main
 from jtrain.run.directory import RunDirectory
 

@@ -1,6 +1,6 @@
 import types
 
-import cards
+import absent
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,7 +8,7 @@ import support
 
 import jtrain
 from jtrain.commands.plan import best_case, expected
-from jtrain.jobs.language_step import Fitted, compile_step
+from jtrain.jobs.language_step import fastest_that_fits
 from jtrain.kernels import gpus, hints
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.flash import Segments
@@ -20,7 +20,7 @@ N = 2048
 
 
 def costs(function, *shapes):
-    compiled = cards.compile_function("h100", function, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
+    compiled = absent.compile_function("h100", function, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
     kernels = kernel_costs(compiled, RATES)
     return [sum(getattr(kernel, field) for kernel in kernels) for field in ("flops", "bytes", "seconds")]
 
@@ -41,24 +41,24 @@ def test_a_slice_of_a_stack_costs_only_its_own_bytes():
 
 def test_the_small_qwen_wastes_no_flops_and_meets_its_goal_on_an_h100():
     shape = {"data__batch_size": 32, "training__gradient_accumulation": 16, "memory__remat": "none"}
-    fitted = compile_step(cards.workload(cards.machine("h100"), steps=10_000, **shape))
-    best = best_case(fitted, GPUS["h100"])
-    assert 130_000 < expected(fitted, GPUS["h100"])["tokens_per_second"] < 150_000
+    built = fastest_that_fits(absent.step_builder(absent.gpus("h100"), steps=10_000, **shape))
+    best = best_case(built, GPUS["h100"])
+    assert 130_000 < expected(built, GPUS["h100"])["tokens_per_second"] < 150_000
     assert best["model_flops"] == pytest.approx(3.10e9 * 524_288, rel=2e-3)
     assert 1.02 < best["executed_flops"] / best["model_flops"] <= 1.05  # attention recomputes its scores
     assert 170_000 <= best["tokens_per_second"] < 258_000 and len(best["slowest_kernels"]) == 10
 
 
-def expected_seconds(card, function, *shapes, **kernels):
+def expected_seconds(gpu, function, *shapes, **kernels):
     """Of a function that stands in for the step."""
-    workload = cards.workload(cards.machine(card))
-    compiled = cards.compile_function(card, function, [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes])
-    fitted = Fitted(workload, types.SimpleNamespace(kernels=kernels), compiled, 0, 0)
-    return expected(fitted, GPUS[card])["step_seconds"]
+    built = absent.step_builder(absent.gpus(gpu))
+    compiled = absent.compile_function(gpu, function, [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes])
+    vars(built).update(step=types.SimpleNamespace(kernels=kernels), compiled=compiled)
+    return expected(built, GPUS[gpu])["step_seconds"]
 
 
 @pytest.mark.parametrize(
-    ("card", "side", "teraflops"),
+    ("gpu", "side", "teraflops"),
     [
         ("h100", 896, 660),
         ("h100", 2240, 705),
@@ -67,9 +67,9 @@ def expected_seconds(card, function, *shapes, **kernels):
         ("a100", 896, 660 / 989.4 * 312),
     ],
 )
-def test_a_matmul_is_expected_at_the_rate_for_its_shortest_side(card, side, teraflops):
+def test_a_matmul_is_expected_at_the_rate_for_its_shortest_side(gpu, side, teraflops):
     for shapes in ((8192, side), (side, 8192)), ((8192, 8192), (8192, side)):
-        seconds = expected_seconds(card, jnp.matmul, *shapes)
+        seconds = expected_seconds(gpu, jnp.matmul, *shapes)
         assert seconds == pytest.approx(2 * 8192**2 * side / (teraflops * 1e12) + 2e-6)
 
 
@@ -81,7 +81,7 @@ def test_a_pass_over_memory_is_expected_at_its_rate():
 def test_attention_is_expected_at_its_rate_unless_its_instructions_allow_less(ceiling, teraflops, monkeypatch):
     def attend(q, k, v):
         segments = Segments.from_positions(jnp.arange(8192)[None])
-        return load_attention("pallas", cards.machine("h100").target)(q, k, v, segments)
+        return load_attention("pallas", absent.gpus("h100").target)(q, k, v, segments)
 
     monkeypatch.setitem(gpus._SHARES, ("pallas attention_forward", 64), (ceiling,) * 3)
     seconds = expected_seconds("h100", attend, *[(1, 8192, 64, 64)] * 3, attention="pallas")
@@ -90,23 +90,23 @@ def test_attention_is_expected_at_its_rate_unless_its_instructions_allow_less(ce
 
 def test_deterministic_matmuls_go_to_cublas():
     text = (
-        cards.workload(cards.machine("a100"), support.QWEN2, training__deterministic=True).program().compile().as_text()
+        absent.step_builder(absent.gpus("a100"), support.QWEN2, training__deterministic=True).step.compile().as_text()
     )
     assert "__cublas" in text and "gemm_fusion" not in text
 
 
 def test_fp8_multiplies_in_eight_bits_where_the_card_can():
-    def program(card):
+    def step(gpu):
         changes = {"training__mixed_precision": "fp8", "memory__remat": "none", "kernels__attention": "xla"}
-        return cards.workload(cards.machine(card), support.QWEN2 | {"hidden_size": 512}, **changes).program()
+        return absent.step_builder(absent.gpus(gpu), support.QWEN2 | {"hidden_size": 512}, **changes).step
 
-    compiled = program("l4").compile()
+    compiled = step("l4").compile()
     in_fp8 = sum(
         kernel.seconds for kernel in kernel_costs(compiled, Rates(lambda m: 1 if m.bits == 8 else 1e30, 1e30, 0))
     )
-    assert in_fp8 == pytest.approx(6 * 4 * 1024 * program("l4").task.blueprint.arch.layer_matrix_parameters)
+    assert in_fp8 == pytest.approx(6 * 4 * 1024 * step("l4").spec.arch.layer_matrix_parameters)
     with pytest.raises(jtrain.UserError, match=r"capability 8\.9"):
-        program("a100")
+        step("a100")
 
 
 def test_a_step_through_the_mosaic_interpreter_gives_xlas(make_config):

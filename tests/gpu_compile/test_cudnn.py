@@ -3,7 +3,7 @@
 import functools
 import re
 
-import cards
+import absent
 import jax
 import jax.numpy as jnp
 import pytest
@@ -17,16 +17,16 @@ SHAPE = AttentionShape(2, 256, 14, 2, 64, jnp.dtype("bfloat16"), documents=9)
 
 def lowered_calls(gpu, passes, monkeypatch):
     """On eight GPUs, each with its own sequences, as in a step."""
-    machine = cards.machine(gpu, 8)
+    layout = absent.gpus(gpu, 8)
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(fused, "check_compute_capability", lambda _: machine.target.capability >= (9, 0))
-    plan, batch = machine.plan, (8 * SHAPE.batch, SHAPE.length)
-    spec = P(plan.rows.spec[1])
-    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(plan.mesh, spec))
+    monkeypatch.setattr(fused, "check_compute_capability", lambda _: layout.target.capability >= (9, 0))
+    batch = (8 * SHAPE.batch, SHAPE.length)
+    spec = P(layout.batch_sharding.spec[1])
+    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(layout.mesh, spec))
     arrays = [shaped((*batch, heads, SHAPE.head_dim), SHAPE.dtype) for heads in (14, 14, 2, 2)]
-    run = functools.partial(run_passes, attention_backends(machine.target, SHAPE).load("cudnn"), passes)
-    with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
-        traced = jax.jit(plan.per_device(run, spec, spec)).trace(shaped(batch, jnp.int32), *arrays)
+    run = functools.partial(run_passes, attention_backends(layout.target, SHAPE).load("cudnn"), passes)
+    with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+        traced = jax.jit(layout.per_device(run, spec, spec)).trace(shaped(batch, jnp.int32), *arrays)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -1,6 +1,6 @@
 import collections
 
-import cards
+import absent
 import jax
 import pytest
 
@@ -12,20 +12,20 @@ X, WEIGHT, OUT = (8192, 3584), (4608, 3584), (8192, 4608)
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
-def compile_products(card, options):
+def compile_products(gpu, options):
     def differentiate(x, weight, d_out):
         out, pull_back = jax.vjp(fp8.project, x, weight)
         return out, pull_back(d_out)
 
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (X, WEIGHT, OUT)]
-    return Module.of(cards.compile_function(card, differentiate, shapes, options))
+    return Module.of(absent.compile_function(gpu, differentiate, shapes, options))
 
 
 @pytest.mark.parametrize(
-    ("card", "options", "opcode"), [("l4", None, "custom-call"), ("h100", CUBLAS, "custom-call"), ("h100", None, "dot")]
+    ("gpu", "options", "opcode"), [("l4", None, "custom-call"), ("h100", CUBLAS, "custom-call"), ("h100", None, "dot")]
 )
-def test_products_take_eight_bits_and_gradients_get_the_slow_accumulator(card, options, opcode):
-    module, products = compile_products(card, options), {}
+def test_products_take_eight_bits_and_gradients_get_the_slow_accumulator(gpu, options, opcode):
+    module, products = compile_products(gpu, options), {}
     for computation in module.computations.values():
         for product in (instruction for instruction in computation.values() if instruction.opcode == opcode):
             inputs = sorted(computation[name].results[0].dtype for name in product.operands[:2])
@@ -38,9 +38,9 @@ def test_products_take_eight_bits_and_gradients_get_the_slow_accumulator(card, o
     }
 
 
-@pytest.mark.parametrize(("card", "options"), [("l4", None), ("h100", CUBLAS), ("h100", None)])
-def test_each_product_is_written_once_already_scaled_and_in_bf16(card, options):
-    module = compile_products(card, options)
+@pytest.mark.parametrize(("gpu", "options"), [("l4", None), ("h100", CUBLAS), ("h100", None)])
+def test_each_product_is_written_once_already_scaled_and_in_bf16(gpu, options):
+    module = compile_products(gpu, options)
     kernels = (each for each in module.computations[module.entry].values() if each.opcode in ("fusion", "custom-call"))
     written = collections.Counter(
         (result.dtype, result.shape)

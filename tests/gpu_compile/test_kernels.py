@@ -1,6 +1,6 @@
 import re
 
-import cards
+import absent
 import jax
 import pytest
 import support
@@ -14,15 +14,15 @@ from jtrain.memory.hlo import memory_use
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
 
-def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=cards.NO_SPILLS):
-    attention = load_attention("pallas", cards.machine(gpu).target)
+def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS):
+    attention = load_attention("pallas", absent.gpus(gpu).target)
 
     def differentiate(positions, q, k, v):
         out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
         return pull_back(out)
 
     qkv = [jax.ShapeDtypeStruct((2, 1000, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)]
-    return cards.compile_function(gpu, differentiate, [jax.ShapeDtypeStruct((2, 1000), "int32"), *qkv], options)
+    return absent.compile_function(gpu, differentiate, [jax.ShapeDtypeStruct((2, 1000), "int32"), *qkv], options)
 
 
 @pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
@@ -45,9 +45,8 @@ def test_a_spill_would_be_noticed(monkeypatch):
 @pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
 def test_the_real_step_has_the_kernels_and_no_spills(gpu):
     text = (
-        cards.workload(cards.machine(gpu), memory__remat="none", kernels__attention="pallas")
-        .program()
-        .compile(cards.NO_SPILLS)
+        absent.step_builder(absent.gpus(gpu), memory__remat="none", kernels__attention="pallas")
+        .step.compile(absent.NO_SPILLS)
         .as_text()
     )
     assert all(name in text for name in ATTENTION_KERNELS)
@@ -65,7 +64,7 @@ def compile_nf4(gpu, matrices, token_counts, dtype):
         [jax.ShapeDtypeStruct(*array) for array in (((o, i // 2), "u1"), ((o, i // 64), "f4"), ((512, i), dtype))]
         for o, i in matrices
     ]
-    compiled = cards.compile_function(gpu, lambda *each: [products(*one) for one in each], shapes, cards.NO_SPILLS)
+    compiled = absent.compile_function(gpu, lambda *each: [products(*one) for one in each], shapes, absent.NO_SPILLS)
     assert all(f"nf4_{name}" in compiled.as_text() for name in ("forward", "backward", "dequantise"))
     assert not re.search(r"__cublas| dot\(", compiled.as_text())  # every product is fused
 
@@ -85,6 +84,6 @@ def test_nf4_spills_no_registers_at_any_block_of_tokens(gpu, dtype, token_counts
 
 
 def test_the_real_step_fits_a_t4_without_them():
-    compiled = cards.workload(cards.machine("t4")).program().compile()
+    compiled = absent.step_builder(absent.gpus("t4")).step.compile()
     assert not any(name in compiled.as_text() for name in ATTENTION_KERNELS)
     assert memory_use(compiled)[0] < 10 << 30

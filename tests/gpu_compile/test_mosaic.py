@@ -2,7 +2,7 @@ import collections
 import functools
 import inspect
 
-import cards
+import absent
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -167,7 +167,7 @@ def test_scanned_and_recomputed_layers_compile_without_spills(
         return jax.lax.scan(layer, qkv[0], length=2)[0].astype(jnp.float32).sum()
 
     qkv = [jax.ShapeDtypeStruct((1, length, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)]
-    text = cards.compile_function("h100", gradients, [qkv, jax.ShapeDtypeStruct((1, length), "int32")]).as_text()
+    text = absent.compile_function("h100", gradients, [qkv, jax.ShapeDtypeStruct((1, length), "int32")]).as_text()
     for name in KERNELS:
         assert name in text
         (report,) = {path.read_text().split("Compile time")[0] for path in tmp_path.glob(f"{name}_*.ptxas")}

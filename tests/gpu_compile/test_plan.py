@@ -1,16 +1,15 @@
 import dataclasses
 import json
 
-import cards
+import absent
 import pytest
 import support
 
 from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
-from jtrain.jobs.language_step import compile_step
+from jtrain.jobs.language_step import fastest_that_fits
 from jtrain.jobs.memory_checks import require_fit, require_host_memory, saves_in_background
-from jtrain.jobs.recipe import Prepared
 from jtrain.main import main
 
 GIB = 2**30
@@ -77,11 +76,11 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
     assert bool(result["collectives"]) == ("--devices" in arguments)
 
 
-@pytest.mark.parametrize("card", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090", "l40s"])
-def test_the_other_cards(card, plan):
-    shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={card}")
+@pytest.mark.parametrize("gpu", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090", "l40s"])
+def test_the_other_cards(gpu, plan):
+    shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={gpu}")
     assert (
-        f"{'mosaic' if card == 'h200' else 'pallas'} attention, pallas nf4" in shown
+        f"{'mosaic' if gpu == 'h200' else 'pallas'} attention, pallas nf4" in shown
         and "remat none" in shown
         and "yes" in shown
     )
@@ -108,22 +107,24 @@ def test_the_advice_keeps_the_run_the_same_if_it_can_and_really_fits(plan):
     ("devices", "advice"), [(1, r"lora\.rank=16$"), (8, r"with --config\.sharding\.zero_stage=2$")]
 )
 def test_training_refuses_a_step_that_cannot_fit(devices, advice):
-    machine = dataclasses.replace(cards.machine("l4", devices), device_bytes=12 * GIB)
+    layout = dataclasses.replace(absent.gpus("l4", devices), device_bytes=12 * GIB)
     with pytest.raises(UserError, match=advice):
         require_fit(
-            compile_step(cards.workload(machine, support.QWEN_15B, data__batch_size=devices, memory__offload="none"))
+            fastest_that_fits(
+                absent.step_builder(layout, support.QWEN_15B, data__batch_size=devices, memory__offload="none")
+            )
         )
 
 
 def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monkeypatch):
-    machine = dataclasses.replace(cards.machine("l4"), device_bytes=GIB)
+    layout = dataclasses.replace(absent.gpus("l4"), device_bytes=GIB)
     deep = support.QWEN2 | {"num_hidden_layers": 256}  # 2 GiB of layers' inputs
-    fitted = compile_step(cards.workload(machine, deep, data__batch_size=64, memory__remat="auto"))
-    assert fitted.fits and fitted.workload.settings.memory.offload == "activations"
-    require_host_memory(fitted)
+    built = fastest_that_fits(absent.step_builder(layout, deep, data__batch_size=64, memory__remat="auto"))
+    assert built.fits and built.settings.memory.offload == "activations"
+    require_host_memory(built)
     monkeypatch.setattr("jtrain.jobs.memory_checks.host_memory", lambda: GIB)
     with pytest.raises(UserError, match=r"offloading 2\.00 GiB"):
-        require_host_memory(fitted)
+        require_host_memory(built)
 
 
 @pytest.mark.parametrize(
@@ -131,9 +132,8 @@ def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monke
 )
 def test_only_a_large_host_holds_a_whole_checkpoint(host_gib, offload, in_background, monkeypatch):
     monkeypatch.setattr("jtrain.jobs.memory_checks.host_memory", lambda: host_gib * GIB)
-    workload = cards.workload(cards.machine("t4"), memory__offload=offload)
-    prepared = Prepared(None, workload.program().state, None, {"host_peak_bytes": 7 * GIB})
-    assert saves_in_background(prepared, workload.machine) == in_background
+    step = absent.step_builder(absent.gpus("t4"), memory__offload=offload).step
+    assert saves_in_background(step.state, step.layout, {"host_peak_bytes": 7 * GIB}) == in_background
 
 
 def test_the_small_qwen_fits_colabs_host_and_offloading_adds_to_it(plan):

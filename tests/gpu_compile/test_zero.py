@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 
-import cards
+import absent
 import pytest
 import support
 
-from jtrain.jobs.language_step import compile_step
+from jtrain.jobs.language_step import fastest_that_fits
 from jtrain.memory.cost import exposed_collective_share
 from jtrain.memory.hlo import collectives
 
@@ -21,12 +21,12 @@ LARGEST_MATRIX = 8960 * 1536
 @functools.cache
 def eight_cards(stage):
     changes = {"data__batch_size": 8, "training__gradient_accumulation": 2, "sharding__zero_stage": stage}
-    return compile_step(cards.workload(cards.machine("h100", 8), support.QWEN_15B, **changes))
+    return fastest_that_fits(absent.step_builder(absent.gpus("h100", 8), support.QWEN_15B, **changes))
 
 
-def heavy(fitted):
+def heavy(built):
     """Counts, norms and biases are summed too, once a step."""
-    return [found for found in collectives(fitted.compiled) if found.largest_array > 350_000]
+    return [found for found in collectives(built.compiled) if found.largest_array > 350_000]
 
 
 @pytest.mark.parametrize(
@@ -53,34 +53,34 @@ def test_each_stage_saves_most_of_what_it_shards(stage, bytes_a_parameter):
     assert before - after > 0.6 * bytes_a_parameter * PARAMETERS * 7 / 8
 
 
-@pytest.mark.parametrize("card", ["a100", "h100"])
-def test_most_collectives_run_beside_matmuls_at_stage_3(card):
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_most_collectives_run_beside_matmuls_at_stage_3(gpu):
     changes = {"data__batch_size": 16, "data__seq_len": 2048, "sharding__zero_stage": 3, "memory__remat": "auto"}
-    fitted = compile_step(cards.workload(cards.machine(card, 8), support.QWEN_15B, **changes))
+    built = fastest_that_fits(absent.step_builder(absent.gpus(gpu, 8), support.QWEN_15B, **changes))
     table_share = 151_936 * 1536 / PARAMETERS  # nothing can run beside its gather or its scatter
-    assert 0.95 * table_share < exposed_collective_share(fitted.compiled) <= 0.25
+    assert 0.95 * table_share < exposed_collective_share(built.compiled) <= 0.25
 
 
 def test_without_the_scheduler_an_a100_hides_nothing():
-    workload = cards.workload(cards.machine("a100", 8), support.QWEN2, sharding__zero_stage=3, data__batch_size=8)
-    program = dataclasses.replace(workload.program(), compiler_options={})
+    builder = absent.step_builder(absent.gpus("a100", 8), support.QWEN2, sharding__zero_stage=3, data__batch_size=8)
+    program = dataclasses.replace(builder.step, compiler_options={})
     assert exposed_collective_share(program.compile()) > 0.999
 
 
 @pytest.mark.parametrize(("within_host", "most_gib"), [(False, 8), (True, 24)])
 def test_7b_on_eight_hosts_of_eight(within_host, most_gib):
     changes = {"data__batch_size": 64, "data__seq_len": 4096, "sharding__within_host": within_host}
-    fitted = compile_step(
-        cards.workload(cards.machine("h100", 64, 8), support.QWEN_7B, sharding__zero_stage=3, **changes)
+    built = fastest_that_fits(
+        absent.step_builder(absent.gpus("h100", 64, 8), support.QWEN_7B, sharding__zero_stage=3, **changes)
     )
-    print(f"{fitted.peak_bytes / GIB:.2f} GiB")
-    assert fitted.peak_bytes < most_gib * GIB
-    between_hosts = {each.loop_depth for each in heavy(fitted) if each.kind == "all-reduce"}
+    print(f"{built.peak_bytes / GIB:.2f} GiB")
+    assert built.peak_bytes < most_gib * GIB
+    between_hosts = {each.loop_depth for each in heavy(built) if each.kind == "all-reduce"}
     assert between_hosts == ({STEP} if within_host else set())
 
 
 def test_qlora_gathers_its_weights_quantised():
     qlora = {"lora__rank": 16, "lora__quantize_base": True, "sharding__zero_stage": 3, "training__deterministic": True}
-    fitted = compile_step(cards.workload(cards.machine("h100", 8), data__batch_size=16, **qlora))
-    gathers = [line for line in fitted.compiled.as_text().splitlines() if " all-gather" in line]
+    built = fastest_that_fits(absent.step_builder(absent.gpus("h100", 8), data__batch_size=16, **qlora))
+    gathers = [line for line in built.compiled.as_text().splitlines() if " all-gather" in line]
     assert any("u8[" in line for line in gathers) and not any("[4864,896]" in line for line in gathers)

@@ -20,7 +20,7 @@ from jtrain.data.tokenizer import load_tokenizer
 from jtrain.hf import adapter, hub
 from jtrain.hf.adapter import Adapter
 from jtrain.hf.safetensors import FLOAT_TYPES
-from jtrain.jobs.model import read_model
+from jtrain.jobs.model_files import read_model
 from jtrain.jobs.model_folder import note_vllm_limits, write_assets
 from jtrain.main import main
 from jtrain.models.architecture import parse_architecture, with_overrides

@@ -9,18 +9,17 @@ import safetensors.numpy
 import support
 from support import flags
 
+import jtrain
 from jtrain.errors import TrainingError
 from jtrain.hf import gguf as gguf_file
 from jtrain.hf.adapter import Adapter, write_adapter
 from jtrain.hf.export import rounded
 from jtrain.hf.safetensors import is_finite
-from jtrain.jobs.answers import make_answerer
-from jtrain.jobs.loaded import folder_model
+from jtrain.jobs.model import folder_model
 from jtrain.main import main
 from jtrain.models.lora import LoraSpec
-from jtrain.parallel.layout import Machine
-from jtrain.parameters import EMBEDDING
-from jtrain.sampling.sampler import NotFiniteError, Sampling
+from jtrain.models.spec import EMBEDDING
+from jtrain.sampling.sampler import NotFiniteError, Sampler, Sampling
 
 
 def model_with(folder, name, value):
@@ -54,13 +53,21 @@ def test_logits_that_overflow_are_an_error(temperature, tmp_path, capsys):
     assert not shown.out.strip() and "token 1 of the answer are not finite" in shown.err
 
 
-def test_nan_at_a_later_token_ends_a_stream_but_not_a_run(tmp_path):
-    model, machine = folder_model(str(support.write_model(tmp_path, tie_word_embeddings=False)), {}), Machine.local()
-    weights, parts = model.load(machine), (model.settings, model.files, model.blueprint, machine)
+def test_nan_at_a_later_token_ends_a_stream(tmp_path):
+    model = folder_model(str(support.write_model(tmp_path, tie_word_embeddings=False)), {})
+    weights = model.load(layout := model.local_layout())
     weights[EMBEDDING] = weights[EMBEDDING].at[1:].set(np.nan)  # all but the prompt's token and the padding
     with pytest.raises(NotFiniteError, match="token 2 "):
-        list(make_answerer(*parts, chat=False, streams=True)(weights, [0], Sampling(4)))
-    assert "".join(make_answerer(*parts, chat=False)(weights, [0], Sampling(4))).startswith("[no answer: ")
+        list(model.answer(model.sampler(layout), weights, [0], Sampling(4), chat=False))
+
+
+def test_a_sample_that_is_not_finite_does_not_end_a_run(make_config, data, monkeypatch):
+    def not_finite(*_):
+        raise NotFiniteError
+
+    monkeypatch.setattr(Sampler, "continuation", not_finite)
+    assert jtrain.fit(config := make_config(data__val=data, tracking__sample_prompts="hi")).status == "complete"
+    assert support.events(config, "sample")[-1]["text"].startswith("[no answer: ")
 
 
 def test_nothing_that_is_not_finite_is_exported(tmp_path):

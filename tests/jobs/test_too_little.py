@@ -6,7 +6,7 @@ import pytest
 import support
 
 import jtrain
-from jtrain.jobs.language import LanguageRecipe
+from jtrain.jobs.language import LanguageJob
 
 WARNING = "This run will learn very little."
 
@@ -19,13 +19,13 @@ class Compiling(Exception):
 def before_compiling(monkeypatch, capsys):
     """What a run has said by the time that it compiles, and its number of steps."""
 
-    def stop(recipe, machine, feed, total_steps, directory, identity):
+    def stop(job, total_steps, directory, identity):
         raise Compiling(total_steps)
 
     def before_compiling(config):
         capsys.readouterr()
         with monkeypatch.context() as patch, pytest.raises(Compiling) as stopped:
-            patch.setattr(LanguageRecipe, "prepare", stop)
+            patch.setattr(LanguageJob, "compile", stop)
             jtrain.build(config)
         return capsys.readouterr().err, stopped.value.args[0]
 
@@ -40,7 +40,7 @@ def test_short_records_under_loras_defaults_get_remedies_that_work(accumulation,
     config.training.update(output_dir=str(tmp_path / "run"), gradient_accumulation=accumulation)
     said, steps = before_compiling(config)
     assert steps == 1 and said.count(WARNING) == 1
-    assert "only 1 step" in said and "90 records fill 2 rows" in said and "2e-05 is far too low" in said
+    assert "only 1 step" in said and "90 records fill 2 sequences" in said and "2e-05 is far too low" in said
     remedies = re.findall(r"(?:set|or) (\S+=.*?) \((\d+) steps\)", said)
     assert [change.partition("=")[0] for change, _ in remedies] == [
         "training.epochs",

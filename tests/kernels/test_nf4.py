@@ -10,7 +10,7 @@ from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4 import dispatch
 from jtrain.kernels.nf4.format import LEVELS, XlaNf4, dequantise, project, quantise
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
-from jtrain.models.spec import size_in_bytes
+from jtrain.parameters import size_in_bytes
 
 WEIGHT = np.random.default_rng(0).standard_normal((96, 192), np.float32) / 10
 

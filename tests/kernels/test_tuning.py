@@ -19,7 +19,7 @@ from jtrain.kernels.dispatch import Backends, KernelMismatch
 from jtrain.kernels.gpus import Target
 from jtrain.kernels.nf4 import dispatch as nf4
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
-from jtrain.parallel.layout import Machine
+from jtrain.parallel.layout import Layout
 
 H100, BF16 = Target("NVIDIA H100", (9, 0)), jnp.dtype("bfloat16")
 SECONDS = {"mosaic": 1.0, "pallas": 3.0, "cudnn": 2.0}
@@ -175,7 +175,7 @@ class Compiled(Exception):
 
 
 def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, monkeypatch, tmp_path):
-    calls, batches, programs = Counter(), [], {}
+    calls, batches, steps = Counter(), [], {}
 
     def attention_seconds(kernel, shape, positions, passes):
         calls[kernel, passes, shape.documents] += 1
@@ -186,13 +186,13 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
         calls[product] += 1
         return {"unfused": 300.0, "fused": float(product[0])}
 
-    def try_every_recompute(workload):
+    def try_every_remat(builder):
         for remat in ("none", "selective", "full"):
-            programs[remat] = workload.changed({"memory.remat": remat, "memory.offload": "none"}).program()
+            steps[remat] = builder.changed({"memory.remat": remat, "memory.offload": "none"}).step
         raise Compiled
 
-    monkeypatch.setattr(Machine, "target", H100)
-    monkeypatch.setattr(language, "compile_step", try_every_recompute)
+    monkeypatch.setattr(Layout, "target", H100)
+    monkeypatch.setattr(language, "fastest_that_fits", try_every_remat)
     monkeypatch.setattr(attention, "load_attention", lambda name, **_: name)
     monkeypatch.setattr(attention, "check_attention", lambda kernel, shape: calls.update([kernel]))
     monkeypatch.setattr(attention, "attention_seconds", attention_seconds)
@@ -203,12 +203,12 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
     with pytest.raises(Compiled):
         jtrain.build(make_config(lora__rank=4, lora__quantize_base=True, **data))
 
-    tile = 512 // programs["full"].task.recompute.mlp_tiles
+    tile = 512 // steps["full"].forward.remat.mlp_tiles
     products = [(512, 32, 64), (512, 64, 64), *((n, *size) for n in (512, tile) for size in ((128, 64), (64, 128)))]
     races = [(name, passes, 8) for name in SECONDS for passes in ("saved", "recomputed")]
     assert calls == Counter([*SECONDS, "nf4", *races, *set(products)])
     np.testing.assert_array_equal(batches, np.tile(np.arange(64), (len(races), 4, 2)))
-    assert [program.kernels["attention"] for program in programs.values()] == ["mosaic", "mosaic", "pallas"]
-    for remat, program in programs.items():
+    assert [step.kernels["attention"] for step in steps.values()] == ["mosaic", "mosaic", "pallas"]
+    for remat, step in steps.items():
         faster = {product for product in products if product[0] < 300 and remat == "full"}
-        assert program.frozen["layers.mlp.up_proj.weight"].backend.fused == faster
+        assert step.frozen["layers.mlp.up_proj.weight"].backend.fused == faster

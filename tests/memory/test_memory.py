@@ -11,11 +11,7 @@ import support
 from support import events, logged, read_jsonl
 
 import jtrain
-from jtrain.config.keys import to_settings
-from jtrain.jobs.language_step import Fitted, Workload
-from jtrain.jobs.memory_checks import advise
-from jtrain.models.architecture import parse_architecture
-from jtrain.parallel.layout import Machine
+from jtrain.parallel.layout import Layout
 from jtrain.train import guards
 from jtrain.train.guards import LossScale
 
@@ -26,7 +22,7 @@ def test_fp16_survives_huge_activations_and_loses_no_batch_to_its_scale(make_con
     for name in ("gate_proj", "up_proj"):  # their product, and the residual stream after it, pass 65,504
         tensors[f"model.layers.1.mlp.{name}.weight"] *= 500
     safetensors.numpy.save_file(tensors, model / "model.safetensors")
-    monkeypatch.setattr(guards, "_FIRST", 2.0**30)
+    monkeypatch.setattr(guards, "_FIRST_SCALE", 2.0**30)
     common = {"model__path": model, "training__shuffle": False}
     jtrain.fit(exact := make_config("exact", **common))
     with jtrain.build(half := make_config(training__mixed_precision="fp16", **common)) as trainer:
@@ -54,8 +50,8 @@ def test_the_loss_scale(before, loss_ok, gradient_ok, after, retry):
 def test_auto_recomputes_more_as_memory_shrinks(make_config, monkeypatch, capsys):
     jtrain.fit(roomy := make_config("roomy"))
     first = events(roomy, "config")[0]
-    tight = dataclasses.replace(Machine.local(), device_bytes=first["peak_bytes"])
-    monkeypatch.setattr(Machine, "local", lambda: tight)
+    tight = dataclasses.replace(Layout.local(), device_bytes=first["peak_bytes"])
+    monkeypatch.setattr(Layout, "local", lambda: tight)
     jtrain.fit(config := make_config())
     second = events(config, "config")[0]
     assert first["remat"] == "none" != second["remat"] and second["peak_bytes"] < first["peak_bytes"]
@@ -110,21 +106,6 @@ def test_a_chosen_remat_is_not_stepped_down(first_call_fails, make_config):
     first_call_fails()
     with pytest.raises(jtrain.TrainingError, match="ran out of memory"):
         jtrain.fit(make_config(memory__remat="none"))
-
-
-@pytest.mark.parametrize(
-    ("changes", "model", "undone"),
-    [
-        ({"memory__state_dtype": "bf16"}, support.QWEN_15B, "memory.state_dtype=fp32"),
-        ({"training__mixed_precision": "fp8"}, support.QWEN_7B, "training.mixed_precision=auto"),
-    ],
-)
-def test_advice_undoes_a_setting_that_excludes_its_method(changes, model, undone, make_config):
-    settings = to_settings(make_config(memory__remat="full", memory__offload="none", **changes))
-    workload = Workload(settings, parse_architecture(model, ""), (), Machine.local(), 32, 1, np.dtype(np.float16))
-    workload = dataclasses.replace(workload, machine=dataclasses.replace(workload.machine, device_bytes=8 << 30))
-    advice = advise(Fitted(workload, None, None, workload.estimate(), 0), budget=workload.budget)
-    assert "--config.lora.rank=16" in advice and f"--config.{undone}" in advice
 
 
 def test_a_host_that_is_too_small_is_said_before_the_first_step(make_config, monkeypatch, capsys):

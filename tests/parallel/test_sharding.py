@@ -3,13 +3,14 @@
 import shutil
 
 import jax
-import numpy as np
 import pytest
 import support
 from support import assert_same_run, assert_same_tensors, events
 
 import jtrain
-from jtrain.parallel.layout import ShardingPlan, device_bytes
+from jtrain.config.schema import ShardingSettings
+from jtrain.parallel.layout import Layout, device_bytes
+from jtrain.parameters import LAYERS, Kind, Parameter
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -63,6 +64,7 @@ def test_matrices_that_the_devices_do_not_divide_stay_whole_aloud(one_device_run
 
 def test_the_split_follows_the_shape_and_spares_the_layers():
     shapes = {"layers.a": (4, 8, 8), "layers.b": (4, 14, 8), "layers.c": (4, 14, 6), "layers.d": (4, 8), "e": (4, 8)}
-    placed = ShardingPlan(jax.devices()[:4], 3).placed({name: np.zeros(shape) for name, shape in shapes.items()})
+    parameters = {name: Parameter(Kind.MATRIX, shape, (), (LAYERS,) * ("." in name)) for name, shape in shapes.items()}
+    placed = Layout.of(jax.devices()[:4]).sharded(ShardingSettings(zero_stage=3), parameters).placed(parameters)
     shards = [array.sharding.shard_shape(array.shape) for array in map(placed.get, shapes)]
     assert shards == [(4, 2, 8), (4, 14, 2), (4, 14, 6), (4, 8), (1, 8)]

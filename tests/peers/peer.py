@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from jtrain.data.tokenizer import byte_tokenizer
-from jtrain.jobs.loaded import folder_model
+from jtrain.jobs.model import folder_model
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.gpus import Target
-from jtrain.parallel.layout import Machine
+from jtrain.parallel.layout import Layout
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -99,11 +99,11 @@ def our_logits(folder, ids):
 def stored_logits(stored, ids):
     @jax.jit
     def run(weights, tokens, positions):
-        attention, model = load_attention("xla", Target("cpu", None)), stored.blueprint.model(weights)
+        attention, model = load_attention("xla", Target("cpu", None)), stored.spec.model(weights)
         segments = Segments.from_positions(positions)
         hidden = model(
             model.embed(tokens, jnp.float32), positions, lambda layer, *qkv: attention(*qkv, segments), jnp.float32
         )
         return model.head(jnp.float32).logits(hidden[0])
 
-    return np.asarray(run(stored.load(Machine.local()), np.array([ids]), np.arange(len(ids))[None]))
+    return np.asarray(run(stored.load(Layout.local()), np.array([ids]), np.arange(len(ids))[None]))

@@ -11,11 +11,11 @@ import transformers
 from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
-from jtrain.jobs.loaded import folder_model
+from jtrain.jobs.model import folder_model
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
-from jtrain.parallel.layout import Machine
-from jtrain.sampling.sampler import Generator, Sampling
+from jtrain.parallel.layout import Layout
+from jtrain.sampling.sampler import Sampler, Sampling
 
 
 def through_bitsandbytes(weight, double):
@@ -108,8 +108,8 @@ def test_greedy_generation_equals_transformers_on_smollm2():
         chat(question)["messages"], add_generation_prompt=True, return_tensors="pt"
     )
     output = peer.load(Path(peer.smol_folder())).generate(**prompt, max_new_tokens=64, do_sample=False)
-    model, machine = folder_model(peer.SMOL, {}), Machine.local()
+    model, layout = folder_model(peer.SMOL, {}), Layout.local()
     ids = model.files.tokenizer.encode_prompt(question, chat=True)
-    generator = Generator(model.blueprint, machine.plan, np.dtype("float32"), model.files.tokenizer.size)
-    tokens = list(generator.continuation(model.load(machine), ids, (), Sampling(64)))
+    generator = Sampler(model.spec, layout, np.dtype("float32"), model.files.tokenizer.size)
+    tokens = list(generator.continuation(model.load(layout), ids, (), Sampling(64)))
     assert ids + tokens == output[0].tolist()

@@ -1,6 +1,5 @@
 """Updates that are smaller than the gap between two bf16 values."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -15,7 +14,6 @@ from support import logged
 import jtrain
 from jtrain.kernels.rounding import round_master
 from jtrain.main import main
-from jtrain.memory import policy
 from jtrain.run import checkpoint_files
 
 
@@ -55,9 +53,9 @@ def test_the_loss_falls_as_it_does_in_fp32(runs):
 
 @pytest.mark.parametrize("way", ["cast once", "gathered"])
 def test_so_it_does_however_the_weights_come(way, runs, tmp_path, monkeypatch, use_devices):
-    (exact, narrow), usual = runs, policy.recompute_for
+    exact, narrow = runs
     if way == "cast once":
-        monkeypatch.setattr(policy, "recompute_for", lambda *given: dataclasses.replace(usual(*given), unroll=True))
+        support.change_remat(monkeypatch, unroll=True)
     else:
         use_devices(2)
     jtrain.fit(config := support.variant(narrow, tmp_path, data__val=None, sharding__zero_stage=3))

@@ -1,7 +1,5 @@
 """Ways to save memory or time leave the run as it was; the lossy ones, within a bound."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +8,9 @@ import support
 from support import assert_same_run, events, logged
 
 import jtrain
-from jtrain.jobs import language_step
 from jtrain.kernels import fp8
 from jtrain.kernels.rounding import round_stochastically
-from jtrain.memory import policy
-from jtrain.train.gradients import differentiate
+from jtrain.memory.policy import MemoryPolicy
 
 
 def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_path, monkeypatch, use_devices):
@@ -24,7 +20,7 @@ def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_p
     common |= {"lora__rank": 4, "lora__dropout": 0.3, "data__add_tokens": "<|im_end|>", "optimizer__eps": 1e-5}
     jtrain.fit(plain := make_config("plain", **common))
     use_devices(2)
-    monkeypatch.setattr(policy, "_smallest_tile", lambda *_: 25)  # three tiles, which cross rows and need padding
+    monkeypatch.setattr(MemoryPolicy, "_smallest_tile", 25)  # three tiles, which cross sequences and need padding
     frugal = make_config(memory__offload="all", memory__remat="full", sharding__zero_stage=3, **common)
     support.train_until(frugal, 1)
     with jtrain.build(frugal) as trainer:
@@ -36,11 +32,11 @@ def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_p
 
 
 @pytest.mark.parametrize(
-    "change", [{"unroll": True}, {"remat": "full", "mlp_tiles": 3, "offload_inputs": True}], ids=str
+    "change", [{"unroll": True}, {"policy": "full", "mlp_tiles": 3, "offload_inputs": True}], ids=str
 )
 def test_unrolled_or_tiled_full_training_is_the_same(change, one_device_run, tmp_path, monkeypatch):
-    reference, usual = one_device_run("full"), policy.recompute_for
-    monkeypatch.setattr(policy, "recompute_for", lambda *arguments: dataclasses.replace(usual(*arguments), **change))
+    reference = one_device_run("full")
+    support.change_remat(monkeypatch, **change)
     jtrain.fit(config := support.variant(reference, tmp_path, data__val=None))
     assert_same_run(config, reference)
 
@@ -55,14 +51,13 @@ def bf16_run(base, data, tmp_path_factory):
 
 def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkeypatch):
     """bf16, unrolled, with the weights cast once a step, and attention in Pallas."""
-    reference, usual, tasks = one_device_run("full"), policy.recompute_for, []
-    monkeypatch.setattr(policy, "recompute_for", lambda *given: dataclasses.replace(usual(*given), unroll=True))
-    monkeypatch.setattr(
-        language_step, "differentiate", lambda task, *rest: tasks.append(task) or differentiate(task, *rest)
-    )
+    reference = one_device_run("full")
+    support.change_remat(monkeypatch, unroll=True)
     tuned = {"training__mixed_precision": "bf16", "kernels__attention": "pallas", "data__val": None}
-    result = jtrain.fit(config := support.variant(reference, tmp_path, **tuned))
-    assert [(task.casts_once, task.precision) for task in tasks] == [(True, "bfloat16")]
+    with jtrain.build(config := support.variant(reference, tmp_path, **tuned)) as trainer:
+        list(trainer.steps())
+        forward, result = trainer._job.step.forward, trainer.result
+    assert (forward.remat.unroll, forward.precision) == (True, "bfloat16")
     assert result.facts["kernels"] == {"attention": "pallas"}
     assert logged(config) == pytest.approx(logged(reference), abs=0.02)
     assert logged(config, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=0.02)

@@ -7,35 +7,26 @@ import pytest
 import support
 
 import jtrain
-from jtrain.config.keys import to_settings
 from jtrain.jobs import memory_checks
-from jtrain.jobs.language_step import Fitted, Workload
+from jtrain.jobs.language_step import StepBuilder
 from jtrain.kernels.gpus import Target
-from jtrain.models.architecture import parse_architecture
 from jtrain.parallel import devices
-from jtrain.parallel.layout import Machine
-
-
-def estimated(workload):
-    """As if it had been compiled."""
-    return Fitted(workload, None, None, workload.estimate(), 0)
+from jtrain.parallel.layout import Layout
 
 
 @pytest.fixture
-def too_large(make_config, monkeypatch):
-    monkeypatch.setattr(Machine, "target", Target("NVIDIA L4", (8, 9), 58))
+def too_large(monkeypatch):
+    monkeypatch.setattr(Layout, "target", Target("NVIDIA L4", (8, 9), 58))
+    monkeypatch.setattr(StepBuilder, "peak_bytes", property(StepBuilder.estimate))  # as if it had been compiled
 
     def too_large(gib):
-        settings = to_settings(make_config(memory__remat="full", memory__offload="none", data__seq_len=4096))
-        machine = dataclasses.replace(Machine.local(), device_bytes=gib << 30)
-        arch = parse_architecture(support.QWEN_15B, "")
-        return estimated(Workload(settings, arch, (), machine, 4096, 1, np.dtype(np.float16)))
+        layout = dataclasses.replace(Layout.local(), device_bytes=gib << 30)
+        return support.step_builder(layout, support.QWEN_15B, base_dtype=np.float16, data__seq_len=4096)
 
     return too_large
 
 
 def test_offloading_is_not_advised_on_a_host_that_would_refuse_it(too_large, monkeypatch):
-    monkeypatch.setattr(memory_checks, "compile_step", estimated)
     monkeypatch.setattr(memory_checks, "fits_this_host", lambda trial: True)
     said = memory_checks.advise(too_large(20))
     assert said.startswith("It fits") and "--config.memory.offload=" in said
@@ -45,8 +36,8 @@ def test_offloading_is_not_advised_on_a_host_that_would_refuse_it(too_large, mon
 
 
 def test_a_change_of_the_model_is_said(too_large):
-    fitted = too_large(2)
-    said = memory_checks.advise(fitted, budget=fitted.workload.budget)
+    built = too_large(2)
+    said = memory_checks.advise(built, budget=built.budget)
     assert "--config.lora.rank=16" in said and "--config.lora.quantize_base=true" in said
     assert all(words in said for words in ("trains another model", "ten times the optimizer.lr", "to 4 bits"))
 
@@ -69,3 +60,19 @@ def test_only_a_pretrained_model_is_advised_to_take_lora(init, make_config, monk
 def test_a_smaller_share_is_below_the_users_own_and_in_the_same_variable(monkeypatch):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.8")
     assert devices.smaller_share() == "XLA_CLIENT_MEM_FRACTION=0.72"
+
+
+@pytest.mark.parametrize(
+    ("changes", "model", "undone"),
+    [
+        ({"memory__state_dtype": "bf16"}, support.QWEN_15B, "memory.state_dtype=fp32"),
+        ({"training__mixed_precision": "fp8"}, support.QWEN_7B, "training.mixed_precision=auto"),
+    ],
+)
+def test_advice_undoes_a_setting_that_excludes_its_method(changes, model, undone, monkeypatch):
+    monkeypatch.setattr(StepBuilder, "peak_bytes", property(StepBuilder.estimate))
+    built = support.step_builder(
+        dataclasses.replace(Layout.local(), device_bytes=8 << 30), model, 1, np.float16, **changes
+    )
+    advice = memory_checks.advise(built, budget=built.budget)
+    assert "--config.lora.rank=16" in advice and f"--config.{undone}" in advice

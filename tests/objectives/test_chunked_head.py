@@ -6,12 +6,14 @@ import pytest
 
 from jtrain.data.packing import NO_TARGET
 from jtrain.models.layers import Head
-from jtrain.objectives.chunked_head import Gradient, cross_entropy
+from jtrain.objectives.chunked_head import ChunkedHead
 
 
 def loss_and_gradients(hidden, head, targets, z_loss=0.0, chunk=8):
     d_head = jax.new_ref(jnp.zeros_like(head))
-    losses, log_sums, d_hidden = cross_entropy(hidden, Head(head), targets, chunk, Gradient(0.5, z_loss, d_head))
+    losses, log_sums, d_hidden = ChunkedHead(Head(head), chunk, jnp.float32(0.5), d_head).cross_entropy(
+        hidden, targets, z_loss
+    )
     return jnp.stack([losses, log_sums]), d_hidden, d_head[...]
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,9 +13,7 @@ from flax import nnx
 from support import assert_same_tensors, events, logged
 
 import jtrain
-from jtrain.config.schema import OptimizerSettings
 from jtrain.main import main
-from jtrain.train.optimizer import make_optimizer
 
 X = np.random.default_rng(0).standard_normal((22, 4), np.float32)
 DATA = {"x": X, "y": (X[:, 0] > 0).astype(np.int32)}
@@ -126,33 +123,6 @@ def test_the_tabular_model_learns_a_known_function(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(result.val_loss)
     assert main(["generate", str(tmp_path / "run"), "--prompt=x"]) == 2
     assert "no language model" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("keys", "reference"),
-    [
-        ({"name": "adam"}, optax.adam(0.1)),
-        ({"name": "sgd", "momentum": 0.9}, optax.sgd(0.1, 0.9)),
-        ({"name": "rmsprop", "beta2": 0.9, "momentum": 0.5}, optax.rmsprop(0.1, eps_in_sqrt=False, momentum=0.5)),
-        ({"name": "adagrad"}, optax.adagrad(0.1, 0.0, 1e-16)),
-        ({"name": "lamb", "weight_decay": 0.1}, optax.lamb(0.1, eps=1e-8, weight_decay=0.1)),
-    ],
-    ids=lambda value: value["name"] if isinstance(value, dict) else "",
-)
-def test_each_optimiser_treats_stacked_layers_as_optax_treats_separate_ones(keys, reference):
-    def descend(optimizer, weights):
-        state = optimizer.init(weights)
-        for _ in range(3):
-            updates, state = optimizer.update(jax.tree.map(jnp.sin, weights), state, weights)
-            weights = optax.apply_updates(weights, updates)
-        return weights
-
-    layers, ours = (
-        [X[:4], 3 * X[4:8]],
-        optax.named_chain(*make_optimizer(OptimizerSettings(**keys), lambda _: 0.1, {"layers.w": True})),
-    )
-    actual, expected = jax.jit(lambda: (descend(ours, {"layers.w": np.stack(layers)}), descend(reference, layers)))()
-    np.testing.assert_allclose(actual["layers.w"], expected, atol=1e-5)
 
 
 def test_small_updates_add_up_in_a_bf16_model(tmp_path):

@@ -48,7 +48,7 @@ def stamped_folder(folder: Path, **facts: Any) -> Iterator[Path]:
         with _staging(place) as partial:
             yield partial
             paths = {name: partial / name for name in file_names(partial)}
-            written = {name: [path.stat().st_size, files.file_digest(path)] for name, path in paths.items()}
+            written = {name: (path.stat().st_size, files.file_digest(path)) for name, path in paths.items()}
             files.write_json(partial / STAMP, {"format_version": FORMAT_VERSION, **facts, "files": written})
         _move_in(place)
         for name, (_, sha256) in written.items():

@@ -15,14 +15,17 @@ EXTRAS_gpu-compile := test,plan
 EXTRAS_colab := test,notebooks
 PINS_colab := --constraint tests/colab-versions.txt
 
-.PHONY: demo test lint test-peers test-gpu-compile test-colab test-notebooks test-install
+.PHONY: demo test test-slow lint test-peers test-gpu-compile test-colab test-notebooks test-install
 .PRECIOUS: $(VENVS)/%/installed
 
 demo: $(VENVS)/demo/installed
 	$(VENVS)/demo/bin/python -m jtrain.main --config=configs/quickstart.py
 
 test: $(VENVS)/test/installed
-	$(VENVS)/test/bin/python -m pytest -n 2
+	$(VENVS)/test/bin/python -m pytest -n 2 -m 'not slow'
+
+test-slow: $(VENVS)/test/installed
+	$(VENVS)/test/bin/python -m pytest -n 2 -m slow
 
 lint: $(VENVS)/lint/installed
 	$(VENVS)/lint/bin/ruff check .
@@ -37,7 +40,7 @@ test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisa
 	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
 
 test-colab: $(VENVS)/colab/installed
-	$(VENVS)/colab/bin/python -m pytest -n 2
+	$(VENVS)/colab/bin/python -m pytest -n 2 -m 'not slow'
 
 test-notebooks: $(VENVS)/colab/installed
 	$(VENVS)/colab/bin/python -m pytest tests/notebooks

@@ -114,7 +114,7 @@ def _build(
             processes.on_primary(lambda: outputs.require_space(kept, exports))
         with job.explaining_memory():
             if checkpoint:
-                finished.mend_best(outputs, progress)  # before the state, which may leave no room for more weights
+                finished.repair_best(outputs, progress)  # before the state, which may leave no room for more weights
             state = job.state_at(checkpoint)
         if checkpoint and has_ended:
             is_over = bool(progress.why_over(total_steps, training.patience))
@@ -181,7 +181,7 @@ def _starting_point(
 
     changed = resume.changed_inputs(checkpoint, identity)
     progress = resume.resumed_progress(checkpoint, identity, changed, settings)
-    final = finished.final_stamp(directory, progress)
+    final = finished.final_manifest(directory, progress)
     finished.settle_validations(progress, val_data, final)
     total_steps = count_steps(training, job.batches, progress)
     has_ended = bool(progress.why_over(total_steps, training.patience)) or final.get("stopped_short_of") == total_steps

@@ -56,9 +56,9 @@ def bare_seconds(model: str, template: str | None, path: Path) -> float:
 def first_batch(model: str, template: str | None, path: Path, step: int) -> tuple[float, float]:
     """Seconds from reading the tokenizer to that step's batch, and the process's peak gigabytes."""
     started = time.perf_counter()
-    feed = data_set(model, template, path).feed(StepShape(8))
-    epochs, steps = divmod(step, feed.steps_until(1))
-    feed.at(epochs * feed.epoch_length + steps * feed.sequences_per_step)
+    batches = data_set(model, template, path).batches(StepShape(8))
+    epochs, steps = divmod(step, batches.steps_until(1))
+    batches.at(epochs * batches.epoch_length + steps * batches.sequences_per_step)
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

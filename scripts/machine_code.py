@@ -141,7 +141,7 @@ class Stream(NamedTuple):
 
 
 def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
-    attention = load_attention(backend, Layout.absent(GPUS[gpu]).target)
+    attention = load_attention(backend, Layout.absent(GPUS[gpu]).hardware)
 
     def differentiate(positions: jax.Array, *qkv: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)

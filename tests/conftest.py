@@ -62,7 +62,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def one_device_run(base, tmp_path_factory):
-    """Five uneven rows in micro-steps of 3 and 2, which no mesh divides, with a gradient that is clipped."""
+    """Five uneven rows in micro-batches of 3 and 2, which no mesh divides, with a gradient that is clipped."""
     folder = tmp_path_factory.mktemp("one_device")
     train, val = (support.write_jsonl(folder / f"{n}.jsonl", support.ragged_records(n, seed=n)) for n in (5, 3))
     shape = {"data__batch_size": 3, "training__gradient_accumulation": 2, "training__epochs": 3}

@@ -16,12 +16,12 @@ from jtrain.config.keys import KEYS, flatten, to_settings
 from jtrain.config.loading import override
 from jtrain.data.corpus import Spans, load_corpus
 from jtrain.data.packing import NO_TARGET, Batch, Sequences, SourceSequences
-from jtrain.data.preprocess import Intake
+from jtrain.data.preprocess import Preprocessor
 from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.jobs.language_step import StepBuilder, make_objective
 from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.memory.policy import MemoryPolicy
 from jtrain.models.architecture import parse_architecture
 from jtrain.models.decoder import ForwardPass
@@ -160,7 +160,7 @@ def tool_use(arguments, parameter="city"):
 
 
 def corpus_of(path, tokenizer, columns=(), vocab_size=None, encoding=None, **options):
-    return load_corpus([path], Intake(Columns(*columns), tokenizer, vocab_size or tokenizer.size, **options), encoding)
+    return load_corpus([path], Preprocessor(Columns(*columns), tokenizer, vocab_size or tokenizer.size, **options), encoding)
 
 
 def rows_of(corpus, seq_len, pack=None):
@@ -219,7 +219,7 @@ def take_step(built, weights, batch):
 def plain_log_probs(spec, weights, batch):
     """Of the targets, from the whole logits of the whole step at once."""
     model, flat = spec.model(weights), jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
-    forward = ForwardPass(load_attention("xla", Target("cpu", None)), jnp.dtype("float32"), head_chunk=0)
+    forward = ForwardPass(load_attention("xla", Hardware("cpu", None)), jnp.dtype("float32"), head_chunk=0)
     log_probs = jax.nn.log_softmax(model.head(forward.dtype).logits(forward.hidden_states(model, flat)))
     return log_probs[np.arange(flat.targets.size), flat.targets.ravel()].reshape(batch.targets.shape)
 

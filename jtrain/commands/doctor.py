@@ -11,7 +11,7 @@ from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.jobs.language_step import compute_dtype
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends
 from jtrain.kernels.dispatch import Backends, obstacle
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import nf4_backends
 from jtrain.parallel import launch
 from jtrain.tracking.status import find_gpus, read_gpu
@@ -27,16 +27,16 @@ def diagnose() -> dict[str, Any]:
         launch.start(preallocate=False)
     except (RuntimeError, AssertionError, UserError) as error:  # JAX asserts if it knows no platform that is asked for
         return {"versions": found, "devices": [], "kernels": {}, "problem": f"JAX cannot start: {first_line(error)}"}
-    target = Target.of(jax.devices()[0])
-    dtype = compute_dtype(Settings(), target)
+    hardware = Hardware.of(jax.devices()[0])
+    dtype = compute_dtype(Settings(), hardware)
     # Qwen2.5-0.5B's heads, and one of its matrices.
     shape = AttentionShape(1, 256, 14, 2, 64, dtype, documents=4)
-    attention, nf4 = attention_backends(target, shape), nf4_backends(target, [(128, 896)], dtype)
+    attention, nf4 = attention_backends(hardware, shape), nf4_backends(hardware, [(128, 896)], dtype)
     kernels = {
         "attention": {name: _outcome(attention, name) for name in ("mosaic", "pallas", "cudnn", "xla")},
         "nf4": {name: _outcome(nf4, name) for name in nf4.names},
     }
-    problem, unused = None, [] if target.is_gpu else find_gpus()
+    problem, unused = None, [] if hardware.is_gpu else find_gpus()
     if unused:
         problem = f"JAX does not see the {read_gpu(unused[0])['name']}. Check JAX_PLATFORMS. {how_to_install('cuda12')}"
     elif any(outcomes["xla"] != PASSED for outcomes in kernels.values()):
@@ -53,12 +53,12 @@ def _version(package: str) -> str | None:
 
 
 def _outcome(backends: Backends, name: str) -> str:
-    reason = obstacle(name, backends.target)
+    reason = obstacle(name, backends.hardware)
     if reason:
         return reason
     try:
         kernel = backends.verified(name)
-        if backends.check and not backends.target.is_gpu:  # training takes XLA on a CPU on trust
+        if backends.check and not backends.hardware.is_gpu:  # training takes XLA on a CPU on trust
             backends.check(kernel)
     except Exception as error:  # a compiler or a driver can raise anything
         return f"failed: {first_line(error)}"

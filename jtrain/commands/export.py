@@ -24,7 +24,7 @@ from jtrain.parameters import count, file_shapes, size_in_bytes
 from jtrain.run import model_folders
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import recover, stamped_folder
+from jtrain.run.model_folders import recover, writing_folder
 from jtrain.run.resume import Progress
 from jtrain.train.metrics import Evaluation
 
@@ -78,7 +78,7 @@ class Export:
         for pair in named:
             if self._best:
                 recover(self._directory.best)
-                if model_folders.readable_stamp(self._directory.best) != self._best:
+                if model_folders.manifest_or_empty(self._directory.best) != self._best:
                     raise UserError(f"{self._directory.best} was replaced while it was read. Run the same command.")
             yield pair
 
@@ -90,7 +90,7 @@ class Export:
         stop_ids = list(dict.fromkeys([*(files.tokenizer.end_of_turn_ids() if self._is_chat else ()), *files.stop_ids]))
         tokens = gguf.Vocabulary(files.tokenizer, files.arch.vocab_size, stop_ids)
         modelfile = gguf.modelfile(GGUF_NAME, files.tokenizer, stop_ids, self._run.is_for_chat)
-        with stamped_folder(destination, **self._facts) as folder:
+        with writing_folder(destination, **self._facts) as folder:
             named = self._of_one_step(self._whole_model(dequantised))
             gguf.write_gguf(folder / GGUF_NAME, destination.name, files.arch, tokens, shapes, named, file_type)
             (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
@@ -131,30 +131,30 @@ class Export:
 
 
 def _sound_best(directory: RunDirectory) -> dict[str, Any]:
-    """The stamp of `best/`."""
+    """The manifest of `best/`."""
     recover(directory.best)
     if not model_folders.holds_model(directory.best):
         raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
     faults = model_folders.find_faults(directory.best)
     if model_folders.is_broken(faults):
         raise UserError(
-            f"In {directory.best}, {model_folders.in_words(faults)}. Restore it, or leave out --best. "
+            f"In {directory.best}, {model_folders.describe_faults(faults)}. Restore it, or leave out --best. "
             "The run's training command writes it again if its step still has a checkpoint."
         )
-    return model_folders.read_stamp(directory.best)
+    return model_folders.read_manifest(directory.best)
 
 
-def _as_of_best(directory: RunDirectory, newest: Checkpoint, stamp: dict[str, Any]) -> Checkpoint:
+def _as_of_best(directory: RunDirectory, newest: Checkpoint, manifest: dict[str, Any]) -> Checkpoint:
     """`newest` with the meaning of `best/`, which an earlier or a later start may have written. Not for its arrays."""
-    saved: dict[str, Any] = newest.metadata | {"assets": stamp.get("assets")}
-    start = directory.start_before("eval", step=stamp["step"], val_loss=stamp.get("val_loss"))
+    saved: dict[str, Any] = newest.metadata | {"assets": manifest.get("assets")}
+    start = directory.config_event_before("eval", step=manifest["step"], val_loss=manifest.get("val_loss"))
     if start:
         saved |= {name: start[name] for name in ("config", "precision")}
-    if "base" in stamp:  # an adapter says what matters itself, even if the log is lost
+    if "base" in manifest:  # an adapter says what matters itself, even if the log is lost
         adapter, config = Adapter(directory.best), saved["config"]
-        lora = {name: stamp[name] for name in ("quantize_base", "double_quantize")}
+        lora = {name: manifest[name] for name in ("quantize_base", "double_quantize")}
         lora |= {"alpha": adapter.spec.alpha, "use_rslora": adapter.spec.rank_stabilised}
         model = {"path": adapter.base, "revision": adapter.revision}
         saved["config"] = config | {"lora": config["lora"] | lora, "model": config["model"] | model}
-        saved["identity"] = saved["identity"] | {"base": stamp["base"]}
+        saved["identity"] = saved["identity"] | {"base": manifest["base"]}
     return newest._replace(metadata=saved)

@@ -71,7 +71,7 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
         "other_bytes": built.peak_bytes - weights - optimizer,
         "usable_bytes": built.budget,
         "card_bytes": GPUS[gpu].memory_bytes,
-        "card": layout.target.kind,
+        "card": layout.hardware.kind,
         "devices": devices,
         "hosts": hosts,
         "zero_stage": settings.sharding.zero_stage,

@@ -19,13 +19,13 @@ _SHOWN_TOKENS = 400
 
 def prepare(settings: Settings, examples: int) -> dict[str, Any]:
     data = DataSet(settings, read_model(settings), date=RunDirectory(settings.training.output_dir).date())
-    feed = data.feed(StepShape(settings.data.batch_size, settings.training.gradient_accumulation))
+    batches = data.batches(StepShape(settings.data.batch_size, settings.training.gradient_accumulation))
     train, val = _describe(data.train, data.model.tokenizer, examples), data.val
     data.warn_of_overlap()
     return {
         "train": train,
         "val": _describe(val, data.model.tokenizer, 0) if val else None,
-        "steps_per_epoch": feed.steps_per_epoch,
+        "steps_per_epoch": batches.steps_per_epoch,
     }
 
 

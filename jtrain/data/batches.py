@@ -23,7 +23,7 @@ class SequenceSource(Protocol):
 
 
 class StepShape(NamedTuple):
-    """Empty sequences pad a micro-step to a multiple of `devices`. Only those of the `own` devices are read."""
+    """Empty sequences pad a micro-batch to a multiple of `devices`. Only those of the `own` devices are read."""
 
     batch_size: int
     accumulation: int = 1
@@ -33,8 +33,8 @@ class StepShape(NamedTuple):
 
 class StepData(NamedTuple):
     batch: Any
-    """`[micro-step, sequence, position]`, of this process's devices."""
-    micro_steps: int
+    """`[micro-batch, sequence, position]`, of this process's devices."""
+    micro_batches: int
     """How many hold a sequence: fewer than all at the end of an epoch."""
     work: Work
     epoch: int

@@ -16,7 +16,7 @@ import rich.console
 import rich.progress
 
 from jtrain import messages
-from jtrain.data.preprocess import Document, Intake, Kind, Tallies, encode
+from jtrain.data.preprocess import Document, Preprocessor, Kind, RecordCounts, encode
 from jtrain.data.readers import Record
 from jtrain.data.readers.binary import Vocabulary
 from jtrain.data.readers.formats import Reader, format_suffix
@@ -54,7 +54,7 @@ class Corpus:
     lengths: np.ndarray
     kinds: np.ndarray
     keys: np.ndarray  # for each document, a hash of its record
-    tallies: Tallies
+    tallies: RecordCounts
     added_tokens: list[int]
     """The tokenizer's added tokens, special or not, that occur."""
     fingerprint: str
@@ -65,20 +65,20 @@ class Corpus:
         return bool((self.kinds == Kind.CONVERSATION).any())
 
 
-def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = None) -> Corpus:
+def load_corpus(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str | None = None) -> Corpus:
     """Reads the cache, or fills it. With a transform the files are always read, for the function may have changed."""
     files = [(input_digest(path), format_suffix(path)) for path in paths]
-    key = digest(_CACHE_VERSION, files, encoding, intake.fingerprint())
+    key = digest(_CACHE_VERSION, files, encoding, preprocessor.fingerprint())
     folder = cache_folder("tokens") / key
-    summary = None if intake.transform else _intact_summary(folder)
+    summary = None if preprocessor.transform else _intact_summary(folder)
     if summary is None:
         try:
             remove_partials(folder.parent, idle_seconds=_ABANDONED_SECONDS)
             with partial_beside(folder) as partial:
                 partial.mkdir()
-                summary = _write(partial, _documents(paths, intake, encoding), intake, paths)
-                folder = folder.with_name(digest(key, summary["sha256"])) if intake.transform else folder
-                if not (intake.transform and _intact_summary(folder)):
+                summary = _write(partial, _documents(paths, preprocessor, encoding), preprocessor, paths)
+                folder = folder.with_name(digest(key, summary["sha256"])) if preprocessor.transform else folder
+                if not (preprocessor.transform and _intact_summary(folder)):
                     _publish(partial, folder, summary["sha256"])
         except OSError as error:
             if hasattr(error, "__notes__"):  # the transform's own
@@ -92,15 +92,15 @@ def load_corpus(paths: Sequence[Path], intake: Intake, encoding: str | None = No
         lengths=arrays["lengths"],
         kinds=arrays["kinds"],
         keys=arrays["keys"],
-        tallies=Tallies(**summary["tallies"]),
+        tallies=RecordCounts(**summary["tallies"]),
         added_tokens=summary["added_tokens"],
         fingerprint=summary["fingerprint"],
     )
 
 
-def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> Iterator[Document]:
-    vocabulary = Vocabulary(intake.tokenizer.size, intake.tokenizer.end_of_text_ids())
-    is_header = None if intake.transform else intake.columns.is_header
+def _documents(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str | None) -> Iterator[Document]:
+    vocabulary = Vocabulary(preprocessor.tokenizer.size, preprocessor.tokenizer.end_of_text_ids())
+    is_header = None if preprocessor.transform else preprocessor.columns.is_header
     sizes, done = [path.stat().st_size for path in paths], 0
     reading: list[tuple[Reader, int]] = []
 
@@ -111,7 +111,7 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
             reading[:] = [(reader, size)]
             stream = iter(reader)
             first = list(itertools.islice(stream, 1))  # which tells the file's format
-            intake.tallies.formats[reader.format] += 1
+            preprocessor.tallies.formats[reader.format] += 1
             yield from itertools.chain(first, stream)
             reading.clear()
             done += size
@@ -119,14 +119,14 @@ def _documents(paths: Sequence[Path], intake: Intake, encoding: str | None) -> I
     console = rich.console.Console(stderr=True)
     with rich.progress.Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
         task, shown = bar.add_task("Tokenising", total=sum(sizes)), time.monotonic()
-        for document in encode(intake.items(records()), intake.tokenizer):
+        for document in encode(preprocessor.items(records()), preprocessor.tokenizer):
             yield document
             if time.monotonic() - shown > 0.2:
                 bar.update(task, completed=done + sum(reader.share_done() * size for reader, size in reading))
                 shown = time.monotonic()
 
 
-def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: Sequence[Path]) -> dict[str, Any]:
+def _write(folder: Path, documents: Iterable[Document], preprocessor: Preprocessor, paths: Sequence[Path]) -> dict[str, Any]:
     """Writes the arrays and their summary, and returns the summary."""
     lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
     length = 0
@@ -146,23 +146,23 @@ def _write(folder: Path, documents: Iterable[Document], intake: Intake, paths: S
                 kinds.append(document.kind)
                 keys.append(document.key)
             elif document.is_last:
-                intake.tallies.dropped[NO_TARGET_REASON] += 1
+                preprocessor.tallies.dropped[NO_TARGET_REASON] += 1
     if not lengths:
-        reasons = " or ".join(intake.tallies.dropped) or NO_TARGET_REASON
-        why = intake.tallies.first_bad_record or f"its records are {reasons}."
+        reasons = " or ".join(preprocessor.tallies.dropped) or NO_TARGET_REASON
+        why = preprocessor.tallies.first_bad_record or f"its records are {reasons}."
         name = f"{paths[0]} and the rest" if len(paths) > 1 else str(paths[0])
         raise UserError(f"{name} has nothing to learn from: {why}")
     for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
         (folder / name).write_bytes(values.tobytes())
     hashes = {name: file_digest(folder / name) for name in _ARRAYS}
-    occurs = np.zeros(intake.vocab_size, bool)
+    occurs = np.zeros(preprocessor.vocab_size, bool)
     with (folder / "ids").open("rb") as ids:
         for chunk in iter(lambda: ids.read(1 << 22), b""):
             occurs[np.frombuffer(chunk, np.uint32)] = True
-    added = [token for token in sorted(intake.tokenizer.backend.get_added_tokens_decoder()) if occurs[token]]
+    added = [token for token in sorted(preprocessor.tokenizer.backend.get_added_tokens_decoder()) if occurs[token]]
     summary = {
         "sha256": hashes,
-        "tallies": vars(intake.tallies),
+        "tallies": vars(preprocessor.tallies),
         "added_tokens": added,
         "fingerprint": digest([hashes[name] for name in _FINGERPRINTED]),
     }

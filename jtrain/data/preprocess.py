@@ -78,7 +78,7 @@ class Document(NamedTuple):
 
 
 @dataclass
-class Tallies:
+class RecordCounts:
     """What was read and left out. The field names are stored in the cache, and are keys of `prepare --json`."""
 
     formats: Counter[str] = field(default_factory=Counter)
@@ -96,7 +96,7 @@ class Tallies:
 
 
 @dataclass
-class Intake:
+class Preprocessor:
     """Renders records as texts with their targets, for `encode`. Records of token ids pass through."""
 
     columns: Columns
@@ -106,7 +106,7 @@ class Intake:
     transform: Transform | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     max_records: int | None = None
-    tallies: Tallies = field(default_factory=Tallies)
+    tallies: RecordCounts = field(default_factory=RecordCounts)
 
     def __post_init__(self) -> None:
         self._chats = ChatRenderer(self.tokenizer, self.chat)

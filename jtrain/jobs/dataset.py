@@ -13,7 +13,7 @@ from jtrain.data.batches import BatchSource, CurriculumBatches, EachOnce, EpochB
 from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.corpus import Corpus, Spans, count_shared, load_corpus, split_for_validation
 from jtrain.data.packing import Packer, Sequences, SourceSequences, pack_in_order, pack_tightly
-from jtrain.data.preprocess import Intake, Kind, Tallies, Transform
+from jtrain.data.preprocess import Preprocessor, Kind, RecordCounts, Transform
 from jtrain.data.record_forms import Columns
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError
@@ -70,7 +70,7 @@ class DataSet:
         corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
         return self._pack([(name, corpus, Spans.of(corpus))], pack_tightly)
 
-    def feed(self, shape: StepShape) -> BatchSource:
+    def batches(self, shape: StepShape) -> BatchSource:
         train, training = self.train, self.settings.training
         seed = training.seed if training.shuffle else None
         sizes, stages = list(map(len, train.sources)), training.curriculum
@@ -143,10 +143,10 @@ class DataSet:
         require_positions(self.settings, model.arch)
         split_above = data.seq_len if data.overlong == "split" else None
         chat = ChatOptions(data.train_on, data.system, split_above, self.date)
-        intake = Intake(
+        preprocessor = Preprocessor(
             columns, model.tokenizer, model.arch.vocab_size, data.skip_bad_records, self.transform, chat, max_records
         )
-        corpus = load_corpus(files, intake, data.encoding)
+        corpus = load_corpus(files, preprocessor, data.encoding)
         _report_tallies(name, corpus.tallies)
         return corpus
 
@@ -163,7 +163,7 @@ class DataSet:
         return sequences
 
 
-def _report_tallies(name: str, tallies: Tallies) -> None:
+def _report_tallies(name: str, tallies: RecordCounts) -> None:
     """Tells the user what was left out of the source `name`, or is odd in it."""
     for reason, count in tallies.dropped.items():
         first = f" The first: {tallies.first_bad_record}" if reason == "bad" else ""
@@ -191,7 +191,7 @@ def _report_tallies(name: str, tallies: Tallies) -> None:
         )
 
 
-def _warn_of_unused_keys(name: str, tallies: Tallies) -> None:
+def _warn_of_unused_keys(name: str, tallies: RecordCounts) -> None:
     unused = {key: count for key, count in tallies.unused_columns.items() if not _HARMLESS.fullmatch(key)}
     if not unused:
         return

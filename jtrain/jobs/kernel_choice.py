@@ -44,7 +44,7 @@ class KernelChooser:
                 "cuDNN sums gradients in any order. Under training.deterministic, use kernels.attention=auto."
             )
         shape, batches = shape._replace(documents=self._documents), self._batches
-        backends = self._attention_backends(layout.target, shape, present=layout.present, repeatable=repeatable)
+        backends = self._attention_backends(layout.hardware, shape, present=layout.present, repeatable=repeatable)
         has_rivals = requested == "auto" and len(backends.candidates) > 2
         if batches is None or not has_rivals or not _is_timed(settings, layout):
             return backends.choose(requested)
@@ -66,7 +66,7 @@ class KernelChooser:
         products: Sequence[Product],
     ) -> tuple[str, Backend]:
         """For matrices of these sizes. It fuses those of the `products` that are faster so."""
-        backends = self._nf4_backends(layout.target, sizes if layout.present else None, dtype)
+        backends = self._nf4_backends(layout.hardware, sizes if layout.present else None, dtype)
         name, backend = backends.choose(settings.kernels.nf4)
         if _is_timed(settings, layout):
             # Every process asks, even one whose own kernel has failed, or the others would wait for it.
@@ -96,7 +96,7 @@ def step_products(frozen: Parameters, tokens: int, remat: Remat) -> list[Product
 
 
 def _is_timed(settings: Settings, layout: Layout) -> bool:
-    return layout.present and layout.target.is_gpu and not settings.training.deterministic
+    return layout.present and layout.hardware.is_gpu and not settings.training.deterministic
 
 
 def _passes(remat: Remat) -> Passes:

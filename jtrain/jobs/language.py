@@ -64,7 +64,7 @@ class LanguageJob(Job):
         self._date, self._data = date, DataSet(self.settings, model.files, transform, date)
         self.sequences, self._val = self._data.train, self._data.val
         self._data.warn_of_overlap()
-        self.batches, self._is_chat = self._data.feed(self._step_shape), self.sequences.is_chat
+        self.batches, self._is_chat = self._data.batches(self._step_shape), self.sequences.is_chat
         prompts = settings.tracking.sample_prompts
         self._prompts = {text: model.files.prompt_ids(text, chat=self._is_chat) for text in prompts}
         if prompts and self._val is None:
@@ -146,7 +146,7 @@ class LanguageJob(Job):
 
     def _run_step(self, state: TrainState, data: StepData) -> StepResult:
         batch = self.step.layout.put_batch(self._embedding.added_to(data.batch))
-        return self._built.compiled(state, self._embedding.on_device, batch, np.int32(data.micro_steps))
+        return self._built.compiled(state, self._embedding.on_device, batch, np.int32(data.micro_batches))
 
     def shrink_step(self, error: Exception) -> bool:
         # Other processes would be waiting in a collective of the step that failed.
@@ -180,7 +180,7 @@ class LanguageJob(Job):
                 yield prompt, "[no answer: the model's logits are not finite]"
 
     def mfu(self, work: Work, targets: int, seconds: float) -> float | None:
-        spec, peak = self.step.spec, self.devices.target.peak_flops
+        spec, peak = self.step.spec, self.devices.hardware.peak_flops
         if peak is None:
             return None
         flops = spec.arch.training_flops(work.tokens, targets, work.attended_pairs, weights_train=not spec.lora)
@@ -202,8 +202,8 @@ class LanguageJob(Job):
         in_process = min(on_device * len(layout.own_devices()), batch_size)
         sharding = f", ZeRO stage {layout.stage} over {layout.shards}" if devices > 1 else ""
         kernels = ", ".join(f"{backend} {operation}" for operation, backend in step.kernels.items())
-        if layout.target.peak_flops and not layout.target.is_listed:
-            kernels += f"; MFU is of an estimated {layout.target.peak_flops / 1e12:.0f} TFLOP/s"
+        if layout.hardware.peak_flops and not layout.hardware.is_listed:
+            kernels += f"; MFU is of an estimated {layout.hardware.peak_flops / 1e12:.0f} TFLOP/s"
         source = ", ".join(part.name for part in train.sources)
         source = source.replace(SAMPLE_DATA, "the built-in sample, model-written")
         tallies = [part.corpus.tallies for part in train.sources]
@@ -219,7 +219,7 @@ class LanguageJob(Job):
             f"micro-batches; {on_device} on a device, {in_process} in a process",
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
             f"{schedule.warmup_steps} warm-up steps",
-            "Devices": f"{devices} x {layout.target.kind}{sharding}; {step.forward.precision}, {kernels}",
+            "Devices": f"{devices} x {layout.hardware.kind}{sharding}; {step.forward.precision}, {kernels}",
             "Memory": f"{_describe_memory(self._built)}; {gib(self._built.peak_bytes)} of {gib(layout.device_bytes)} "
             "on a device",
             "Output": settings.training.output_dir,

@@ -18,7 +18,7 @@ from jtrain.errors import UserError
 from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.jobs.model_files import lora_spec
 from jtrain.kernels.attention.dispatch import AttentionShape
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import Product
 from jtrain.kernels.nf4.format import quantise
 from jtrain.memory.hlo import memory_use
@@ -55,18 +55,18 @@ def make_objective(settings: Settings, loss: LossFunction | None = None) -> Obje
     return TokenLoss(loss)
 
 
-def compute_dtype(settings: Settings, target: Target) -> jnp.dtype:
+def compute_dtype(settings: Settings, hardware: Hardware) -> jnp.dtype:
     requested = settings.training.mixed_precision
-    if requested == "bf16" and target.is_gpu and not target.has_bf16:
-        raise UserError(f"A {target.kind} has no bf16 arithmetic. Set training.mixed_precision=auto.")
-    if requested == "fp8" and target.is_gpu and not target.has_fp8:
+    if requested == "bf16" and hardware.is_gpu and not hardware.has_bf16:
+        raise UserError(f"A {hardware.kind} has no bf16 arithmetic. Set training.mixed_precision=auto.")
+    if requested == "fp8" and hardware.is_gpu and not hardware.has_fp8:
         raise UserError(
-            f"FP8 needs compute capability 8.9, which a {target.kind} lacks. Set training.mixed_precision=auto."
+            f"FP8 needs compute capability 8.9, which a {hardware.kind} lacks. Set training.mixed_precision=auto."
         )
-    if requested == "auto" and target.has_bf16:
+    if requested == "auto" and hardware.has_bf16:
         requested = "bf16"
     elif requested == "auto":
-        requested = "fp16" if target.is_gpu else "fp32"
+        requested = "fp16" if hardware.is_gpu else "fp32"
     return jnp.dtype({"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}[requested])
 
 
@@ -79,9 +79,9 @@ def frozen_shapes(
     products: Sequence[Product] = (),
 ) -> tuple[Weights, dict[str, str]]:
     """How weights that do not train are held, and the kernels that this needs. NF4 is timed on the `products`."""
-    dtype = compute_dtype(settings, layout.target)
+    dtype = compute_dtype(settings, layout.hardware)
     # A matrix needs no more bits than its file has. But a CPU would convert it anew in every call, which is slow.
-    saves_memory = layout.target.is_gpu or settings.lora.quantize_base
+    saves_memory = layout.hardware.is_gpu or settings.lora.quantize_base
     matrix_dtype = stored_dtype if dtype == jnp.float32 and saves_memory else dtype
     shapes = {
         name: jax.ShapeDtypeStruct(x.shape, matrix_dtype if x.allows_16_bits else x.dtype)
@@ -103,14 +103,14 @@ def make_forward(
     settings: Settings, spec: ModelSpec, layout: Layout, shape: tuple[int, int], remat: Remat, chooser: KernelChooser
 ) -> tuple[ForwardPass, dict[str, str]]:
     """The forward pass of training for micro-batches of `shape`, which is `[sequence, position]`, and its kernels."""
-    arch, training, dtype = spec.arch, settings.training, compute_dtype(settings, layout.target)
+    arch, training, dtype = spec.arch, settings.training, compute_dtype(settings, layout.hardware)
     heads = AttentionShape(layout.share_of(shape[0]), shape[1], arch.heads, arch.kv_heads, arch.head_dim, dtype)
     name, attention = chooser.attention(settings, layout, heads, remat)
-    if name == "mosaic" and not layout.target.is_gpu:
+    if name == "mosaic" and not layout.hardware.is_gpu:
         if remat.policy != "none" or remat.offload_inputs:
             raise UserError("Mosaic's interpreter cannot recompute. Set memory.remat=none and memory.offload=none.")
         remat = dataclasses.replace(remat, keeps_all=True)
-    in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.target, remat)
+    in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.hardware, remat)
     dropout_seed = training.seed if spec.lora and spec.lora.dropout else None
     return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed), {"attention": name}
 
@@ -164,7 +164,7 @@ class StepBuilder:
 
         def in_batch(*axes: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
             sequences = layout.share_of(settings.data.batch_size) * layout.data_size
-            return jax.ShapeDtypeStruct((policy.micro_steps, sequences, *axes), dtype, sharding=layout.batch_sharding)
+            return jax.ShapeDtypeStruct((policy.micro_batches, sequences, *axes), dtype, sharding=layout.batch_sharding)
 
         batch = Batch(in_batch(self.seq_len), in_batch(self.seq_len), in_batch(self.seq_len), in_batch())
         if policy.offloads_embedding:
@@ -186,7 +186,7 @@ class StepBuilder:
             frozen=frozen,
             batch=batch,
             kernels=kernels | frozen_kernels,
-            compiler_options=compiler_options(settings, layout) | (_NO_XLA_REMAT if layout.target.is_gpu else {}),
+            compiler_options=compiler_options(settings, layout) | (_NO_XLA_REMAT if layout.hardware.is_gpu else {}),
         )
 
     @functools.cached_property
@@ -223,7 +223,7 @@ class StepBuilder:
     def estimate(self) -> int:
         """Bytes on a device, without compiling. It errs low, so that it never rules out what would fit."""
         settings, layout, policy, lora = self.settings, self.layout, self.policy, self.settings.lora
-        itemsize = compute_dtype(settings, layout.target).itemsize
+        itemsize = compute_dtype(settings, layout.hardware).itemsize
 
         def size(weights: Any, role: Role) -> int:
             return device_bytes(layout.placed(weights, role))
@@ -276,6 +276,6 @@ def _fastest_first(builder: StepBuilder) -> list[StepBuilder]:
     memory = builder.settings.memory
     remats = [name for name in SAVED_ACTIVATIONS if memory.remat in ("auto", name)]
     choices = [(remat, "none" if memory.offload == "auto" else memory.offload) for remat in remats]
-    if memory.offload == "auto" and builder.devices.target.is_gpu:
+    if memory.offload == "auto" and builder.devices.hardware.is_gpu:
         choices += [(remats[-1], "activations"), (remats[-1], "all")]
     return [builder.changed({"memory.remat": remat, "memory.offload": offload}) for remat, offload in choices]

@@ -41,7 +41,7 @@ def require_fit(built: StepBuilder) -> None:
     if built.peak_bytes <= layout.device_bytes:
         return
     need = f"The step needs {gib(built.peak_bytes)} on each device, and {gib(layout.device_bytes)} are usable."
-    if layout.target.is_gpu:
+    if layout.hardware.is_gpu:
         raise UserError(f"{need} What other programs hold is not: see nvidia-smi.\n{advise(built)}")
     messages.warn(f"{need} {advise(built, budget=layout.device_bytes)}")  # a host can swap
 
@@ -108,7 +108,7 @@ def _changes_by_cost(builder: StepBuilder, may_offload: bool) -> Iterator[Change
     lengths: list[Changes] = [{}]
     while builder.seq_len >> len(lengths) >= _SHORTEST_SEQUENCE:
         lengths.append({"data.seq_len": builder.seq_len >> len(lengths)})
-    options = _harmless_changes(builder, may_offload and builder.layout.target.is_gpu)
+    options = _harmless_changes(builder, may_offload and builder.layout.hardware.is_gpu)
     most_frugal = functools.reduce(dict.__or__, (changes[-1] for changes in options))
     harmless = sorted(itertools.product(*options), key=lambda parts: (bool(parts[0]), sum(map(bool, parts))))
     for length, method in itertools.product(lengths, _cheaper_methods(builder)):
@@ -177,7 +177,7 @@ def host_memory_needed(built: StepBuilder) -> HostMemory:
 
     pinned = built.offloaded_bytes - built.host_embedding_bytes
     pool = 1 << (pinned - 1).bit_length() if pinned else 0  # each GPU's grows by doubling
-    step = 0 if layout.target.is_gpu else built.peak_bytes
+    step = 0 if layout.hardware.is_gpu else built.peak_bytes
     # A tensor at a time: the file's pages, the tensor, and a copy in fp32.
     loading = _largest_tensor(spec.base) * (2 * base_dtype.itemsize + 4)
     # A file's tensors are held twice while it is written, and rounding one takes three copies in fp32.
@@ -210,7 +210,7 @@ def require_host_memory(built: StepBuilder) -> None:
         remedy = "Use a larger host."
     else:
         remedy = "Use a larger host, or train only adapters, with lora.rank."
-    if layout.target.is_gpu and need.arrays > room:  # a CPU run is often on a laptop, which can swap
+    if layout.hardware.is_gpu and need.arrays > room:  # a CPU run is often on a laptop, which can swap
         raise UserError(f"{problem} {remedy}")
     messages.warn(f"{problem} It may be killed at its first checkpoint. {remedy}")
 
@@ -222,7 +222,7 @@ def saves_in_background(state: TrainState, layout: Layout, facts: dict[str, Any]
         return False
     size = size_in_bytes(state)
     # A CPU's memory already holds the state and the step.
-    is_roomy = layout.target.is_gpu and host_peak_bytes + size // layout.hosts <= host_memory() // 2
+    is_roomy = layout.hardware.is_gpu and host_peak_bytes + size // layout.hosts <= host_memory() // 2
     return all(processes.gather(is_roomy or size <= array_files.SMALLEST_GROUP_BYTES))
 
 

@@ -39,7 +39,7 @@ from jtrain.parallel.layout import Layout
 from jtrain.parameters import Kind, Weights
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import read_stamp, recover
+from jtrain.run.model_folders import read_manifest, recover
 from jtrain.sampling.sampler import Sampler, Sampling
 from jtrain.train.job import compiler_options
 from jtrain.train.metrics import Evaluation
@@ -98,7 +98,7 @@ class Model:
 
     def _check_adapter(self, adapter: Adapter, base: Pretrained) -> None:
         adapter.check(spec_of(self.files.arch, adapter.spec).trainable)
-        trained_on, path = read_stamp(adapter.folder).get("base"), self.settings.model.path
+        trained_on, path = read_manifest(adapter.folder).get("base"), self.settings.model.path
         if trained_on is None:  # made elsewhere, so there is only the name to go by
             if adapter.base and Path(adapter.base).name.lower() != Path(str(path)).name.lower():
                 messages.warn(f"{adapter.folder} names {adapter.base} as its base, but the model is {path}.")
@@ -190,7 +190,7 @@ class Model:
         return validator.evaluate(weights, batches)
 
     def sampler(self, layout: Layout) -> Sampler:
-        dtype, options = compute_dtype(self.settings, layout.target), compiler_options(self.settings, layout)
+        dtype, options = compute_dtype(self.settings, layout.hardware), compiler_options(self.settings, layout)
         return Sampler(self.spec, layout, dtype, self.files.tokenizer.size, options)
 
     def answer(
@@ -225,7 +225,7 @@ def newest_checkpoint(directory: RunDirectory) -> Checkpoint:
 def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Settings:
     """Those that the checkpoint was saved with. `config.json` is of the latest start, which may have saved nothing."""
     saved = dict(flatten(checkpoint.metadata["config"]))
-    ended = directory.start_before("complete", step=checkpoint.metadata["progress"]["step"])
+    ended = directory.config_event_before("complete", step=checkpoint.metadata["progress"]["step"])
     if ended and not saved["data.val_fraction"]:  # a finished run may have been validated on other data since
         saved["data.val"] = ended["config"]["data"]["val"]
     saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
@@ -273,9 +273,9 @@ def folder_model(name: str, overrides: Mapping[str, Any]) -> Model:
     folder = Path(name).expanduser()
     recover(folder.absolute())
     if (folder / CONFIG_FILE).is_file():
-        adapter, stamp = Adapter(folder), read_stamp(folder)
+        adapter, manifest = Adapter(folder), read_manifest(folder)
         values |= {"model.path": adapter.base, "lora.adapter": name}
-        values |= {f"lora.{key}": stamp.get(key, False) for key in ("quantize_base", "double_quantize")}
+        values |= {f"lora.{key}": manifest.get(key, False) for key in ("quantize_base", "double_quantize")}
         if "model.path" not in overrides:
             values["model.revision"] = adapter.revision
     elif "model.path" in overrides:

@@ -31,7 +31,7 @@ from jtrain.models.architecture import (
 )
 from jtrain.models.lora import LoraSpec, expand_targets
 from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import STAMP, recover, warn_of_changes
+from jtrain.run.model_folders import MANIFEST, recover, warn_of_changes
 
 _NEW_QWEN2 = {
     "model_type": "qwen2",
@@ -206,7 +206,7 @@ def _read_tokenizer(
 def _is_stored_in_format_1(folder: Path) -> bool:
     """Whether it is a run's assets, or a trained model, whose configs may say more than training followed."""
     run = RunDirectory(folder.parent)
-    is_ours = (folder / STAMP).is_file() or (folder.name == run.assets.folder.name and run.holds_run())
+    is_ours = (folder / MANIFEST).is_file() or (folder.name == run.assets.folder.name and run.holds_run())
     return is_ours and is_format_1(folder)
 
 

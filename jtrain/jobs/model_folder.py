@@ -33,7 +33,7 @@ from jtrain.models.lora import LoraSpec
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
 from jtrain.parameters import Weights
-from jtrain.run.model_folders import stamped_folder
+from jtrain.run.model_folders import writing_folder
 
 _LABELS = {
     "step": "Steps",
@@ -119,7 +119,7 @@ class FolderWriter:
     @contextlib.contextmanager
     def _folder(self, destination: Path, facts: Mapping[str, Any], adapter: LoraSpec | None) -> Iterator[Path]:
         shown = {label: facts.get(name) for name, label in _LABELS.items()} | {"jtrain": jtrain.__version__}
-        with stamped_folder(destination, **facts) as folder:
+        with writing_folder(destination, **facts) as folder:
             self.write_assets(folder)
             usage = model_usage()
             if adapter:

@@ -105,7 +105,7 @@ class Task:
 
 
 class ExampleBatch(NamedTuple):
-    """Arrays of `[micro-step, example, ...]`. Slots without an example are cut off before the model sees them."""
+    """Arrays of `[micro-batch, example, ...]`. Slots without an example are cut off before the model sees them."""
 
     examples: Any
     serials: Any
@@ -141,26 +141,26 @@ class Examples:
             hashed.update(np.ascontiguousarray(array).view(np.uint8).data)
         return hashed.hexdigest()[:32]
 
-    def gather(self, rows: np.ndarray, serials: np.ndarray) -> ExampleBatch:
+    def gather(self, indices: np.ndarray, serials: np.ndarray) -> ExampleBatch:
         serials = serials.astype(np.int64)
         if isinstance(self._data, dict) and not self._augment:
             return ExampleBatch(
-                {name: x[np.maximum(rows, 0)] for name, x in self._data.items()}, serials.astype(np.uint32)
+                {name: x[np.maximum(indices, 0)] for name, x in self._data.items()}, serials.astype(np.uint32)
             )
-        pairs = zip(rows.ravel().tolist(), (serials.ravel() // self._length).tolist(), strict=True)
-        examples = [self._blank if row == NO_SEQUENCE else self._example(row, epoch) for row, epoch in pairs]
+        pairs = zip(indices.ravel().tolist(), (serials.ravel() // self._length).tolist(), strict=True)
+        examples = [self._blank if index == NO_SEQUENCE else self._example(index, epoch) for index, epoch in pairs]
         try:
-            stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(*rows.shape, *xs[0].shape), *examples)
+            stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(*indices.shape, *xs[0].shape), *examples)
         except ValueError as error:
             raise UserError(f"The examples of the task's {self._name} must all have one shape: {error}") from None
         return ExampleBatch(stacked, serials.astype(np.uint32))
 
-    def work(self, rows: np.ndarray) -> Work:
-        return Work(len(rows), 0)
+    def work(self, indices: np.ndarray) -> Work:
+        return Work(len(indices), 0)
 
-    def _example(self, row: int, epoch: int) -> Any:
+    def _example(self, index: int, epoch: int) -> Any:
         is_table = isinstance(self._data, dict)
-        example = {name: array[row].copy() for name, array in self._data.items()} if is_table else self._data[row]
+        example = {name: array[index].copy() for name, array in self._data.items()} if is_table else self._data[index]
         if self._augment:
-            example = self._augment(example, np.random.default_rng([self._seed, epoch, row]))
+            example = self._augment(example, np.random.default_rng([self._seed, epoch, index]))
         return jax.tree.map(np.asarray, example, is_leaf=lambda node: isinstance(node, list))

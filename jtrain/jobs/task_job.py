@@ -29,7 +29,7 @@ from jtrain.parameters import Weights, count, size_in_bytes
 from jtrain.run.arrays import by_path
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import stamped_folder
+from jtrain.run.model_folders import writing_folder
 from jtrain.train.guards import Guards
 from jtrain.train.job import Fingerprints, Job, StepResult, compiler_options
 from jtrain.train.metrics import Evaluation
@@ -162,7 +162,7 @@ class TaskJob(Job):
                 "Data": f"{len(self._train):,} examples{validation}",
                 "Steps": f"{self.total_steps:,} of {self.batches.sequences_per_step} examples; "
                 f"optimiser: {optimizer_name}",
-                "Devices": f"{len(layout.devices)} x {layout.target.kind}, ZeRO stage {layout.stage}",
+                "Devices": f"{len(layout.devices)} x {layout.hardware.kind}, ZeRO stage {layout.stage}",
                 "Output": settings.training.output_dir,
             }
         )
@@ -204,7 +204,7 @@ class TaskJob(Job):
     def export(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
         named = list(file_tensors(state.weights | state.variables, self.parameters))
         if processes.is_primary():
-            with stamped_folder(destination, **facts) as folder:
+            with writing_folder(destination, **facts) as folder:
                 tensors.write_sharded(folder, named)
 
 

@@ -24,7 +24,7 @@ import jtrain
 from jtrain import messages
 from jtrain.errors import UserError, first_line
 from jtrain.files import cache_folder, digest, read_cached, write_cached
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 
 Kernel = TypeVar("Kernel")
 
@@ -49,10 +49,10 @@ class _CrashedBefore(Exception):
 
 @dataclass(frozen=True)
 class Backends(Generic[Kernel]):
-    """An operation's backends on a target. Each is checked once at most."""
+    """An operation's backends on one kind of hardware. Each is checked once at most."""
 
     operation: str
-    target: Target
+    hardware: Hardware
     names: Sequence[str]
     """The likeliest to be fast first. The last is `xla`, which runs anywhere."""
     load: Callable[[str], Kernel]
@@ -63,8 +63,8 @@ class Backends(Generic[Kernel]):
 
     @property
     def candidates(self) -> list[str]:
-        """The backends that `auto` may take on the target."""
-        return [name for name in self.names if not obstacle(name, self.target)]
+        """The backends that `auto` may take on the hardware."""
+        return [name for name in self.names if not obstacle(name, self.hardware)]
 
     def choose(self, requested: str, preferred: str | None = None) -> tuple[str, Kernel]:
         """A name and its kernel. `auto` warns of each that fails its check and takes the next; a named one raises."""
@@ -72,9 +72,9 @@ class Backends(Generic[Kernel]):
         if requested == "auto":
             order = sorted(self.candidates, key=lambda name: name != preferred)
             return next(self._passing(order[: order.index("xla")]), None) or self.choose("xla")
-        reason = obstacle(requested, self.target)
+        reason = obstacle(requested, self.hardware)
         if reason:
-            if self.target.is_gpu or requested == "cudnn":
+            if self.hardware.is_gpu or requested == "cudnn":
                 raise UserError(f"{key}={requested} {reason}. Use {key}=auto.")
             messages.note(f"{key}={requested} runs interpreted without a GPU, which is slow.")
         try:
@@ -97,7 +97,7 @@ class Backends(Generic[Kernel]):
 
     def fastest(self, seconds_of: Callable[[Kernel], float], *work: Any) -> str:
         """The fastest by `seconds_of` of those that pass their check, or else `xla`. Cached for the same `work`."""
-        timings, names = Timings(self.operation, self.target, *work), self.candidates[:-1]
+        timings, names = Timings(self.operation, self.hardware, *work), self.candidates[:-1]
         stored = {name: seconds for name, seconds in timings.stored().items() if name in names}
         # One that failed its check at the time may pass now, as after a library was installed.
         if stored and not any(self._passing([name for name in names if name not in stored])):
@@ -109,15 +109,15 @@ class Backends(Generic[Kernel]):
                     seconds[name] = seconds_of(kernel)
             except Exception as error:
                 messages.warn(f"The {name} {self.operation} kernel could not be timed: {first_line(error)}")
-        has_any_crashed = any(_crash_marker(name, self.operation, self.target) for name in names)
+        has_any_crashed = any(_crash_marker(name, self.operation, self.hardware) for name in names)
         if seconds and len(seconds) == len(passed) and not has_any_crashed:
             timings.store(seconds)
         return quickest(seconds) if seconds else next(iter(passed), "xla")
 
     def crash_guard(self, name: str) -> contextlib.AbstractContextManager:
         """Around a kernel's first runs, so that the next start avoids it if it hangs or crashes."""
-        is_risky = self.target.is_gpu and name != "xla"
-        return on_trial(name, self.operation, self.target) if is_risky else contextlib.nullcontext()
+        is_risky = self.hardware.is_gpu and name != "xla"
+        return on_trial(name, self.operation, self.hardware) if is_risky else contextlib.nullcontext()
 
     def _passing(self, names: Sequence[str]) -> Iterator[tuple[str, Kernel]]:
         for name in names:
@@ -130,20 +130,20 @@ class Backends(Generic[Kernel]):
 
     def _checked(self, name: str) -> Kernel:
         kernel = self.load(name)
-        if self.check and (self.target.is_gpu or name != "xla"):  # XLA on a CPU is what the test suite runs
+        if self.check and (self.hardware.is_gpu or name != "xla"):  # XLA on a CPU is what the test suite runs
             with self.crash_guard(name):
                 self.check(kernel)
         return kernel
 
     def _failure(self, name: str, error: Exception) -> str:
-        return f"The {name} {self.operation} kernel failed its check on the {self.target.kind}: {first_line(error)}"
+        return f"The {name} {self.operation} kernel failed its check on the {self.hardware.kind}: {first_line(error)}"
 
 
-def obstacle(backend: str, target: Target) -> str | None:
-    """Why the backend cannot be compiled for the target; None if it can."""
+def obstacle(backend: str, hardware: Hardware) -> str | None:
+    """Why the backend cannot be compiled for the hardware; None if it can."""
     if backend == "mosaic":
-        return None if target.capability == (9, 0) else f"needs compute capability 9.0, which a {target.kind} lacks"
-    return None if backend == "xla" or target.has_bf16 else f"needs compute capability 8.0, which a {target.kind} lacks"
+        return None if hardware.capability == (9, 0) else f"needs compute capability 9.0, which a {hardware.kind} lacks"
+    return None if backend == "xla" or hardware.has_bf16 else f"needs compute capability 8.0, which a {hardware.kind} lacks"
 
 
 def matmul_precision(dtype: jnp.dtype) -> contextlib.AbstractContextManager:

@@ -73,7 +73,7 @@ _ABSENT = "absent "
 
 
 @dataclass(frozen=True)
-class Target:
+class Hardware:
     """The device that code is compiled for. It need not be present."""
 
     kind: str
@@ -82,7 +82,7 @@ class Target:
     multiprocessors: int | None = None
 
     @classmethod
-    def of(cls, device: Any) -> "Target":
+    def of(cls, device: Any) -> "Hardware":
         major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
         if not dot:
             return cls(device.device_kind, None)
@@ -126,13 +126,13 @@ def ceiling(kernel: str, capability: tuple[int, int], head_dim: int | None) -> f
     return shares[_ARCHITECTURES.index(architecture)] or 1.0
 
 
-def register_with_triton(target: Target) -> None:
+def register_with_triton(hardware: Hardware) -> None:
     """Pallas' Triton lowering knows GPUs by name, and refuses many that it can compile for, such as the RTX 3090."""
     table = _triton_table()
-    if target.capability and table:
-        major, minor = target.capability
+    if hardware.capability and table:
+        major, minor = hardware.capability
         info = table.GpuInfo(gpu_version=None, arch_name=f"{major}.{minor}", compute_capability=10 * major + minor)
-        table.registry[target.kind] = table.registry[_ABSENT + target.kind] = lambda: info
+        table.registry[hardware.kind] = table.registry[_ABSENT + hardware.kind] = lambda: info
 
 
 def name_when_absent(kind: str) -> str:

@@ -113,7 +113,7 @@ class Module(NamedTuple):
 class Collective(NamedTuple):
     kind: str
     loop_depth: int
-    """0 runs once a step; the loops are those over micro-steps and over layers."""
+    """0 runs once a step; the loops are those over micro-batches and over layers."""
     largest_array: int
     """Elements, in the largest of its results."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jtrain.config.schema import MemorySettings
 from jtrain.kernels.attention.flash import SAVED_NAME
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.models.layers import MEAN_SQUARE
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
 from jtrain.models.spec import ModelSpec
@@ -30,19 +30,19 @@ class MemoryPolicy:
     layout: Layout
     tokens: int
     """Of one device's share of a micro-batch."""
-    micro_steps: int
+    micro_batches: int
     total_steps: int
 
     @functools.cached_property
     def remat(self) -> Remat:
-        policy, layout, target = self.settings.remat, self.layout, self.layout.target
+        policy, layout, hardware = self.settings.remat, self.layout, self.layout.hardware
         offloads = self.settings.offload in ("activations", "all")
         if policy == "full":
             tile = int(np.clip(self.tokens // _MLP_TILES, self._smallest_tile, _LARGEST_TILE))
             return Remat(policy, offloads, mlp_tiles=math.ceil(self.tokens / tile))
-        run_tokens = self.tokens * self.micro_steps * self.total_steps
+        run_tokens = self.tokens * self.micro_batches * self.total_steps
         flops = self.spec.arch.training_flops(run_tokens, run_tokens, 0, weights_train=not self.spec.lora)
-        is_long = target.has_bf16 and flops >= _UNROLLED_FROM_SECONDS * (target.peak_flops or np.inf)
+        is_long = hardware.has_bf16 and flops >= _UNROLLED_FROM_SECONDS * (hardware.peak_flops or np.inf)
         # Unrolled, the compiler would be free to all-gather or dequantise all layers at once.
         expands_weights = self.is_quantised or (layout.stage > 1 and layout.shards > 1)
         return Remat(policy, offloads, unroll=is_long and not (expands_weights or offloads))
@@ -52,7 +52,7 @@ class MemoryPolicy:
         """Each tile reads the weights again, which costs least in fused NF4, and most if they have a gradient."""
         if not self.spec.lora:
             return 4096
-        return 256 if self.is_quantised and self.layout.target.has_bf16 else 1024
+        return 256 if self.is_quantised and self.layout.hardware.has_bf16 else 1024
 
     @property
     def offloads_optimizer(self) -> bool:
@@ -62,7 +62,7 @@ class MemoryPolicy:
     def offloads_embedding(self) -> bool:
         """A tied table is needed whole, as the head. And the rows that a step looks up must be fewer than it has."""
         arch = self.spec.arch
-        is_worth_it = self.tokens * self.micro_steps < arch.vocab_size
+        is_worth_it = self.tokens * self.micro_batches < arch.vocab_size
         return self.settings.offload == "all" and self.spec.lora is not None and not arch.tied and is_worth_it
 
     @property
@@ -86,12 +86,12 @@ class MemoryPolicy:
         kept_input = 0 if remat.offload_inputs else arch.hidden_size
         saved = arch.layers * (kept_input + sum(sizes[name] for name in SAVED_ACTIVATIONS[remat.policy]))
         layer_at_work = tokens * 2 * sum(sizes.values())
-        chunk = min(tokens, head_chunk(self.spec, self.layout.target, remat))
+        chunk = min(tokens, head_chunk(self.spec, self.layout.hardware, remat))
         return itemsize * (tokens * saved + max(layer_at_work, arch.vocab_size * (chunk + arch.hidden_size)))
 
 
-def head_chunk(spec: ModelSpec, target: Target, remat: Remat) -> int:
+def head_chunk(spec: ModelSpec, hardware: Hardware, remat: Remat) -> int:
     """Each chunk reads the whole head and adds to its gradient, so larger ones are faster where there is room."""
-    if not target.is_gpu:
+    if not hardware.is_gpu:
         return 256 if spec.lora else 512
     return 512 if remat.policy == "full" else 4096

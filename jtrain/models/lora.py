@@ -59,7 +59,7 @@ def expand_targets(names: Iterable[str]) -> tuple[str, ...]:
 
 
 class _Dropout(NamedTuple):
-    """A token's mask follows from its sequence's key and its place there, not from its device, micro-step or tile."""
+    """A token's mask follows from its sequence's key and its place there, not from its device, micro-batch or tile."""
 
     keys_b: jax.Array
     places: Any = None

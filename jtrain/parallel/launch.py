@@ -17,7 +17,7 @@ from jtrain import messages
 from jtrain.config.schema import DistributedSettings
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.files import cache_folder
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.parallel import devices, processes
 
 _HEARTBEAT_SECONDS = 30
@@ -54,13 +54,13 @@ def start(settings: DistributedSettings | None = None, *, preallocate: bool = Tr
     if not jax.distributed.is_initialized():
         _enable_compilation_cache()
     with devices.starting_xla(preallocate):
-        target = Target.of(jax.devices()[0])
+        hardware = Hardware.of(jax.devices()[0])
     messages.mute(jax.process_index() != 0)
-    if target.is_gpu and connects:
+    if hardware.is_gpu and connects:
         _require_own_gpus()
-    if target.is_gpu and jax.process_count() > 1:
+    if hardware.is_gpu and jax.process_count() > 1:
         _disable_compilation_cache()
-    _require_sound_cublas(target)
+    _require_sound_cublas(hardware)
 
 
 def resolve_distributed(settings: DistributedSettings, environment: _Environment) -> DistributedSettings | None:
@@ -94,14 +94,14 @@ def resolve_distributed(settings: DistributedSettings, environment: _Environment
     return resolved
 
 
-def _require_sound_cublas(target: Target) -> None:
+def _require_sound_cublas(hardware: Hardware) -> None:
     """Refuses versions of cuBLAS that go wrong beside another kernel, such as a collective. JAX only logs it."""
-    if jax_lib.cuda_versions is None or not (10, 0) <= (target.capability or (0, 0)) < (12, 0):
+    if jax_lib.cuda_versions is None or not (10, 0) <= (hardware.capability or (0, 0)) < (12, 0):
         return
     version = jax_lib.cuda_versions.cublas_get_version()
     if 12_08_00 <= version < 13_02_00:
         raise UserError(
-            f"On a {target.kind}, cuBLAS {version // 10000}.{version // 100 % 100} can corrupt results in silence. "
+            f"On a {hardware.kind}, cuBLAS {version // 10000}.{version // 100 % 100} can corrupt results in silence. "
             "It takes 13.2 or later, and so driver 580. Uninstall jax-cuda12-plugin and jax-cuda12-pjrt. "
             + how_to_install("cuda13")
         )

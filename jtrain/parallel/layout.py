@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from jtrain.config.schema import ShardingSettings
 from jtrain.errors import UserError
-from jtrain.kernels.gpus import Gpu, Target
+from jtrain.kernels.gpus import Gpu, Hardware
 from jtrain.parallel import processes
 from jtrain.parallel.devices import absent_devices, idle_fraction
 from jtrain.parameters import Parameters
@@ -84,8 +84,8 @@ class Layout:
         return Mesh(np.array(self.devices).reshape(self.replicas, -1), AXES)
 
     @property
-    def target(self) -> Target:
-        return Target.of(self.devices[0])
+    def hardware(self) -> Hardware:
+        return Hardware.of(self.devices[0])
 
     @property
     def shards(self) -> int:
@@ -103,7 +103,7 @@ class Layout:
 
     @property
     def batch_sharding(self) -> NamedSharding:
-        """For arrays of `[micro-step, sequence, ...]`."""
+        """For arrays of `[micro-batch, sequence, ...]`."""
         return NamedSharding(self.mesh, P(None, AXES))
 
     def share_of(self, sequences: int) -> int:

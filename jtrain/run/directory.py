@@ -20,7 +20,7 @@ from jtrain.events import read_events
 from jtrain.files import digest, read_json_object, remove_partials, write_json
 from jtrain.parallel import processes
 from jtrain.run import checkpoint_files, model_folders
-from jtrain.run.model_folders import STAMP, own_names, readable_stamp, recover
+from jtrain.run.model_folders import MANIFEST, own_names, manifest_or_empty, recover
 from jtrain.run.resume import changed_training
 
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ class RunDirectory:
             write_json(self._unsaved_end, unsaved)
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
 
-    def start_before(self, kind: str, **fields: Any) -> dict[str, Any] | None:
+    def config_event_before(self, kind: str, **fields: Any) -> dict[str, Any] | None:
         """The fields of the log's `config` event that precedes the last event of this kind with these fields."""
         start = found = None
         for event in (event for event in read_events(self.log) if isinstance(event, dict)):
@@ -74,7 +74,7 @@ class RunDirectory:
 
     def assets_in_use(self) -> set[str | None] | None:
         """The versions of the assets that checkpoints and `best/` name. None if a checkpoint's cannot be read."""
-        best = readable_stamp(self.best)
+        best = manifest_or_empty(self.best)
         versions = {best.get("assets")} if best else set()
         for folder in self.checkpoints.glob("[0-9]*/"):
             try:
@@ -216,12 +216,12 @@ class Assets:
 
     def base(self) -> str | None:
         """The fingerprint of the latest start's base model."""
-        return readable_stamp(self.folder).get("base")
+        return manifest_or_empty(self.folder).get("base")
 
     def are_intact(self) -> bool:
         if model_folders.listed_files(self.folder) is not None:
             return not model_folders.listed_faults(self.folder)
-        return bool(own_names(self.folder)) and not (self.folder / STAMP).exists()
+        return bool(own_names(self.folder)) and not (self.folder / MANIFEST).exists()
 
     def update(self, write: Callable[[Path], None], base: str | None, in_use: Collection[str | None] | None) -> str:
         """Has `write` make the files, and returns their version. Others are kept if `in_use`, or if that is None."""
@@ -231,25 +231,25 @@ class Assets:
             version = _version_of(Path(scratch))
             if (self._recorded_version(), self.base()) != (version, base) or not self.are_intact():
                 self._keep_latest(version, needed)
-                with model_folders.stamped_folder(self.folder, version=version, base=base) as folder:
+                with model_folders.writing_folder(self.folder, version=version, base=base) as folder:
                     shutil.copytree(scratch, folder, dirs_exist_ok=True)
         for folder in self._earlier.glob("*"):
             is_unused = needed is not None and folder.name not in needed
-            if is_unused and readable_stamp(folder).get("version") == folder.name:
+            if is_unused and manifest_or_empty(folder).get("version") == folder.name:
                 model_folders.remove_own_files(folder)
         return version
 
     def _keep_latest(self, new: str, needed: set[str] | None) -> None:
         if not own_names(self.folder):
             return
-        if not (self.folder / STAMP).exists():  # the first release wrote none, and the files are its own
-            write_json(self.folder / STAMP, {"format_version": model_folders.FORMAT_VERSION})
+        if not (self.folder / MANIFEST).exists():  # the first release wrote none, and the files are its own
+            write_json(self.folder / MANIFEST, {"format_version": model_folders.FORMAT_VERSION})
         for version in {_version_of(self.folder), self._recorded_version()} - {new}:
             if (needed is None or version in needed) and not (self._earlier / version).exists():
                 model_folders.copy_own_files(self.folder, self._earlier / version)
 
     def _recorded_version(self) -> str:
-        return str(readable_stamp(self.folder).get("version", _UNVERSIONED))
+        return str(manifest_or_empty(self.folder).get("version", _UNVERSIONED))
 
 
 def _version_of(folder: Path) -> str:

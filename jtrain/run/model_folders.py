@@ -22,7 +22,7 @@ from jtrain.hf.safetensors import TensorFiles
 from jtrain.run.checkpoint_files import file_names, remove_if_empty
 
 FORMAT_VERSION = 1
-STAMP = "jtrain.json"
+MANIFEST = "jtrain.json"
 
 _PENDING = ".jtrain-pending"
 _INDEX = "model.safetensors.index.json"
@@ -40,7 +40,7 @@ _FIRST_CARD = re.compile(rb"---\n[^#]*---\n\n# .*\n\nTrained with jtrain\. Load 
 
 
 @contextlib.contextmanager
-def stamped_folder(folder: Path, **facts: Any) -> Iterator[Path]:
+def writing_folder(folder: Path, **facts: Any) -> Iterator[Path]:
     """Yields an empty folder. If the block succeeds, its files take the place of those that jtrain wrote before."""
     with _explaining_failure(folder):
         place = folder.resolve()
@@ -49,7 +49,7 @@ def stamped_folder(folder: Path, **facts: Any) -> Iterator[Path]:
             yield partial
             paths = {name: partial / name for name in file_names(partial)}
             written = {name: (path.stat().st_size, files.file_digest(path)) for name, path in paths.items()}
-            files.write_json(partial / STAMP, {"format_version": FORMAT_VERSION, **facts, "files": written})
+            files.write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, **facts, "files": written})
         _move_in(place)
         for name, (_, sha256) in written.items():
             files.remember_digest(place / name, sha256)
@@ -67,14 +67,14 @@ def recover(folder: Path) -> None:
         ) from None
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
-    return files.read_json_object(folder / STAMP) if (folder / STAMP).is_file() else {}
+def read_manifest(folder: Path) -> dict[str, Any]:
+    return files.read_json_object(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
 
 
-def readable_stamp(folder: Path) -> dict[str, Any]:
+def manifest_or_empty(folder: Path) -> dict[str, Any]:
     """The manifest, which is empty if it is missing or damaged."""
     try:
-        return read_stamp(folder)
+        return read_manifest(folder)
     except UserError:
         return {}
 
@@ -89,7 +89,7 @@ def describe_file(path: Path) -> list:
 
 def listed_files(folder: Path) -> dict[str, list] | None:
     """The manifest's files. None if there is no manifest, or one of the first release, which lists nothing."""
-    listed = readable_stamp(folder).get("files")
+    listed = manifest_or_empty(folder).get("files")
     if not isinstance(listed, dict):
         return None
     paths = {name: PurePosixPath(name) for name in listed}
@@ -104,7 +104,7 @@ def own_names(folder: Path) -> list[str]:
     paths = [path for pattern in _OTHER_NAMES for path in folder.glob(pattern)]
     paths += [path for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name)]
     names = sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    manifest = readable_stamp(folder)
+    manifest = manifest_or_empty(folder)
     of_the_other_kind = ("model", "config.json") if "base" in manifest else ("adapter_",)  # such as the user's merge
     return [name for name in names if not (manifest and name.startswith(of_the_other_kind))]
 
@@ -115,13 +115,13 @@ def describe_own_files(folder: Path) -> dict[str, list]:
 
 def holds_model(folder: Path) -> bool:
     """Whether the folder holds a model, or what is left of one."""
-    return (folder / STAMP).exists() or any(map(_WEIGHTS.fullmatch, own_names(folder)))
+    return (folder / MANIFEST).exists() or any(map(_WEIGHTS.fullmatch, own_names(folder)))
 
 
 def find_faults(folder: Path) -> dict[str, str]:
     """Each file that is `missing`, `damaged`, or `changed` as by an edit. The model card is free to change."""
-    if "step" not in readable_stamp(folder):
-        return {STAMP: "damaged" if (folder / STAMP).exists() else "missing"}
+    if "step" not in manifest_or_empty(folder):
+        return {MANIFEST: "damaged" if (folder / MANIFEST).exists() else "missing"}
     return _unlisted_faults(folder) if listed_files(folder) is None else listed_faults(folder)
 
 
@@ -139,7 +139,7 @@ def is_broken(faults: dict[str, str]) -> bool:
     return any(fault != "changed" and name != _MODEL_CARD for name, fault in faults.items())
 
 
-def in_words(faults: dict[str, str]) -> str:
+def describe_faults(faults: dict[str, str]) -> str:
     return ", ".join(f"{name} is {fault}" for name, fault in faults.items())
 
 
@@ -148,7 +148,7 @@ def warn_of_changes(folder: Path) -> None:
     faults = listed_faults(folder)
     faults.pop(_MODEL_CARD, None)
     if faults:
-        messages.warn(f"{folder} is not as jtrain wrote it: {in_words(faults)}.")
+        messages.warn(f"{folder} is not as jtrain wrote it: {describe_faults(faults)}.")
 
 
 def is_vacant(folder: Path) -> bool:
@@ -163,7 +163,7 @@ def is_vacant(folder: Path) -> bool:
 def copy_own_files(folder: Path, copy: Path) -> None:
     """Copies jtrain's files into a new folder. Where the file system has hard links, this takes no room."""
     with _explaining_failure(copy), _staging(copy) as partial:
-        for name in filter(lambda name: (folder / name).is_file(), [*own_names(folder), STAMP]):
+        for name in filter(lambda name: (folder / name).is_file(), [*own_names(folder), MANIFEST]):
             (partial / name).parent.mkdir(exist_ok=True)
             try:
                 os.link((folder / name).resolve(), partial / name)
@@ -174,7 +174,7 @@ def copy_own_files(folder: Path, copy: Path) -> None:
 def remove_own_files(folder: Path, *, are_copied: bool = False) -> None:
     """Removes jtrain's files, and the folder if that empties it. Changed files stay, unless they `are_copied`."""
     with _explaining_failure(folder):
-        for name in [*(own_names(folder) if are_copied else _unchanged_names(folder)), STAMP]:
+        for name in [*(own_names(folder) if are_copied else _unchanged_names(folder)), MANIFEST]:
             _delete(folder, name)
     remove_if_empty(folder)
 
@@ -212,7 +212,7 @@ def _move_in(folder: Path) -> None:
         if new is not None:
             waiting = sorted((name for name in new if (pending / name).exists()), key=lambda name: name in _MOVED_LAST)
             _make_room(folder, new, waiting)
-            for name in [*waiting, STAMP]:
+            for name in [*waiting, MANIFEST]:
                 (folder / name).parent.mkdir(exist_ok=True)
                 (pending / name).replace(folder / name)
         shutil.rmtree(pending, ignore_errors=True)
@@ -221,7 +221,7 @@ def _move_in(folder: Path) -> None:
 def _make_room(folder: Path, new: dict[str, list], waiting: list[str]) -> None:
     """Deletes jtrain's old files that have no successor, and renames the user's that are in the way."""
     unchanged = _unchanged_names(folder)
-    stale = set(own_names(folder) if readable_stamp(folder) else ()) - new.keys()
+    stale = set(own_names(folder) if manifest_or_empty(folder) else ()) - new.keys()
     if _INDEX in new:
         stale.add("model.safetensors")  # loaders would prefer it to the shards
     for name in sorted({*waiting, *stale} - unchanged):
@@ -256,12 +256,12 @@ def _locked(folder: Path) -> Iterator[None]:
 def _undo_swap(folder: Path) -> None:
     """Restores a folder that the first release, which swapped folders with two renames, left between the two."""
     previous, partial = (folder.parent / f".{folder.name}.{state}" for state in ("previous", "partial"))
-    is_ours = (previous / STAMP).is_file() or (folder.name == "assets" and previous.is_dir())
+    is_ours = (previous / MANIFEST).is_file() or (folder.name == "assets" and previous.is_dir())
     if os.path.lexists(folder) or not is_ours:
         return
-    manifest = readable_stamp(partial)
+    manifest = manifest_or_empty(partial)
     if manifest:
-        files.write_json(partial / STAMP, manifest | {"files": describe_own_files(partial)})
+        files.write_json(partial / MANIFEST, manifest | {"files": describe_own_files(partial)})
         shutil.move(partial, previous / _PENDING)
     previous.rename(folder)
     messages.note(f"Restored {folder}, which a crash had left as {previous.name}.")
@@ -273,9 +273,9 @@ def _unchanged_names(folder: Path) -> set[str]:
     listed = listed_files(folder)
     if listed is not None:
         return {name for name in names if describe_file(folder / name) == listed[name]}
-    if not readable_stamp(folder):
+    if not manifest_or_empty(folder):
         return set()
-    written = (folder / STAMP).stat().st_mtime_ns  # after the other files
+    written = (folder / MANIFEST).stat().st_mtime_ns  # after the other files
 
     def is_unchanged(name: str) -> bool:
         if name == _MODEL_CARD:
@@ -288,7 +288,7 @@ def _unchanged_names(folder: Path) -> set[str]:
 def _unlisted_faults(folder: Path) -> dict[str, str]:
     """The faults of a folder whose manifest has no hashes: only what is missing or cannot be read is found."""
     names = own_names(folder)
-    is_adapter = "base" in readable_stamp(folder)
+    is_adapter = "base" in manifest_or_empty(folder)
     faults = {name: "damaged" for name in names if _is_bad_json(folder / name)}
     if is_adapter or set(_BESIDE_WEIGHTS) & set(names):  # a task's model has only weights
         needed = (*_BESIDE_WEIGHTS, "adapter_config.json" if is_adapter else "config.json")

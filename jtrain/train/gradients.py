@@ -102,7 +102,7 @@ def accumulate(
     objective: Objective,
     weights: tuple[Weights, Weights],
     batch: Batch,
-    micro_steps: Array,
+    micro_batches: Array,
     scale: Array,
 ) -> tuple[Statistics, Weights, FirstParts]:
     """Calls `add_gradient` on each device's share of each micro-batch. `weights` are the trainable and the frozen."""
@@ -115,7 +115,7 @@ def accumulate(
     if most_steps * (layout.replicas if parts_are_shared else layout.data_size) == 1:
         measured = []
 
-    def on_device(trainable: Weights, frozen: Weights, batch: Batch, micro_steps: Array, scale: Array) -> Any:
+    def on_device(trainable: Weights, frozen: Weights, batch: Batch, micro_batches: Array, scale: Array) -> Any:
         # One divisor for the whole step, so that every target weighs the same however the sequences are dealt out.
         share = 1 / jnp.maximum(sum_over_devices(objective.count(batch)), 1)
         if forward.remat.unroll:  # casting once a step trades memory for speed, as unrolling does
@@ -136,14 +136,14 @@ def accumulate(
             if most_steps == 1:
                 statistics, part = add_micro_batch(0, carry)
             else:
-                statistics, part = lax.fori_loop(0, micro_steps, add_micro_batch, carry)
+                statistics, part = lax.fori_loop(0, micro_batches, add_micro_batch, carry)
         own = objective.count(jax.tree.map(lambda x: x[0], batch)) * share
         own_times_part = own * (lax.psum(own, SHARD) if parts_are_shared else own)
         return statistics.over_devices(), accumulator.total(), sum_over_devices((part, own, own_times_part))
 
     in_specs = (*layout.specs(weights, Role.WEIGHT), layout.batch_sharding.spec, P(), P())
     out_specs = (P(), layout.specs(weights[0], Role.OPTIMIZER), P())
-    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(*weights, batch, micro_steps, scale)
+    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(*weights, batch, micro_batches, scale)
     return statistics, gradient, FirstParts(measured, *parts)
 
 

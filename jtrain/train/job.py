@@ -151,7 +151,7 @@ class Job(abc.ABC):
 
 def compiler_options(settings: Settings, layout: Layout) -> dict[str, Any]:
     """For all that a job compiles: its step, validation and samples."""
-    if not layout.target.is_gpu:
+    if not layout.hardware.is_gpu:
         return {}
     options = _DETERMINISTIC if settings.training.deterministic else {}
     return options | (overlap_options() if len(layout.devices) > 1 else {})

@@ -21,7 +21,7 @@ from jtrain.parameters import size_in_bytes
 from jtrain.run import checkpoint_files, model_folders
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import FORMAT_VERSION, RunDirectory
-from jtrain.run.model_folders import describe_own_files, holds_model, in_words, readable_stamp
+from jtrain.run.model_folders import describe_own_files, holds_model, describe_faults, manifest_or_empty
 from jtrain.run.resume import LENGTH_KEYS, Progress, changed_training
 from jtrain.stored import to_stored
 from jtrain.train.job import Job
@@ -111,7 +111,7 @@ class Outputs:
 
     def is_complete(self, step: int, is_over: bool) -> bool:
         """Whether the run has ended and `final/` is of this step. A hook's stop holds until the length changes."""
-        manifest = processes.on_primary(lambda: readable_stamp(self.directory.final))
+        manifest = processes.on_primary(lambda: manifest_or_empty(self.directory.final))
         has_ended = is_over or manifest.get("stopped_short_of") == self.job.total_steps
         return manifest.get("step") == step and has_ended and not self.awaits_final
 
@@ -138,11 +138,11 @@ class Outputs:
         best = self.directory.best
         if not holds_model(best):
             return True
-        manifest, faults = readable_stamp(best), model_folders.find_faults(best)
+        manifest, faults = manifest_or_empty(best), model_folders.find_faults(best)
         if model_folders.is_broken(faults):
             kept = self._keep_best("damaged")
             messages.warn(
-                f"In {best}, {in_words(faults)}. What is left is kept as {kept}, and best/ starts again from "
+                f"In {best}, {describe_faults(faults)}. What is left is kept as {kept}, and best/ starts again from "
                 f"step {progress.step}."
             )
         elif manifest.get("val_data") != progress.val_data or manifest.get("val_loss") is None:
@@ -158,7 +158,7 @@ class Outputs:
         """Copies `best/` to `best.WHY`. Unlike a rename, that never leaves it missing, or moves the user's files."""
         best = self.directory.best
         for kept in self.path.glob(f"best.{why}*/"):  # a crash may have followed the copy
-            is_alike = readable_stamp(kept) == readable_stamp(best)
+            is_alike = manifest_or_empty(kept) == manifest_or_empty(best)
             if is_alike and describe_own_files(best).items() <= describe_own_files(kept).items():
                 return kept
         kept = unused_name(self.path / f"best.{why}")
@@ -180,9 +180,9 @@ class Outputs:
         return read
 
 
-def final_stamp(directory: RunDirectory, progress: Progress) -> dict[str, Any]:
+def final_manifest(directory: RunDirectory, progress: Progress) -> dict[str, Any]:
     """The manifest of `final/`. Empty unless that holds the model of this step."""
-    manifest = processes.on_primary(lambda: readable_stamp(directory.final))
+    manifest = processes.on_primary(lambda: manifest_or_empty(directory.final))
     return manifest if manifest.get("step") == progress.step else {}
 
 
@@ -223,7 +223,7 @@ def require_unchanged(
 
 def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress: Progress, over: bool) -> None:
     """Checks a finished run's `final/`, config and assets, and repairs them. Unless it is `over`, a hook stopped it."""
-    directory, final = outputs.directory, final_stamp(outputs.directory, progress)
+    directory, final = outputs.directory, final_manifest(outputs.directory, progress)
     if not final:
         messages.note(f"{directory.final} does not hold the model of step {progress.step}, so it is written now.")
         return
@@ -236,7 +236,7 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
 
     def find_faults() -> dict[str, str]:
         if final.get("train_loss", progress.loss) != progress.loss:  # the run went back, and came here another way
-            return {model_folders.STAMP: "of other weights"}
+            return {model_folders.MANIFEST: "of other weights"}
         return model_folders.find_faults(directory.final)
 
     def is_stale() -> bool:
@@ -249,14 +249,14 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
         outputs.prepare()
     faults = processes.on_primary(find_faults)
     if faults:
-        messages.warn(f"In {directory.final}, {in_words(faults)}. It is written again from the checkpoint.")
+        messages.warn(f"In {directory.final}, {describe_faults(faults)}. It is written again from the checkpoint.")
         outputs.write_final(state, progress, by_hook=not over)
         processes.on_primary(directory.note_saved_end)
     saved = {name: checkpoint.metadata[name] for name in ("config", "total_steps", "precision")}
-    outputs.ended_as = processes.on_primary(lambda: directory.start_before("complete", step=progress.step)) or saved
+    outputs.ended_as = processes.on_primary(lambda: directory.config_event_before("complete", step=progress.step)) or saved
 
 
-def mend_best(outputs: Outputs, progress: Progress) -> None:
+def repair_best(outputs: Outputs, progress: Progress) -> None:
     """Writes a broken `best/` again, if its step still has a checkpoint that means the same under this config."""
     best = outputs.directory.best
     faults = processes.on_primary(lambda: model_folders.find_faults(best) if holds_model(best) else {})
@@ -267,17 +267,17 @@ def mend_best(outputs: Outputs, progress: Progress) -> None:
         checkpoint = Checkpoint(outputs.checkpoints.folder / str(found["progress"]["step"]), found)
         version = outputs.prepare()
         if found.get("assets", version) == version:
-            messages.warn(f"In {best}, {in_words(faults)}. It is written again from {checkpoint.folder}.")
+            messages.warn(f"In {best}, {describe_faults(faults)}. It is written again from {checkpoint.folder}.")
             arrays = checkpoint.restore(_model_arrays(outputs.job.step.state))
             state = outputs.job.step.state._replace(weights=arrays["weights"], variables=arrays["variables"])
             outputs.write_best(state, Progress.of(found))
             return
-    messages.warn(f"In {best}, {in_words(faults)}, and no checkpoint has its weights. Do not use it.")
+    messages.warn(f"In {best}, {describe_faults(faults)}, and no checkpoint has its weights. Do not use it.")
 
 
 def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | None:
     """The metadata of the checkpoint that has the weights of `best/`, if there is one."""
-    manifest = readable_stamp(outputs.directory.best)
+    manifest = manifest_or_empty(outputs.directory.best)
     seen = [(loss, step) for step, _, loss in progress.validations if step and loss is not None]
     loss, step = (manifest.get("val_loss"), manifest["step"]) if "step" in manifest else min(seen, default=(None, None))
     with contextlib.suppress(checkpoint_files.Damaged):

@@ -149,12 +149,12 @@ class LanguageStep(TrainStep):
     compiler_options: dict[str, Any]
 
     def differentiate(
-        self, state: TrainState, scale: Array, frozen: Weights, batch: Batch, micro_steps: Array
+        self, state: TrainState, scale: Array, frozen: Weights, batch: Batch, micro_batches: Array
     ) -> LossAndGradient:
-        """`micro_steps` is the number of the batch's micro-batches that hold a sequence."""
+        """`micro_batches` is the number of the batch's micro-batches that hold a sequence."""
         weights = state.weights, frozen
         statistics, gradient, first_parts = accumulate(
-            self._add_gradient, self.layout, self.forward, self.objective, weights, batch, micro_steps, scale
+            self._add_gradient, self.layout, self.forward, self.objective, weights, batch, micro_batches, scale
         )
         scalars = self.objective.scalars(statistics)
         scalars |= noise_scale(first_parts, gradient, scale, statistics)
@@ -178,11 +178,11 @@ class LanguageStep(TrainStep):
         return statistics
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        """Call the result with the state, the frozen weights, a batch and its number of micro-steps."""
+        """Call the result with the state, the frozen weights, a batch and its number of micro-batches."""
         require_jax_internals(self.layout.stage)
         layout = self.layout
-        micro_steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.replicated)
-        platform = "cuda" if layout.target.is_gpu else layout.devices[0].platform
+        micro_batches = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.replicated)
+        platform = "cuda" if layout.hardware.is_gpu else layout.devices[0].platform
         with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
-            traced = self.jit().trace(self.state, self.frozen, self.batch, micro_steps)
+            traced = self.jit().trace(self.state, self.frozen, self.batch, micro_batches)
             return traced.lower(lowering_platforms=(platform,)).compile(self.compiler_options | (options or {}))

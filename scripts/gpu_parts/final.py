@@ -10,15 +10,15 @@ import numpy as np
 from gpu_parts.part import Results, require
 from jtrain.hf.safetensors import TensorFiles
 from jtrain.kernels.nf4.format import dequantise, quantise
-from jtrain.run.model_folders import read_stamp
+from jtrain.run.model_folders import read_manifest
 
 _LOSS_TOLERANCE = 0.05  # a GPU's 16-bit arithmetic against fp32
 
 
 def check_final(final: Path, base: Path, val: Path, step: int, val_loss: float) -> Results:
     """It must hold trained weights, which give in transformers the validation loss that the run logged."""
-    stamped = read_stamp(final).get("step")
-    require(stamped == step, f"final/ is of step {stamped}, and not {step}.")
+    written_at = read_manifest(final).get("step")
+    require(written_at == step, f"final/ is of step {written_at}, and not {step}.")
     is_adapter = (final / "adapter_config.json").exists()
     yield "final/: finite and trained tensors", _check_adapter(final) if is_adapter else _check_model(final, base)
 

@@ -12,7 +12,7 @@ import jtrain
 from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, attention_seconds
 from jtrain.kernels.dispatch import least_seconds, obstacle
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds
 
 # The MLP's matrices in the 0.5B and the 7B, as outputs and inputs.
@@ -24,13 +24,13 @@ _QUEUED_CALLS = 10
 
 def attention(setup: Setup, backend: str) -> Results:
     """Forward and backward, with no recompute that the backend can avoid. The FLOPs are those that MFU counts."""
-    target, dtype = _start()
-    reason = obstacle(backend, target)
+    hardware, dtype = _start()
+    reason = obstacle(backend, hardware)
     if reason and not (setup.small and backend == "pallas"):  # that one is interpreted
         raise Skipped(reason)
     for name, sizes in attention_sizes(setup.small).items():
         shape = AttentionShape(*sizes, dtype, documents=len(_DOCUMENT_SHARES))
-        kernel = attention_backends(target, shape).verified(backend)
+        kernel = attention_backends(hardware, shape).verified(backend)
         whole = np.tile(np.arange(shape.length, dtype=np.int32), (shape.batch, 1))
         seconds = attention_seconds(kernel, shape, whole, "saved")
         yield f"{name} forward and backward, ms", 1e3 * seconds
@@ -64,13 +64,13 @@ def _plain_cudnn_seconds(shape: AttentionShape) -> float:
 
 def nf4(setup: Setup) -> Results:
     """Forward and backward. Each way is checked against the dense product, and at each size against the others."""
-    target, dtype = _start()
+    hardware, dtype = _start()
     matrices, token_counts = (_SMALL_MATRICES, [32]) if setup.small else (_MATRICES, [256, 1024, 4096])
-    reason = None if setup.small else obstacle("pallas", target)
+    reason = None if setup.small else obstacle("pallas", hardware)
     if reason:
         yield "fused and unfused", f"not timed: Pallas {reason}"
     for outputs, inputs in matrices:
-        backends = nf4_backends(target, [(outputs, inputs)], dtype)
+        backends = nf4_backends(hardware, [(outputs, inputs)], dtype)
         for tokens in token_counts:
             product, ways = (tokens, outputs, inputs), {"xla": backends.verified("xla")}
             if not reason:
@@ -82,10 +82,10 @@ def nf4(setup: Setup) -> Results:
 
 def rates(setup: Setup) -> Results:
     """What XLA's own kernels reach: the rates on which `plan` bases its estimate. Attention's are in its parts."""
-    target, dtype = _start()
+    hardware, dtype = _start()
     matrices, tokens = (_SMALL_MATRICES, 256) if setup.small else (_MATRICES, 16384)
-    if target.peak_flops:
-        yield "data sheet, TFLOP/s", target.peak_flops / 1e12
+    if hardware.peak_flops:
+        yield "data sheet, TFLOP/s", hardware.peak_flops / 1e12
     for outputs, inputs in matrices:
         x, w, dy = (_random(shape, dtype) for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs)))
         products = {
@@ -128,7 +128,7 @@ def _random(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jax.random.normal(jax.random.key(0), shape, dtype)
 
 
-def _start() -> tuple[Target, jnp.dtype]:
+def _start() -> tuple[Hardware, jnp.dtype]:
     jtrain.start(jtrain.default_config())
-    target = Target.of(jax.devices()[0])
-    return target, jnp.dtype(jnp.bfloat16 if target.has_bf16 else jnp.float16)
+    hardware = Hardware.of(jax.devices()[0])
+    return hardware, jnp.dtype(jnp.bfloat16 if hardware.has_bf16 else jnp.float16)

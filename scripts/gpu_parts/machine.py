@@ -11,7 +11,7 @@ import pynvml
 
 import jtrain
 from gpu_parts.part import GIB, ROOT, Results, Setup, require
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 
 
 def machine(setup: Setup) -> Results:
@@ -26,12 +26,12 @@ def machine(setup: Setup) -> Results:
 
     jtrain.start(jtrain.default_config())
     device = jax.devices()[0]  # not NVML's, whose numbers ignore CUDA_VISIBLE_DEVICES
-    target = Target.of(device)
-    yield "device", target.kind
+    hardware = Hardware.of(device)
+    yield "device", hardware.kind
     if setup.small:
         return
     require(
-        target.is_gpu, "JAX sees no GPU. Run `pip install 'jax[cuda13]'` (cuda12 before driver 580), or use --small."
+        hardware.is_gpu, "JAX sees no GPU. Run `pip install 'jax[cuda13]'` (cuda12 before driver 580), or use --small."
     )
     yield "compute capability", device.compute_capability
     yield "GPU memory for XLA, GiB", device.memory_stats()["bytes_limit"] / GIB

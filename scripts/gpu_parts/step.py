@@ -14,7 +14,7 @@ from gpu_parts.part import GIB, TINY, Results, Setup, Skipped, model_sizes, requ
 from jtrain.commands.bench import benchmark
 from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
-from jtrain.kernels.gpus import GPUS, Target
+from jtrain.kernels.gpus import GPUS, Hardware
 
 _LONG_RUN_STEPS = 10_000  # so that the step is compiled for speed, as that of a long run is
 _TIMED_STEPS, _TRACED_STEP = 3, 2
@@ -84,7 +84,7 @@ def savings(setup: Setup) -> Results:
 
     plain = last_loss("plain", {})
     for name, (changes, tolerance) in _SAVINGS.items():
-        if name == "fp8" and not Target.of(jax.devices()[0]).has_fp8:
+        if name == "fp8" and not Hardware.of(jax.devices()[0]).has_fp8:
             yield f"{name}, change in loss", "not checked: needs compute capability 8.9"
             continue
         change = abs(last_loss(name, changes) - plain)

@@ -81,7 +81,7 @@ def test_a_pass_over_memory_is_expected_at_its_rate():
 def test_attention_is_expected_at_its_rate_unless_its_instructions_allow_less(ceiling, teraflops, monkeypatch):
     def attend(q, k, v):
         segments = Segments.from_positions(jnp.arange(8192)[None])
-        return load_attention("pallas", absent.gpus("h100").target)(q, k, v, segments)
+        return load_attention("pallas", absent.gpus("h100").hardware)(q, k, v, segments)
 
     monkeypatch.setitem(gpus._SHARES, ("pallas attention_forward", 64), (ceiling,) * 3)
     seconds = expected_seconds("h100", attend, *[(1, 8192, 64, 64)] * 3, attention="pallas")

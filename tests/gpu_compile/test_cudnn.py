@@ -19,12 +19,12 @@ def lowered_calls(gpu, passes, monkeypatch):
     """On eight GPUs, each with its own sequences, as in a step."""
     layout = absent.gpus(gpu, 8)
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(fused, "check_compute_capability", lambda _: layout.target.capability >= (9, 0))
+    monkeypatch.setattr(fused, "check_compute_capability", lambda _: layout.hardware.capability >= (9, 0))
     batch = (8 * SHAPE.batch, SHAPE.length)
     spec = P(layout.batch_sharding.spec[1])
     shaped = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(layout.mesh, spec))
     arrays = [shaped((*batch, heads, SHAPE.head_dim), SHAPE.dtype) for heads in (14, 14, 2, 2)]
-    run = functools.partial(run_passes, attention_backends(layout.target, SHAPE).load("cudnn"), passes)
+    run = functools.partial(run_passes, attention_backends(layout.hardware, SHAPE).load("cudnn"), passes)
     with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         traced = jax.jit(layout.per_device(run, spec, spec)).trace(shaped(batch, jnp.int32), *arrays)
         return traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -15,7 +15,7 @@ ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
 
 def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS):
-    attention = load_attention("pallas", absent.gpus(gpu).target)
+    attention = load_attention("pallas", absent.gpus(gpu).hardware)
 
     def differentiate(positions, q, k, v):
         out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)

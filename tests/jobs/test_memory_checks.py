@@ -9,14 +9,14 @@ import support
 import jtrain
 from jtrain.jobs import memory_checks
 from jtrain.jobs.language_step import StepBuilder
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.parallel import devices
 from jtrain.parallel.layout import Layout
 
 
 @pytest.fixture
 def too_large(monkeypatch):
-    monkeypatch.setattr(Layout, "target", Target("NVIDIA L4", (8, 9), 58))
+    monkeypatch.setattr(Layout, "hardware", Hardware("NVIDIA L4", (8, 9), 58))
     monkeypatch.setattr(StepBuilder, "peak_bytes", property(StepBuilder.estimate))  # as if it had been compiled
 
     def too_large(gib):

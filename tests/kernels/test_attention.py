@@ -11,10 +11,10 @@ from jtrain.kernels.attention import cudnn, dispatch, reference
 from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, load_attention
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.dispatch import KernelMismatch
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 
-CPU, T4, L4 = Target("cpu", None), Target("Tesla T4", (7, 5)), Target("NVIDIA L4", (8, 9))
-H100 = Target("NVIDIA H100", (9, 0))
+CPU, T4, L4 = Hardware("cpu", None), Hardware("Tesla T4", (7, 5)), Hardware("NVIDIA L4", (8, 9))
+H100 = Hardware("NVIDIA H100", (9, 0))
 BACKENDS = pytest.mark.parametrize("backend", ["xla", "pallas"])
 SMALL = AttentionShape(1, 64, 2, 1, 16, jnp.dtype("float32"))
 
@@ -136,9 +136,9 @@ def test_the_mask_given_to_cudnn_is_right(monkeypatch):
 
 
 def test_cudnn_gets_offsets_from_hopper_on_while_their_scratch_is_small():
-    def cudnn_for(target, **changes):
+    def cudnn_for(hardware, **changes):
         backends = attention_backends(
-            target, AttentionShape(16, 1024, 14, 2, 64, jnp.dtype("bfloat16"))._replace(**changes)
+            hardware, AttentionShape(16, 1024, 14, 2, 64, jnp.dtype("bfloat16"))._replace(**changes)
         )
         kernel = backends.load("cudnn")
         return getattr(kernel, "func", kernel) if "cudnn" in backends.candidates else None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jtrain.errors import UserError
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4 import dispatch
 from jtrain.kernels.nf4.format import LEVELS, XlaNf4, dequantise, project, quantise
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
@@ -79,8 +79,8 @@ def test_a_faulty_kernel_is_replaced_aloud_or_refused(monkeypatch, capsys):
         def backward(self, d, codes, scales):
             return super().backward(d, codes, scales[::-1])
 
-    monkeypatch.setattr(dispatch, "load_nf4", lambda name, target: Faulty() if name == "pallas" else XlaNf4())
-    arguments = Target("NVIDIA L4", (8, 9)), [(32, 128)], jnp.dtype("bfloat16")
+    monkeypatch.setattr(dispatch, "load_nf4", lambda name, hardware: Faulty() if name == "pallas" else XlaNf4())
+    arguments = Hardware("NVIDIA L4", (8, 9)), [(32, 128)], jnp.dtype("bfloat16")
     assert dispatch.nf4_backends(*arguments).choose("auto")[0] == "xla"
     assert "input gradient" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"kernels\.nf4=xla"):

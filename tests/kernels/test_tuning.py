@@ -16,12 +16,12 @@ from jtrain.jobs import language
 from jtrain.kernels import dispatch
 from jtrain.kernels.attention import dispatch as attention
 from jtrain.kernels.dispatch import Backends, KernelMismatch
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4 import dispatch as nf4
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
 from jtrain.parallel.layout import Layout
 
-H100, BF16 = Target("NVIDIA H100", (9, 0)), jnp.dtype("bfloat16")
+H100, BF16 = Hardware("NVIDIA H100", (9, 0)), jnp.dtype("bfloat16")
 SECONDS = {"mosaic": 1.0, "pallas": 3.0, "cudnn": 2.0}
 
 
@@ -191,7 +191,7 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
             steps[remat] = builder.changed({"memory.remat": remat, "memory.offload": "none"}).step
         raise Compiled
 
-    monkeypatch.setattr(Layout, "target", H100)
+    monkeypatch.setattr(Layout, "hardware", H100)
     monkeypatch.setattr(language, "fastest_that_fits", try_every_remat)
     monkeypatch.setattr(attention, "load_attention", lambda name, **_: name)
     monkeypatch.setattr(attention, "check_attention", lambda kernel, shape: calls.update([kernel]))

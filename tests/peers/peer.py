@@ -15,7 +15,7 @@ from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.jobs.model import folder_model
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.flash import Segments
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.parallel.layout import Layout
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,7 +99,7 @@ def our_logits(folder, ids):
 def stored_logits(stored, ids):
     @jax.jit
     def run(weights, tokens, positions):
-        attention, model = load_attention("xla", Target("cpu", None)), stored.spec.model(weights)
+        attention, model = load_attention("xla", Hardware("cpu", None)), stored.spec.model(weights)
         segments = Segments.from_positions(positions)
         hidden = model(
             model.embed(tokens, jnp.float32), positions, lambda layer, *qkv: attention(*qkv, segments), jnp.float32

@@ -15,7 +15,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from jtrain.data.chat_turns import chat_examples, plain_example
 from jtrain.data.conversations import Conversation
-from jtrain.data.preprocess import Intake, encode
+from jtrain.data.preprocess import Preprocessor, encode
 from jtrain.data.readers import Record
 from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
@@ -108,7 +108,7 @@ class Draw:
 
 def trained_pairs(record, tokenizer):
     """The context and text of each run of targets, from the tokens; and the number of examples."""
-    items = Intake(Columns(), tokenizer, tokenizer.size).items([Record("record", record)])
+    items = Preprocessor(Columns(), tokenizer, tokenizer.size).items([Record("record", record)])
     pairs, documents = [], list(encode(items, tokenizer))
     for document in documents:
         ids = document.ids.tolist()

@@ -10,7 +10,7 @@ from run_support import killed_at, names_in
 
 import jtrain
 from jtrain.run import model_folders
-from jtrain.run.model_folders import is_vacant, recover, stamped_folder
+from jtrain.run.model_folders import is_vacant, recover, writing_folder
 
 INDEX = "model.safetensors.index.json"
 OLD = {f"model-0000{n}-of-00003.safetensors": f"old {n}" for n in (1, 2, 3)} | {INDEX: "old", "README.md": "old"}
@@ -26,12 +26,12 @@ def put(folder, files):
 
 
 def write(folder, files, step):
-    with stamped_folder(folder, step=step) as partial:
+    with writing_folder(folder, step=step) as partial:
         put(partial, files)
 
 
 def texts(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / model_folders.STAMP)
+    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / model_folders.MANIFEST)
     return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
 
 
@@ -56,7 +56,7 @@ def test_a_crash_at_any_point_leaves_the_old_or_the_new_and_the_users_files(is_l
         with killed_at(1):
             recover(folder)
         recover(folder)
-        seen.append(model_folders.read_stamp(folder)["step"])
+        seen.append(model_folders.read_manifest(folder)["step"])
         assert not model_folders.find_faults(folder)
         write(folder, NEW, 2)
         assert texts(folder) == NEW | USERS | {"README.md.kept": "edited"} and folder.is_symlink() == is_link
@@ -72,7 +72,7 @@ def test_an_unfinished_first_write_is_no_model_and_blocks_nothing(exists, tmp_pa
         (folder / "lost+found" if exists else folder.parent).mkdir(parents=True)
         with killed_at(point):
             write(folder, OLD, 1)
-        if (folder / model_folders.STAMP).exists():
+        if (folder / model_folders.MANIFEST).exists():
             assert texts(folder) == OLD and not is_vacant(folder)
             break
         assert is_vacant(folder) and (INDEX not in texts(folder) or OLD.items() <= texts(folder).items())
@@ -82,7 +82,7 @@ def test_an_unfinished_first_write_is_no_model_and_blocks_nothing(exists, tmp_pa
 
 def test_a_failed_write_changes_nothing(tmp_path):
     write(tmp_path, OLD, 1)
-    with pytest.raises(jtrain.TrainingError, match="No space"), stamped_folder(tmp_path, step=2) as partial:
+    with pytest.raises(jtrain.TrainingError, match="No space"), writing_folder(tmp_path, step=2) as partial:
         put(partial, NEW)
         raise OSError("No space")
     assert texts(tmp_path) == OLD
@@ -102,14 +102,14 @@ def test_what_is_in_the_way_is_kept_under_a_new_name_each_time(tmp_path, capsys)
 def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     put(tmp_path, {"mine": "mine"})
     files = dict.fromkeys(["../mine", str(tmp_path / "mine")], model_folders.describe_file(tmp_path / "mine"))
-    put(tmp_path / "final", {model_folders.STAMP: json.dumps({"step": 1, "files": files})})
+    put(tmp_path / "final", {model_folders.MANIFEST: json.dumps({"step": 1, "files": files})})
     write(tmp_path / "final", NEW, 2)
     assert (tmp_path / "mine").exists()
 
 
 def as_released(folder, files, **facts):
     card = "---\ntags:\n- jtrain\n---\n\n# a\n\nTrained with jtrain. Load this folder with `b`.\n\n| | |\n|---|---|\n"
-    put(folder, files | {"README.md": card} | {model_folders.STAMP: json.dumps({"format_version": 1, **facts})})
+    put(folder, files | {"README.md": card} | {model_folders.MANIFEST: json.dumps({"format_version": 1, **facts})})
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
@@ -131,5 +131,5 @@ def test_a_swap_of_the_first_release_is_completed(has_new, tmp_path):
     if not has_new:
         shutil.rmtree(tmp_path / ".best.partial")
     recover(best := tmp_path / "best")
-    assert names_in(tmp_path) == ["best"] and model_folders.read_stamp(best)["step"] == 1 + has_new
+    assert names_in(tmp_path) == ["best"] and model_folders.read_manifest(best)["step"] == 1 + has_new
     assert texts(best).keys() == ((NEW if has_new else OLD) | USERS).keys()

@@ -15,7 +15,7 @@ import jtrain
 from jtrain.files import digest
 from jtrain.main import main
 from jtrain.run import checkpoint_files
-from jtrain.run.model_folders import find_faults, read_stamp, stamped_folder
+from jtrain.run.model_folders import find_faults, read_manifest, writing_folder
 from jtrain.run.resume import changed_training
 
 RUN = {"lora__rank": 2, "training__max_steps": 2, "training__save_interval": 1, "tracking__tensorboard": False}
@@ -78,11 +78,11 @@ def test_going_on_keeps_the_users_files_and_exports_none(run, config, export, tm
     before = snapshot(run / "final")
     assert jtrain.fit(config()).step == 2 and snapshot(run / "final") == before
     jtrain.fit(config(data__chat_template="none", **LONGER))
-    assert read_stamp(tmp_path / "large disk")["step"] == read_stamp(run / "best")["step"] == 3
+    assert read_manifest(tmp_path / "large disk")["step"] == read_manifest(run / "best")["step"] == 3
     for name in ("final", "best", "assets"):
         assert [path.read_text() for path in (run / name).glob("*.gguf")] == [name]
     assert (run / "final/README.md.kept").read_text() == "mine" and not (run / "final/chat_template.jinja").exists()
-    assert export().keys() == {*read_stamp(run / "final")["files"], "jtrain.json"}
+    assert export().keys() == {*read_manifest(run / "final")["files"], "jtrain.json"}
 
 
 def test_other_validation_data_is_evaluated_and_costs_no_best(run, config, first, tmp_path, capsys):
@@ -93,7 +93,7 @@ def test_other_validation_data_is_evaluated_and_costs_no_best(run, config, first
         result = jtrain.fit(other)
     assert [snapshot(run / name) for name in ("best.earlier", "best.earlier2")] == bests
     assert "best.earlier2" in capsys.readouterr().err
-    assert read_stamp(run / "final")["val_loss"] == result.val_loss != first.val_loss and result.step == 2
+    assert read_manifest(run / "final")["val_loss"] == result.val_loss != first.val_loss and result.step == 2
     before, again = snapshot(run), jtrain.fit(other)
     assert (again.val_loss, again.facts["config"]) == (result.val_loss, result.facts["config"])
     assert snapshot(run) == before
@@ -114,9 +114,9 @@ def test_each_abandoned_best_is_kept(run, config, first):
 
 def test_a_reader_finds_a_best_whose_write_was_cut_short(run, export, first):
     expected = export("--best")
-    facts = {name: value for name, value in read_stamp(run / "best").items() if name != "files"}
+    facts = {name: value for name, value in read_manifest(run / "best").items() if name != "files"}
     flip(run / "best" / WEIGHTS)
-    writing = stamped_folder(run / "best", **facts)
+    writing = writing_folder(run / "best", **facts)
     shutil.copytree(first.output_dir / "best", partial := writing.__enter__(), dirs_exist_ok=True)
     (partial / "jtrain.json").unlink()
     with killed_at(9):
@@ -208,7 +208,7 @@ def test_a_damaged_best_is_not_trusted(run, config, first, tmp_path, capsys):
     edit_json(run / "best/jtrain.json", val_loss=0.0)
     flip(run / "best" / WEIGHTS)
     jtrain.fit(config(**LONGER))
-    assert read_stamp(run / "best")["step"] == 3 and (run / "best.damaged" / WEIGHTS).exists()
+    assert read_manifest(run / "best")["step"] == 3 and (run / "best.damaged" / WEIGHTS).exists()
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_another_first_adapter_is_a_change_and_a_moved_one_is_none(run, config, 
 def test_a_shorter_length_ends_an_unfinished_run(run, config):
     support.train_until(config(training__max_steps=9), 3)
     result = jtrain.fit(config())
-    assert result.step == read_stamp(run / "final")["step"] == 3
+    assert result.step == read_manifest(run / "final")["step"] == 3
     assert jtrain.fit(config()).val_loss == result.val_loss and len(events(config(), "complete")) == 2
 
 

@@ -201,7 +201,7 @@ class User:
         return None
 
     def check_best(self, run):
-        before, manifest = self.best, model_folders.readable_stamp(run / "best")
+        before, manifest = self.best, model_folders.manifest_or_empty(run / "best")
         is_sound = manifest and not model_folders.is_broken(model_folders.find_faults(run / "best"))
         self.best = (manifest, sha(next((run / "best").glob("*.safetensors")))) if is_sound else None
         if before:

@@ -17,7 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import jtrain
 from jtrain.events import make_event
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.main import main
 from jtrain.tracking.status import read_gpu
 from jtrain.tracking.trackers import Background, WeightsAndBiases
@@ -148,7 +148,7 @@ def test_the_report_is_self_contained_and_text_stays_text(runs, home, capsys):
 
     shown(capsys, "report", home / "good", home / "bad")
     page = Page()
-    page.feed((home / "good/report.html").read_text())
+    page.batches((home / "good/report.html").read_text())
     assert "polyline" in page.tags and not {"script", "link", "src", "href"} & set(page.tags)
     assert f"Answers to {MARKUP[:-4]}" in page.text and f"failed: {MARKUP[:-4]}" in page.text
     assert "training.seed" in page.text.partition("Differences in config")[2].partition("Curves")[0]
@@ -288,13 +288,13 @@ def test_gpu_readings_with_one_that_the_gpu_lacks(monkeypatch):
     ],
 )
 def test_mfu_uses_the_gpus_own_peak_or_an_estimate(kind, capability, multiprocessors, data_sheet, within):
-    target = Target(kind, capability, multiprocessors)
-    assert target.peak_flops == pytest.approx(data_sheet * 1e12, rel=within + 1e-9)
-    assert target.is_listed == (within == 0)
+    hardware = Hardware(kind, capability, multiprocessors)
+    assert hardware.peak_flops == pytest.approx(data_sheet * 1e12, rel=within + 1e-9)
+    assert hardware.is_listed == (within == 0)
 
 
 def test_there_is_no_mfu_without_tensor_cores():
-    assert Target("cpu", None).peak_flops is Target("Tesla P100", (6, 0), 56).peak_flops is None
+    assert Hardware("cpu", None).peak_flops is Hardware("Tesla P100", (6, 0), 56).peak_flops is None
 
 
 def test_trackers_hear_of_a_step_while_the_next_one_runs(make_config, monkeypatch):

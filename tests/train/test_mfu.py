@@ -6,7 +6,7 @@ import pytest
 import support
 
 import jtrain
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 from jtrain.main import main
 
 PEAK = 1e12
@@ -30,7 +30,7 @@ LORA = 2 * (PROJECTIONS + HEAD) + 3 * ATTENTION
 
 @pytest.fixture
 def one_step(make_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(Target, "peak_flops", PEAK)  # a CPU has none, and so no MFU
+    monkeypatch.setattr(Hardware, "peak_flops", PEAK)  # a CPU has none, and so no MFU
     train = support.write_jsonl(tmp_path / "train.jsonl", RECORDS)
     return lambda **changes: make_config(data__train=train, data__packing=True, data__batch_size=2, **changes)
 

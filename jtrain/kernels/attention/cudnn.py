@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jtrain.kernels.attention.flash import Segments
-from jtrain.kernels.gpus import Target
+from jtrain.kernels.gpus import Hardware
 
 LONGEST_MASKED_SEQUENCE = 4096
 """The mask grows with the square of the length."""
@@ -15,10 +15,10 @@ LONGEST_MASKED_SEQUENCE = 4096
 _SCRATCH_BYTES_PER_ELEMENT, _MOST_SCRATCH_BYTES = 8, 4 << 30
 
 
-def takes_offsets(target: Target, query_size: int, documents: int) -> bool:
+def takes_offsets(hardware: Hardware, query_size: int, documents: int) -> bool:
     """Whether `packed_attention` suits queries of so many elements, with up to so many documents in a sequence."""
     scratch_bytes = _SCRATCH_BYTES_PER_ELEMENT * query_size * (documents + 1)
-    return (target.capability or (0, 0)) >= (9, 0) and scratch_bytes <= _MOST_SCRATCH_BYTES
+    return (hardware.capability or (0, 0)) >= (9, 0) and scratch_bytes <= _MOST_SCRATCH_BYTES
 
 
 def masked_attention(q: Array, k: Array, v: Array, segments: Segments) -> Array:

@@ -13,7 +13,7 @@ from jtrain.kernels.attention import cudnn, flash, reference
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.attention.xla import XlaAttention
 from jtrain.kernels.dispatch import least_seconds
-from jtrain.kernels.gpus import Target, register_with_triton
+from jtrain.kernels.gpus import Hardware, register_with_triton
 
 Passes = Literal["forward", "saved", "recomputed"]
 """The forward pass alone; or with a backward pass, for which gradient checkpointing saves the output, or nothing."""
@@ -36,43 +36,43 @@ class AttentionShape(NamedTuple):
     """The most that any sequence will hold, if that is known."""
 
 
-def load_attention(name: str, target: Target, documents: int | None = None) -> Attention:
+def load_attention(name: str, hardware: Hardware, documents: int | None = None) -> Attention:
     """A backend's kernel. Told the most `documents` in a sequence, cuDNN takes their offsets instead of a mask."""
     if name == "xla":
         # A GPU wants few, large operations; a CPU wants blocks that stay in its cache.
-        return functools.partial(flash.attention, XlaAttention(largest_block=512 if target.is_gpu else 64))
+        return functools.partial(flash.attention, XlaAttention(largest_block=512 if hardware.is_gpu else 64))
     if name == "cudnn":
         return cudnn.masked_attention if documents is None else functools.partial(cudnn.packed_attention, documents)
     # Imported late, so that `auto` falls back if this JAX lacks a lowering. Triton's is deprecated.
     if name == "mosaic":
         from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
-        return functools.partial(flash.attention, MosaicAttention(interpret=not target.is_gpu))
+        return functools.partial(flash.attention, MosaicAttention(interpret=not hardware.is_gpu))
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
-    register_with_triton(target)
-    return functools.partial(flash.attention, TritonAttention(interpret=not target.is_gpu))
+    register_with_triton(hardware)
+    return functools.partial(flash.attention, TritonAttention(interpret=not hardware.is_gpu))
 
 
 def attention_backends(
-    target: Target, shape: AttentionShape, *, present: bool = True, repeatable: bool = False
+    hardware: Hardware, shape: AttentionShape, *, present: bool = True, repeatable: bool = False
 ) -> dispatch.Backends[Attention]:
-    """The backends that suit the shape. Nothing is run on a target that is not `present`, and cuDNN is left out."""
+    """The backends that suit the shape. Nothing is run on hardware that is not `present`, and cuDNN is left out."""
     is_usual = shape.dtype.itemsize == 2 and shape.head_dim <= 128
-    documents = _documents_for_cudnn(target, shape)
+    documents = _documents_for_cudnn(hardware, shape)
     cudnn_takes_length = documents is not None or shape.length <= cudnn.LONGEST_MASKED_SEQUENCE
     takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable  # it compiles only on a real GPU
     suits = {"mosaic": is_usual, "pallas": True, "cudnn": takes_cudnn, "xla": True}
     check = functools.partial(check_attention, shape=shape) if present else None
-    load = functools.partial(load_attention, target=target, documents=documents)
-    return dispatch.Backends("attention", target, [name for name in suits if suits[name]], load, check)
+    load = functools.partial(load_attention, hardware=hardware, documents=documents)
+    return dispatch.Backends("attention", hardware, [name for name in suits if suits[name]], load, check)
 
 
 def fastest_attention(
     backends: dispatch.Backends[Attention], shape: AttentionShape, positions: np.ndarray, passes: Passes
 ) -> str:
     """The fastest backend on a real micro-batch. Runs whose documents have similar lengths share the timings."""
-    documents = _documents_for_cudnn(backends.target, shape)
+    documents = _documents_for_cudnn(backends.hardware, shape)
     octaves = round(math.log2(positions.mean() + 1)), documents and documents.bit_length()
     seconds_of = functools.partial(attention_seconds, shape=shape, positions=positions, passes=passes)
     return backends.fastest(seconds_of, shape._replace(documents=None), passes, octaves)
@@ -142,10 +142,10 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
     dispatch.require_close(dict(zip(names, pairs, strict=True)), shape.dtype)
 
 
-def _documents_for_cudnn(target: Target, shape: AttentionShape) -> int | None:
+def _documents_for_cudnn(hardware: Hardware, shape: AttentionShape) -> int | None:
     """The most documents whose offsets cuDNN gets; None if it must be given a mask."""
     if shape.documents is None:
         return None
     documents = max(shape.documents, _CHECKED_DOCUMENTS)
     query_size = shape.batch * shape.length * shape.heads * shape.head_dim
-    return documents if cudnn.takes_offsets(target, query_size, documents) else None
+    return documents if cudnn.takes_offsets(hardware, query_size, documents) else None

@@ -14,7 +14,7 @@ from jtrain import messages
 from jtrain.errors import first_line
 from jtrain.kernels import dispatch
 from jtrain.kernels.dispatch import Timings, least_seconds, quickest
-from jtrain.kernels.gpus import Target, register_with_triton
+from jtrain.kernels.gpus import Hardware, register_with_triton
 from jtrain.kernels.nf4.format import BLOCK, Backend, Nf4, XlaNf4, dequantise, project
 
 Product = tuple[int, int, int]
@@ -24,21 +24,21 @@ _CHECKED_TOKENS = 130
 _TIMED_LAYERS = 4  # in one call, or starting it would take longer than a small product
 
 
-def load_nf4(name: str, target: Target) -> Backend:
+def load_nf4(name: str, hardware: Hardware) -> Backend:
     if name == "xla":
         return XlaNf4()
     from jtrain.kernels.nf4.pallas_triton import TritonNf4
 
-    register_with_triton(target)
-    return TritonNf4(interpret=not target.is_gpu)
+    register_with_triton(hardware)
+    return TritonNf4(interpret=not hardware.is_gpu)
 
 
 def nf4_backends(
-    target: Target, shapes: Collection[tuple[int, ...]] | None, dtype: jnp.dtype
+    hardware: Hardware, shapes: Collection[tuple[int, ...]] | None, dtype: jnp.dtype
 ) -> dispatch.Backends[Backend]:
-    """The backends, checked on matrices of these `shapes`. With none, nothing is run: the target may be absent."""
+    """The backends, checked on matrices of these `shapes`. With none, nothing is run: the hardware may be absent."""
     check = functools.partial(check_nf4, shapes=shapes, dtype=dtype) if shapes else None
-    return dispatch.Backends("nf4", target, ("pallas", "xla"), functools.partial(load_nf4, target=target), check)
+    return dispatch.Backends("nf4", hardware, ("pallas", "xla"), functools.partial(load_nf4, hardware=hardware), check)
 
 
 def fusing(backend: Any, products: Collection[Product]) -> Backend:
@@ -83,7 +83,7 @@ def is_decoded_once(product: Product, dtype: jnp.dtype) -> bool:
 
 def is_faster_fused(backends: dispatch.Backends[Backend], product: Product, dtype: jnp.dtype) -> bool:
     """Whether the Pallas backend should fuse the product. It does not if the two ways cannot both be timed."""
-    timings = Timings(backends.operation, backends.target, product, dtype)
+    timings = Timings(backends.operation, backends.hardware, product, dtype)
     seconds = timings.stored()
     if not seconds:
         backend = backends.verified("pallas")

@@ -160,7 +160,9 @@ def tool_use(arguments, parameter="city"):
 
 
 def corpus_of(path, tokenizer, columns=(), vocab_size=None, encoding=None, **options):
-    return load_corpus([path], Preprocessor(Columns(*columns), tokenizer, vocab_size or tokenizer.size, **options), encoding)
+    return load_corpus(
+        [path], Preprocessor(Columns(*columns), tokenizer, vocab_size or tokenizer.size, **options), encoding
+    )
 
 
 def rows_of(corpus, seq_len, pack=None):

@@ -16,7 +16,7 @@ import rich.console
 import rich.progress
 
 from jtrain import messages
-from jtrain.data.preprocess import Document, Preprocessor, Kind, RecordCounts, encode
+from jtrain.data.preprocess import Document, Kind, Preprocessor, RecordCounts, encode
 from jtrain.data.readers import Record
 from jtrain.data.readers.binary import Vocabulary
 from jtrain.data.readers.formats import Reader, format_suffix
@@ -126,7 +126,9 @@ def _documents(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str 
                 shown = time.monotonic()
 
 
-def _write(folder: Path, documents: Iterable[Document], preprocessor: Preprocessor, paths: Sequence[Path]) -> dict[str, Any]:
+def _write(
+    folder: Path, documents: Iterable[Document], preprocessor: Preprocessor, paths: Sequence[Path]
+) -> dict[str, Any]:
     """Writes the arrays and their summary, and returns the summary."""
     lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
     length = 0

@@ -13,7 +13,7 @@ from jtrain.data.batches import BatchSource, CurriculumBatches, EachOnce, EpochB
 from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.corpus import Corpus, Spans, count_shared, load_corpus, split_for_validation
 from jtrain.data.packing import Packer, Sequences, SourceSequences, pack_in_order, pack_tightly
-from jtrain.data.preprocess import Preprocessor, Kind, RecordCounts, Transform
+from jtrain.data.preprocess import Kind, Preprocessor, RecordCounts, Transform
 from jtrain.data.record_forms import Columns
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError

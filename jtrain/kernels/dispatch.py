@@ -143,7 +143,11 @@ def obstacle(backend: str, hardware: Hardware) -> str | None:
     """Why the backend cannot be compiled for the hardware; None if it can."""
     if backend == "mosaic":
         return None if hardware.capability == (9, 0) else f"needs compute capability 9.0, which a {hardware.kind} lacks"
-    return None if backend == "xla" or hardware.has_bf16 else f"needs compute capability 8.0, which a {hardware.kind} lacks"
+    return (
+        None
+        if backend == "xla" or hardware.has_bf16
+        else f"needs compute capability 8.0, which a {hardware.kind} lacks"
+    )
 
 
 def matmul_precision(dtype: jnp.dtype) -> contextlib.AbstractContextManager:

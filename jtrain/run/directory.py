@@ -20,7 +20,7 @@ from jtrain.events import read_events
 from jtrain.files import digest, read_json_object, remove_partials, write_json
 from jtrain.parallel import processes
 from jtrain.run import checkpoint_files, model_folders
-from jtrain.run.model_folders import MANIFEST, own_names, manifest_or_empty, recover
+from jtrain.run.model_folders import MANIFEST, manifest_or_empty, own_names, recover
 from jtrain.run.resume import changed_training
 
 FORMAT_VERSION = 1

@@ -143,7 +143,9 @@ def accumulate(
 
     in_specs = (*layout.specs(weights, Role.WEIGHT), layout.batch_sharding.spec, P(), P())
     out_specs = (P(), layout.specs(weights[0], Role.OPTIMIZER), P())
-    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(*weights, batch, micro_batches, scale)
+    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(
+        *weights, batch, micro_batches, scale
+    )
     return statistics, gradient, FirstParts(measured, *parts)
 
 

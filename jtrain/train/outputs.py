@@ -21,7 +21,7 @@ from jtrain.parameters import size_in_bytes
 from jtrain.run import checkpoint_files, model_folders
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import FORMAT_VERSION, RunDirectory
-from jtrain.run.model_folders import describe_own_files, holds_model, describe_faults, manifest_or_empty
+from jtrain.run.model_folders import describe_faults, describe_own_files, holds_model, manifest_or_empty
 from jtrain.run.resume import LENGTH_KEYS, Progress, changed_training
 from jtrain.stored import to_stored
 from jtrain.train.job import Job
@@ -253,7 +253,9 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
         outputs.write_final(state, progress, by_hook=not over)
         processes.on_primary(directory.note_saved_end)
     saved = {name: checkpoint.metadata[name] for name in ("config", "total_steps", "precision")}
-    outputs.ended_as = processes.on_primary(lambda: directory.config_event_before("complete", step=progress.step)) or saved
+    outputs.ended_as = (
+        processes.on_primary(lambda: directory.config_event_before("complete", step=progress.step)) or saved
+    )
 
 
 def repair_best(outputs: Outputs, progress: Progress) -> None:

@@ -64,7 +64,7 @@ def test_the_gradient_is_that_of_plain_autodiff(loss, devices, changes):
 
     value, gradient = jax.jit(jax.value_and_grad(mean_loss))({name: weights[name] for name in built.spec.trainable})
     change, metrics = support.take_step(built, weights, batch)
-    assert metrics.loss == pytest.approx(value, rel=1e-5)
+    assert metrics.loss == pytest.approx(float(value), rel=1e-5)
     largest = max(np.abs(x).max() for x in gradient.values())
     assert largest > 0.01
     support.assert_same_tensors(change, gradient, atol=1e-5 * largest)

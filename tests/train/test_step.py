@@ -22,7 +22,9 @@ def test_a_step_is_plain_gradient_descent_on_the_mean_cross_entropy():
 
     loss, gradient = jax.jit(jax.value_and_grad(mean_loss))(weights)
     change, metrics = support.take_step(built, weights, batch)
-    assert metrics.loss == pytest.approx(loss, abs=1e-5) and metrics.targets == np.sum(batch.targets != NO_TARGET)
+    assert metrics.loss == pytest.approx(float(loss), abs=1e-5) and metrics.targets == np.sum(
+        batch.targets != NO_TARGET
+    )
     support.assert_same_tensors(change, gradient, atol=1e-6)
 
 

@@ -165,7 +165,7 @@ def corpus_of(path, tokenizer, columns=(), vocab_size=None, encoding=None, **opt
     )
 
 
-def rows_of(corpus, seq_len, pack=None):
+def sequences_of(corpus, seq_len, pack=None):
     return Sequences([SourceSequences("data", corpus, Spans.of(corpus), seq_len, pack)], seq_len)
 
 

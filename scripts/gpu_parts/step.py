@@ -30,7 +30,7 @@ def step(setup: Setup) -> Results:
     config = _timed_config(setup)
     yield "step", f"{config.training.gradient_accumulation} x {config.data.batch_size} x {config.data.seq_len} tokens"
     result = benchmark(to_settings(config), _TIMED_STEPS, None)
-    yield "card", result["devices"][0]
+    yield "GPU", result["devices"][0]
     yield "attention", result["kernels"]["attention"]
     yield "remat", result["remat"]
     yield "tokens/s", result["tokens_per_second"]
@@ -59,11 +59,11 @@ def profile(setup: Setup) -> Results:
 def plan(setup: Setup) -> Results:
     """What `jtrain plan` says of the step that the part `step` measures."""
     kind = setup.results_of("machine")["device"]
-    card = next((name for name, known in GPUS.items() if known.kind == kind), None)
-    if card is None:
+    gpu = next((name for name, known in GPUS.items() if known.kind == kind), None)
+    if gpu is None:
         raise Skipped(f"plan does not know the {kind}")
     jax.config.update("jax_platforms", "cpu")
-    result, measured = make_plan(to_settings(_timed_config(setup)), card, 1, 1), setup.results_of("step")
+    result, measured = make_plan(to_settings(_timed_config(setup)), gpu, 1, 1), setup.results_of("step")
     yield "remat", result["remat"]
     yield "peak GiB", result["peak_bytes"] / GIB
     yield "best case, tokens/s", result["best_case"]["tokens_per_second"]

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import support
-from support import assert_same_tensors, corpus_of, events, final_tensors, flags, logged, rows_of, write_jsonl
+from support import assert_same_tensors, corpus_of, events, final_tensors, flags, logged, sequences_of, write_jsonl
 
 import jtrain
 from jtrain.data.batches import EachOnce, EpochBatches, Mixture, StepShape
@@ -26,7 +26,7 @@ def test_each_target_is_trained_once_an_epoch(seed, tmp_path):
         np.arange(400), np.sort(random.choice(np.arange(2, 399, 2), random.integers(40), replace=False))
     )
     path = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": ids.tolist()} for ids in documents])
-    rows = rows_of(
+    rows = sequences_of(
         corpus_of(path, BYTES, vocab_size=400),
         int(random.integers(2, 40)),
         (None, pack_in_order, pack_tightly)[seed % 3],

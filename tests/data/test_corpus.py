@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 import support
-from support import chat, corpus_of, rows_of, tool_use, write_jsonl
+from support import chat, corpus_of, sequences_of, tool_use, write_jsonl
 
 from jtrain import download, files
 from jtrain.data.packing import NO_TARGET, pack_in_order
@@ -156,7 +156,7 @@ def test_the_data_fingerprint_is_the_releases(template, fingerprint, read):
     """Computed with the release b8493fd. If these change, no existing run resumes. The keys decide its split."""
     pair, ids = {"prompt": "Two?", "completion": "Yes."}, {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
     corpus = read([{"text": "One."}, pair, ids], byte_tokenizer(template))
-    assert rows_of(corpus, 64).fingerprint == fingerprint
+    assert sequences_of(corpus, 64).fingerprint == fingerprint
     assert corpus.keys.tolist() == [1680270192, 1737437233, 2967478931]
 
 
@@ -196,13 +196,13 @@ def test_a_damaged_packing_is_made_again(read, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("jtrain.data.packing._CACHED_FROM_PIECES", 0)
     corpus = read([{"input_ids": [1] * length} for length in range(2, 9)])
-    expected = rows_of(corpus, 8, pack_in_order).sources[0].starts.tolist()
+    expected = sequences_of(corpus, 8, pack_in_order).sources[0].starts.tolist()
     (plan,) = corpus.folder.glob("rows-*.npz")
     stored = dict(np.load(plan))
     for damage in (lambda: np.savez(plan, **stored | {"order": stored["order"][::-1]}), lambda: plan.write_text("")):
         damage()
         for is_said in (True, False):
-            assert rows_of(corpus, 8, pack_in_order).sources[0].starts.tolist() == expected
+            assert sequences_of(corpus, 8, pack_in_order).sources[0].starts.tolist() == expected
             assert ("is damaged" in capsys.readouterr().err) == is_said
 
 
@@ -219,7 +219,7 @@ def test_a_damaged_download_is_refused(tmp_path, monkeypatch):
 
 
 def test_packed_records_do_not_predict_each_other(read):
-    rows = rows_of(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order)
+    rows = sequences_of(read([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]), 8, pack_in_order)
     batch = rows.gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
@@ -228,16 +228,16 @@ def test_packed_records_do_not_predict_each_other(read):
 
 def test_padding_is_masked_by_position_when_it_is_also_eos(read):
     assert BYTES.pad_id == BYTES.eos_id
-    batch = rows_of(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None).gather(np.array([0]), np.array([0]))
+    batch = sequences_of(read([{"input_ids": [5, 6, BYTES.eos_id]}]), 8, None).gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[6, BYTES.eos_id] + [NO_TARGET] * 6]
 
 
 def test_a_conversation_that_does_not_fit_is_dropped_and_counted(read):
     long_prompt, long_reply = chat("x" * 200, "A"), chat("x", "A" * 200)
-    rows = rows_of(read([long_prompt, chat("x", "A"), long_reply]), 64, None)
+    rows = sequences_of(read([long_prompt, chat("x", "A"), long_reply]), 64, None)
     assert (rows.records, rows.sources[0].too_long) == (1, 2)
     with pytest.raises(UserError, match=r"Raise data\.seq_len"):
-        rows_of(read([long_prompt]), 64, None)
+        sequences_of(read([long_prompt]), 64, None)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def plan(tmp_path, capsys):
         "7B offloaded",
         "Llama",
         "Llama on a long row",
-        "7B on 8 cards",
+        "7B on 8 GPUs",
     ],
 )
 def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
@@ -77,7 +77,7 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
 
 
 @pytest.mark.parametrize("gpu", ["a100-80gb", "rtx4090", "h200", "b200", "rtx3090", "rtx5090", "l40s"])
-def test_the_other_cards(gpu, plan):
+def test_the_other_gpus(gpu, plan):
     shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={gpu}")
     assert (
         f"{'mosaic' if gpu == 'h200' else 'pallas'} attention, pallas nf4" in shown

@@ -12,14 +12,14 @@ from jtrain.memory.cost import exposed_collective_share
 from jtrain.memory.hlo import collectives
 
 GIB = 2**30
-STEP, MICRO_STEP, LAYER = range(3)
+STEP, MICRO_BATCH, LAYER = range(3)
 WRITE_BACK = ("all-gather", STEP), ("all-gather", 1)  # the table, and a loop over the layers after the update
 PARAMETERS = 1_543_714_304
 LARGEST_MATRIX = 8960 * 1536
 
 
 @functools.cache
-def eight_cards(stage):
+def eight_gpus(stage):
     changes = {"data__batch_size": 8, "training__gradient_accumulation": 2, "sharding__zero_stage": stage}
     return fastest_that_fits(absent.step_builder(absent.gpus("h100", 8), support.QWEN_15B, **changes))
 
@@ -34,21 +34,21 @@ def heavy(built):
     [
         (0, {("all-reduce", STEP)}),
         (1, {("reduce-scatter", STEP), *WRITE_BACK}),
-        (2, {("reduce-scatter", LAYER), ("reduce-scatter", MICRO_STEP), *WRITE_BACK}),
-        (3, {(kind, depth) for kind in ("reduce-scatter", "all-gather") for depth in (LAYER, MICRO_STEP)}),
+        (2, {("reduce-scatter", LAYER), ("reduce-scatter", MICRO_BATCH), *WRITE_BACK}),
+        (3, {(kind, depth) for kind in ("reduce-scatter", "all-gather") for depth in (LAYER, MICRO_BATCH)}),
     ],
 )
 def test_collectives(stage, expected):
-    found = heavy(eight_cards(stage))
+    found = heavy(eight_gpus(stage))
     assert {(each.kind, each.loop_depth) for each in found} == expected
     assert all(each.largest_array <= 4 * LARGEST_MATRIX for each in found if each.loop_depth == LAYER)
-    sums = [each for each in collectives(eight_cards(stage).compiled) if "reduce" in each.kind]
+    sums = [each for each in collectives(eight_gpus(stage).compiled) if "reduce" in each.kind]
     assert stage >= 2 or all(each.loop_depth == STEP for each in sums)
 
 
 @pytest.mark.parametrize(("stage", "bytes_a_parameter"), [(1, 8), (2, 4), (3, 4)])
 def test_each_stage_saves_most_of_what_it_shards(stage, bytes_a_parameter):
-    before, after = eight_cards(stage - 1).peak_bytes, eight_cards(stage).peak_bytes
+    before, after = eight_gpus(stage - 1).peak_bytes, eight_cards(stage).peak_bytes
     print(f"stage {stage}: from {before / GIB:.2f} to {after / GIB:.2f} GiB")
     assert before - after > 0.6 * bytes_a_parameter * PARAMETERS * 7 / 8
 
@@ -84,3 +84,13 @@ def test_qlora_gathers_its_weights_quantised():
     built = fastest_that_fits(absent.step_builder(absent.gpus("h100", 8), data__batch_size=16, **qlora))
     gathers = [line for line in built.compiled.as_text().splitlines() if " all-gather" in line]
     assert any("u8[" in line for line in gathers) and not any("[4864,896]" in line for line in gathers)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_muon_needs_less_memory_than_adamw_and_gathers_no_more(stage):
+    changes = {"data__batch_size": 8, "training__gradient_accumulation": 2, "sharding__zero_stage": stage}
+    muon = absent.step_builder(absent.gpus("h100", 8), support.QWEN_15B, optimizer__name="muon", **changes)
+    muon, adamw = fastest_that_fits(muon), eight_gpus(stage)
+    print(f"{muon.peak_bytes / GIB:.2f} GiB against {adamw.peak_bytes / GIB:.2f}")
+    assert muon.peak_bytes < adamw.peak_bytes
+    assert {each.kind for each in heavy(muon)} == {each.kind for each in heavy(adamw)} | {"all-to-all"}

@@ -55,7 +55,7 @@ def test_qlora_is_interrupted_resumes_in_a_second_trainer_and_exports(base, tmp_
     notebook = read("qlora")
     train = index_of(notebook, "train")
     notebook.cells[train:train] = map(nbformat.v4.new_code_cell, (INTERRUPT, notebook.cells[train].source))
-    outputs, text = execute(notebook, tmp_path, MODEL=str(base), DATA=str(data), LENGTH=256, EPOCHS=1)
+    outputs, text = execute(notebook, tmp_path, MODEL=str(base), DATA=str(data), SEQ_LEN=256, EPOCHS=1)
     assert "The run is interrupted, at step 2." in text and "Resumed from step 2." in text
     last = int(re.search(r"The run is complete, at step (\d+)", text)[1])
     assert "At step 0: " in text and f"At step {last}: " in text and "tok/s" not in text
@@ -67,7 +67,7 @@ def test_qlora_is_interrupted_resumes_in_a_second_trainer_and_exports(base, tmp_
 
 
 def test_from_scratch(tmp_path):
-    _, text = execute(read("from_scratch"), tmp_path, WIDTH=64, LAYERS=1, ROWS=2, STEPS=20)
+    _, text = execute(read("from_scratch"), tmp_path, HIDDEN_SIZE=64, LAYERS=1, BATCH_SIZE=2, STEPS=20)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", text).groups())
     assert after < before - 1 and "final/model.safetensors" in text
 

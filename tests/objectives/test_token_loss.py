@@ -90,7 +90,7 @@ def test_cross_entropy_written_by_hand_is_the_usual_run(one_device_run, tmp_path
     assert main(["eval", str(tmp_path), "--json"]) == 0
     shown = capsys.readouterr()
     assert json.loads(shown.out)["loss"] == pytest.approx(last["val_loss"], abs=1e-5) and "given in Python" in shown.err
-    with pytest.raises(jtrain.UserError, match="the loss .*loss="):
+    with pytest.raises(jtrain.UserError, match=r"the loss .*loss="):
         jtrain.fit(support.variant(config, tmp_path, training__epochs=4))
 
 

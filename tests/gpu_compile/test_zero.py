@@ -48,7 +48,7 @@ def test_collectives(stage, expected):
 
 @pytest.mark.parametrize(("stage", "bytes_a_parameter"), [(1, 8), (2, 4), (3, 4)])
 def test_each_stage_saves_most_of_what_it_shards(stage, bytes_a_parameter):
-    before, after = eight_gpus(stage - 1).peak_bytes, eight_cards(stage).peak_bytes
+    before, after = eight_gpus(stage - 1).peak_bytes, eight_gpus(stage).peak_bytes
     print(f"stage {stage}: from {before / GIB:.2f} to {after / GIB:.2f} GiB")
     assert before - after > 0.6 * bytes_a_parameter * PARAMETERS * 7 / 8
 

@@ -1,5 +1,6 @@
-"""A model of one's own, the tabular example, and the optimisers."""
+"""A model of one's own, and the tabular example."""
 
+import dataclasses
 import json
 
 import jax.numpy as jnp
@@ -83,6 +84,19 @@ def test_dropout_statistics_and_augmentation_are_the_same_on_any_devices_and_aft
         assert trainer._state.weights["hidden/kernel"].addressable_shards[0].data.shape == (1, 8)
         trainer.save()
     assert_same_tensors(jtrain.fit(config, task=task).weights, whole.weights, atol=1e-5)
+
+
+def test_muon_on_four_devices_is_optaxs_on_one(use_devices, tmp_path):
+    muon = optax.contrib.muon(0.05, consistent_rms=0.2)
+    rule = optax.partition(
+        {2: muon, 1: optax.adam(0.05)}, lambda weights: {name: x.ndim for name, x in weights.items()}
+    )
+    task = jtrain.Task(model=Net(), loss=loss, train=DATA)
+    expected = jtrain.fit(configured(tmp_path / "optax"), task=dataclasses.replace(task, optimizer=rule)).weights
+    use_devices(4)
+    keys = {"optimizer__name": "muon", "optimizer__lr": 0.05, "optimizer__weight_decay": 0, "sharding__zero_stage": 3}
+    actual = jtrain.fit(configured(tmp_path / "ours", training__lr_scheduler="constant", **keys), task=task).weights
+    assert_same_tensors(actual, expected, atol=1e-4)
 
 
 def test_dropout_draws_new_masks_in_each_step(tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import events, flags
@@ -15,7 +16,7 @@ from jtrain.train.hooks import Listeners
 
 
 class Clock:
-    """It stands still, but a step or a validation takes a second."""
+    """It stands still, but a step, a validation or a write to disk takes a second."""
 
     seconds = 1
 
@@ -37,6 +38,7 @@ def bench(monkeypatch, capsys):
         monkeypatch.setattr(module, "time", clock)
     for name in ("start_step", "validate"):
         monkeypatch.setattr(LanguageJob, name, clock.taking_a_second(getattr(LanguageJob, name)))
+    monkeypatch.setattr(benchmark, "os", SimpleNamespace(urandom=os.urandom, fsync=clock.taking_a_second(os.fsync)))
 
     def bench(config, *arguments):
         assert main(["bench", *flags(config), "--json", *arguments]) == 0

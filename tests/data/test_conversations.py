@@ -7,7 +7,6 @@ import shutil
 import pytest
 import support
 import tokenizers
-from jtrain.jobs.answers import prompt_ids
 from support import chat, write_jsonl
 
 import jtrain
@@ -396,7 +395,7 @@ def test_a_run_keeps_its_system_text_and_variables_for_generation(make_config, t
         (folder_model(str(run.final), {}), "MondayS:S|U:Q|A:"),
         (trained_model(run, {"data.template_vars": {"day": "Friday"}, "data.system": "T"}), "FridayS:T|U:Q|A:"),
     ]:
-        assert shortened(model.files.tokenizer.decode(prompt_ids(model.files, "Q", chat=True))) == expected
+        assert shortened(model.files.tokenizer.decode(model.files.prompt_ids("Q", chat=True))) == expected
 
 
 def test_a_run_whose_reading_is_corrected_says_so_and_can_go_on(make_config, tmp_path, monkeypatch):

@@ -263,4 +263,4 @@ def test_vllms_other_limits_are_said(rank, changes, said, make_config, tmp_path,
     note = capsys.readouterr().err
     assert said in note and bool(note) == bool(said)
     if said.startswith("--"):
-        assert adapter.serve_command(rank).endswith(f"--tokenizer=. --generation-config=. {said}")
+        assert adapter.vllm_command(rank).endswith(f"--tokenizer=. --generation-config=. {said}")

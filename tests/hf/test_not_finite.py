@@ -85,11 +85,11 @@ def test_nothing_that_is_not_finite_is_exported(tmp_path):
 
 
 def test_an_adapter_with_nan_is_not_written_and_is_named_when_read(tmp_path, capsys):
-    name, spec = "model.layers.0.self_attn.q_proj.adapter.a", LoraSpec(1, 1.0, ("q_proj",), False, 0.0, ())
+    name, spec = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight", LoraSpec(1, 1.0, ("q_proj",))
     with pytest.raises(TrainingError, match="not finite"):
         write_adapter(tmp_path, {name: np.float32([[np.nan]])}, spec, "base", None)
     write_adapter(tmp_path, {name: np.float32([[1]])}, spec, "base", None)
     damaged = {key: np.inf * tensor for key, tensor in support.read_tensors(tmp_path).items()}
     safetensors.numpy.save_file(damaged, tmp_path / "adapter_model.safetensors")
-    Adapter(tmp_path).read(name)
+    Adapter(tmp_path).files.read(name)
     assert re.search(r"adapter_model\.safetensors.*not finite", capsys.readouterr().err)

@@ -98,10 +98,10 @@ def test_a_kernel_that_took_the_gpu_down_is_shunned_until_its_marker_is_deleted(
 def test_only_a_hang_or_a_crash_is_held_against_a_kernel(number, hung_seconds, is_shunned, kernel_cache):
     program = f"""
 import resource, time
-from jtrain.kernels import tuning
+from jtrain.kernels import dispatch
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-tuning.HUNG_SECONDS = {hung_seconds}
-with tuning.on_trial("mosaic", "attention", {str(H100)!r}):
+dispatch.HUNG_SECONDS = {hung_seconds}
+with dispatch.on_trial("mosaic", "attention", {str(H100)!r}):
     time.sleep(0.3)
     print(flush=True)
     time.sleep(60)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import support
-from jobs.test_custom import DATA, Net, loss
+from jobs.test_task import DATA, Net, loss
 from support import assert_same_run, events, flags
 
 import jtrain
@@ -101,7 +101,7 @@ import jax, jtrain, numpy as np
 config = jtrain.default_config()
 config.training.output_dir, config.sharding.zero_stage = {str(tmp_path)!r}, 3
 jtrain.start(config)
-from jobs.test_custom import DATA, Net, loss
+from jobs.test_task import DATA, Net, loss
 result = jtrain.fit(config, task=jtrain.Task(model=Net(), loss=loss, train=DATA))
 if jax.process_index() == 1:
     np.savez({str(tmp_path / "weights.npz")!r}, **result.weights)

@@ -14,7 +14,6 @@ import jtrain
 from jtrain.jobs.model import folder_model
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
-from jtrain.parallel.layout import Layout
 from jtrain.sampling.sampler import Sampler, Sampling
 
 
@@ -108,7 +107,8 @@ def test_greedy_generation_equals_transformers_on_smollm2():
         chat(question)["messages"], add_generation_prompt=True, return_tensors="pt"
     )
     output = peer.load(Path(peer.smol_folder())).generate(**prompt, max_new_tokens=64, do_sample=False)
-    model, layout = folder_model(peer.SMOL, {}), Layout.local()
+    model = folder_model(peer.SMOL, {})
+    layout = model.local_layout()
     ids = model.files.tokenizer.encode_prompt(question, chat=True)
     generator = Sampler(model.spec, layout, np.dtype("float32"), model.files.tokenizer.size)
     tokens = list(generator.continuation(model.load(layout), ids, (), Sampling(64)))

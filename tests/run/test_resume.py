@@ -78,7 +78,7 @@ def test_changed_inputs_are_refused_unless_asked_for(stopped, tmp_path, capsys):
     for change, cause in [
         ({"data__train": other_data}, "training data"),
         ({"model__path": other_model}, "base model's weights"),
-        ({"training__seed": 1}, "order of the rows"),
+        ({"training__seed": 1}, "order of the sequences"),
         ({"lora__rank": 2, "training__allow_changed_inputs": True}, "other shapes"),
         ({"optimizer__name": "sgd"}, "another optimizer"),
     ]:

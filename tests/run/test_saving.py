@@ -15,8 +15,9 @@ from support import assert_same_tensors, events, final_tensors
 
 import jtrain
 from jtrain import api
-from jtrain.hf.load import on_host
+from jtrain.hf.load import file_tensors
 from jtrain.parallel.layout import is_offloaded
+from jtrain.parameters import Kind, Parameter
 from jtrain.run import arrays, checkpoint_files, checkpoints
 from jtrain.run.checkpoints import Checkpoints
 
@@ -77,7 +78,7 @@ def test_the_writer_never_holds_a_buffer_that_a_step_takes_over(make_config, mon
 def test_an_export_leaves_no_copy_on_the_host():
     mesh = jax.make_mesh((2,), ("devices",), devices=jax.devices()[:2])
     array = jax.device_put(np.ones((4, 4), np.float32), jax.NamedSharding(mesh, jax.P("devices")))
-    assert on_host(array).sum() == 16
+    assert dict(file_tensors({"w": array}, {"w": Parameter(Kind.MATRIX, (4, 4), ("w",))}))["w"].sum() == 16
     gc.collect()
     assert array._npy_value is None
     np.asarray(array)

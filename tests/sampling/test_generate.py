@@ -10,7 +10,6 @@ from support import chat, flags, write_jsonl
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.jobs.model import folder_model
 from jtrain.main import main
-from jtrain.parallel.layout import Layout
 from jtrain.sampling import sampler
 from jtrain.sampling.sampler import Sampler, Sampling
 
@@ -20,7 +19,8 @@ def test_greedy_tokens_are_the_references_and_known_to_the_tokenizer(tmp_path):
     tensors = support.read_tensors(folder)
     tensors["lm_head.weight"][259:] *= 10
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    model, layout = folder_model(str(folder), {}), Layout.local()
+    model = folder_model(str(folder), {})
+    layout = model.local_layout()
     generator, weights = Sampler(model.spec, layout, np.dtype("float32"), 259), model.load(layout)
     prompt = np.random.default_rng(0).integers(0, 256, 70).tolist()  # more than one chunk
     tokens = list(generator.continuation(weights, prompt, (), Sampling(20)))
@@ -33,7 +33,8 @@ def test_the_cache_grows_with_the_answer(tmp_path, monkeypatch):
     monkeypatch.setattr(sampler, "_FIRST_ROOM", 2)
     monkeypatch.setattr(sampler, "_CAPACITY_MULTIPLE", 64)
     folder = support.write_model(tmp_path, tie_word_embeddings=False, max_position_embeddings=2**31 - 1)
-    model, layout = folder_model(str(folder), {}), Layout.local()
+    model = folder_model(str(folder), {})
+    layout = model.local_layout()
     generator, prompt = Sampler(model.spec, layout, np.dtype("float32"), 259), list(range(60))
     tokens = list(itertools.islice(generator.continuation(model.load(layout), prompt, (), Sampling(10**12)), 12))
     assert tokens == numpy_model.logits(folder, prompt + tokens)[59:-1, :259].argmax(1).tolist()

@@ -148,7 +148,7 @@ def test_the_report_is_self_contained_and_text_stays_text(runs, home, capsys):
 
     shown(capsys, "report", home / "good", home / "bad")
     page = Page()
-    page.batches((home / "good/report.html").read_text())
+    page.feed((home / "good/report.html").read_text())
     assert "polyline" in page.tags and not {"script", "link", "src", "href"} & set(page.tags)
     assert f"Answers to {MARKUP[:-4]}" in page.text and f"failed: {MARKUP[:-4]}" in page.text
     assert "training.seed" in page.text.partition("Differences in config")[2].partition("Curves")[0]

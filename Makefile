@@ -40,7 +40,7 @@ test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisa
 	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
 
 test-colab: $(VENVS)/colab/installed
-	$(VENVS)/colab/bin/python -m pytest -n 2 -m 'not slow'
+	$(VENVS)/colab/bin/python -m pytest -n 2
 
 test-notebooks: $(VENVS)/colab/installed
 	$(VENVS)/colab/bin/python -m pytest tests/notebooks

@@ -25,6 +25,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("jtrain ")]
 
 
+@pytest.mark.slow
 def test_the_python_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -32,6 +33,7 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
     assert (names["model"](names["x"]).argmax(-1) == (names["x"][:, 0] > 0)).mean() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "result"), [("fine-tuning", "mine-gguf/model.gguf"), ("pretraining", "runs/tiny/final/model.safetensors")]
 )

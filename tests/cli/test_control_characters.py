@@ -37,6 +37,7 @@ def test_the_modelfile_escapes_them():
     assert is_printable(text) and r'"\xe2\x80\xae\xc2\x85\x7f潮"' in text and text.count("PARAMETER") == 1
 
 
+@pytest.mark.slow
 def test_a_gguf_files_name_has_none(one_device_run, tmp_path):
     folder = tmp_path / "a\x1b\n\udcff"
     assert main(["export", one_device_run("qlora").training.output_dir, str(folder), "--format=gguf"]) == 0

@@ -60,6 +60,7 @@ def test_the_prediction_counts_what_the_run_does(bench, make_config, data, tmp_p
     assert result["peak_bytes"] > result["compiled_peak_bytes"] == run.facts["peak_bytes"]
 
 
+@pytest.mark.slow
 def test_it_times_the_real_loop_past_the_runs_end_and_saves_nothing(bench, make_config, monkeypatch):
     seen, send = [], Listeners.send
     monkeypatch.setattr(Listeners, "send", lambda self, event: seen.append(event["type"]) or send(self, event))
@@ -68,6 +69,7 @@ def test_it_times_the_real_loop_past_the_runs_end_and_saves_nothing(bench, make_
     assert result["total_steps"] == 2
 
 
+@pytest.mark.slow
 def test_a_token_budget_sets_the_length(bench, make_config):
     result = bench(make_config(), "--tokens=1e6")
     assert result["predicted_parts"]["steps"] == pytest.approx(1e6 / result["tokens_per_second"], abs=1)
@@ -79,6 +81,7 @@ def test_a_bad_count_is_refused(flag, make_config, capsys):
     assert flag.partition("=")[0] in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_compiled_code_is_kept_by_default(tmp_path):
     program = "import jax, jtrain; jax.jit(abs)(1); jtrain.start(jtrain.default_config()); jax.jit(lambda x: x + 1)(1)"
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}

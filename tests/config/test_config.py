@@ -82,6 +82,7 @@ lora: {{rank: 2, alpha: 4, target_modules: qv}}
 """
 
 
+@pytest.mark.slow
 def test_an_entrenar_spec_runs_as_it_is(base, data, tmp_path, capsys):
     (tmp_path / "spec.yaml").write_text(ENTRENAR.format(model=base, data=data, run=tmp_path / "run"))
     result = jtrain.fit(jtrain.load_config(tmp_path / "spec.yaml"))

@@ -90,6 +90,7 @@ def run_whole_and_resumed(make_config, stop_at, transform=None, **changes):
     return whole
 
 
+@pytest.mark.slow
 def test_a_curriculum_switches_the_data_and_resumes(make_config, tmp_path):
     stages = [{"data": source(tmp_path, "a", 6, 10), "until_step": 3}, {"data": source(tmp_path, "b", 8, 32)}]
     config = run_whole_and_resumed(make_config, 4, data__train=None, training__curriculum=stages)
@@ -97,6 +98,7 @@ def test_a_curriculum_switches_the_data_and_resumes(make_config, tmp_path):
     assert [(event["step"], event["stage"]) for event in events(config, "curriculum_transition")] == [(4, 2)]
 
 
+@pytest.mark.slow
 def test_a_mixture_with_a_split_resumes(make_config, tmp_path):
     parts = [{"data": source(tmp_path, "a", 12, 10), "weight": 3}, {"data": source(tmp_path, "b", 20, 32)}]
     changes = {
@@ -109,6 +111,7 @@ def test_a_mixture_with_a_split_resumes(make_config, tmp_path):
     assert Counter(logged(config, "tokens")).most_common(1)[0][0] == 3 * 10 + 32 and events(config, "eval")
 
 
+@pytest.mark.slow
 def test_a_transform_is_applied_anew_and_a_changed_one_is_noticed(make_config, tmp_path):
     train = write_jsonl(tmp_path / "words.jsonl", [{"word": word} for word in ("keep", "drop", "more")])
 

@@ -385,6 +385,7 @@ def test_template_variables_are_text_and_a_records_own_win(prepare):
     assert "dya, which is no variable" in prepare.said
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_system_text_and_variables_for_generation(make_config, tmp_path):
     config = dated_config(make_config, tmp_path)
     config.data.system, config.data.template_vars = "S", {"day": "Monday"}
@@ -398,6 +399,7 @@ def test_a_run_keeps_its_system_text_and_variables_for_generation(make_config, t
         assert shortened(model.files.tokenizer.decode(model.files.prompt_ids("Q", chat=True))) == expected
 
 
+@pytest.mark.slow
 def test_a_run_whose_reading_is_corrected_says_so_and_can_go_on(make_config, tmp_path, monkeypatch):
     records = [{"prompt": chat(str(n), "no", "?")["messages"], "completion": "yes"} for n in range(12)]
     as_once_read = [chat(str(n), "no", "?", "yes") for n in range(12)]
@@ -417,6 +419,7 @@ def dated_config(make_config, tmp_path):
     return make_config(data__train=data, data__chat_template=DATED, data__seq_len=64, training__max_steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_dated_run_resumes_on_another_day(has_record, make_config, tmp_path, monkeypatch):
     support.train_until(config := dated_config(make_config, tmp_path), 1)

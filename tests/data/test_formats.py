@@ -240,6 +240,7 @@ def test_other_code_pages_are_refused(encoding, text, tmp_path):
             corpus_of(tmp_path / "a.txt", BYTES)
 
 
+@pytest.mark.slow
 def test_a_large_compressed_file_is_never_whole_in_memory():
     packed = gzip.compress(b"Plain words, line after line.\n" * 2_000_000 + "Voilà, c'est fini.".encode("cp1252"), 1)
     tracemalloc.start()

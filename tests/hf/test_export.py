@@ -215,6 +215,7 @@ def test_a_new_model_stops_at_its_own_tokenizers_tokens(read, assets, tmp_path):
     assert "pad_token_id" not in read_json(folder / "config.json")
 
 
+@pytest.mark.slow
 def test_a_run_in_format_1_evaluates_and_exports_as_it_trained(make_config, tmp_path, capsys):
     templates = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{{ tools }}" + CHATML}]
     model = support.write_model(tmp_path / "model", vocab_size=288)
@@ -238,6 +239,7 @@ def test_a_run_in_format_1_evaluates_and_exports_as_it_trained(make_config, tmp_
     assert file.get_field("tokenizer.chat_template.tool_use").contents() == templates[1]["template"]
 
 
+@pytest.mark.slow
 def test_vllms_refusal_is_said_with_a_command_that_works(make_config, tmp_path, capsys):
     result = jtrain.fit(make_config("it's a run", lora__rank=4, data__add_tokens="<|im_end|>", training__max_steps=1))
     at_the_end = capsys.readouterr().err

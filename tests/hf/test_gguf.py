@@ -12,6 +12,7 @@ from jtrain.hf.gguf import Vocabulary, modelfile
 from jtrain.main import main
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_as_for_transformers(one_device_run, tmp_path):
     run = one_device_run("qlora").training.output_dir
     assert main(["export", run, str(tmp_path / "hf"), "--merge", "--dtype=float32", "--val-rows=0"]) == 0

@@ -37,6 +37,7 @@ def test_every_16_bit_value_is_classed_as_numpy_does(dtype):
     assert not any(is_finite(x) or is_finite(x.astype(np.float32)) for x in values[~finite, None])
 
 
+@pytest.mark.slow
 def test_a_base_with_nan_is_named_and_no_command_succeeds(tmp_path, make_config, data, capsys):
     folder = model_with(tmp_path / "model", "model.norm.weight", np.nan)
     config = flags(make_config(model__path=folder, data__val=data))
@@ -61,6 +62,7 @@ def test_nan_at_a_later_token_ends_a_stream(tmp_path):
         list(model.answer(model.sampler(layout), weights, [0], Sampling(4), chat=False))
 
 
+@pytest.mark.slow
 def test_a_sample_that_is_not_finite_does_not_end_a_run(make_config, data, monkeypatch):
     def not_finite(*_):
         raise NotFiniteError

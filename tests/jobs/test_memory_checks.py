@@ -49,6 +49,7 @@ def test_only_a_new_model_is_advised_to_have_more_positions(init, make_config):
     assert ("max_position_embeddings" in str(refused.value)) == (init == "random")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", ["pretrained", "random"])
 def test_only_a_pretrained_model_is_advised_to_take_lora(init, make_config, monkeypatch, capsys):
     monkeypatch.setattr(memory_checks, "host_memory", lambda: 1 << 30)

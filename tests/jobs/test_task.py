@@ -66,6 +66,7 @@ def test_it_equals_a_plain_flax_loop(tmp_path):
     assert 0 <= events(config, "step")[0]["scalars"]["accuracy"] <= 1
 
 
+@pytest.mark.slow
 def test_dropout_statistics_and_augmentation_are_the_same_on_any_devices_and_after_a_resume(use_devices, tmp_path):
     drawn = set()
 
@@ -86,6 +87,7 @@ def test_dropout_statistics_and_augmentation_are_the_same_on_any_devices_and_aft
     assert_same_tensors(jtrain.fit(config, task=task).weights, whole.weights, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_muon_on_four_devices_is_optaxs_on_one(use_devices, tmp_path):
     muon = optax.contrib.muon(0.05, consistent_rms=0.2)
     rule = optax.partition(
@@ -99,6 +101,7 @@ def test_muon_on_four_devices_is_optaxs_on_one(use_devices, tmp_path):
     assert_same_tensors(actual, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_dropout_draws_new_masks_in_each_step(tmp_path):
     config = configured(tmp_path, data__batch_size=22, optimizer__lr=0, training__shuffle=False)
     jtrain.fit(config, task=jtrain.Task(model=Net(), loss=loss, train=DATA))
@@ -119,6 +122,7 @@ def test_a_bad_task(change, cause, tmp_path):
         jtrain.fit(configured(tmp_path), task=jtrain.Task(**{"model": Net(), "loss": loss, "train": DATA} | change))
 
 
+@pytest.mark.slow
 def test_the_tabular_model_learns_a_known_function(tmp_path, capsys):
     x = np.random.default_rng(0).uniform(-2, 2, (1200, 2))
     y = 1000 + 100 * (np.sin(x[:, 0]) + x[:, 0] * x[:, 1])
@@ -139,6 +143,7 @@ def test_the_tabular_model_learns_a_known_function(tmp_path, capsys):
     assert "no language model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_small_updates_add_up_in_a_bf16_model(tmp_path):
     model = nnx.Linear(
         1, 1, use_bias=False, param_dtype=jnp.bfloat16, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0)

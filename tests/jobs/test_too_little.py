@@ -102,18 +102,21 @@ def test_no_shipped_config_is_warned_with_enough_data(path, base, tmp_path, befo
     assert WARNING not in before_compiling(support.variant(config, tmp_path / "run", **changes))[0]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_warned_again(make_config, capsys, before_compiling):
     jtrain.fit(config := make_config())
     assert WARNING in capsys.readouterr().err
     assert WARNING not in before_compiling(config)[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_ended_early_is_not_warned_again(make_config, data, capsys, before_compiling):
     config = make_config(data__val=data, optimizer__lr=0, training__patience=1, training__eval_interval=1)
     assert jtrain.fit(config).step == 2 and WARNING in capsys.readouterr().err
     assert WARNING not in before_compiling(config)[0]
 
 
+@pytest.mark.slow
 def test_a_few_steps_added_to_a_decayed_schedule_are_warned(make_config, before_compiling):
     def config(steps, schedule="cosine"):
         return make_config(training__max_steps=steps, training__lr_scheduler=schedule)

@@ -189,6 +189,7 @@ def test_the_offsets_given_to_cudnn_are_right(monkeypatch):
         dispatch.check_attention(load_attention("cudnn", H100, documents=2), SMALL._replace(batch=2))
 
 
+@pytest.mark.slow
 def test_the_timed_passes_repeat_the_forward_kernel_as_the_step_does():
     positions = positions_of([128])
     *qkv, d_out = inputs(positions, 2, 1, 16, "float32")

@@ -90,6 +90,7 @@ def test_a_kernel_that_took_the_gpu_down_is_shunned_until_its_marker_is_deleted(
     assert Start().choose() == "mosaic"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "hung_seconds", "is_shunned"),
     [(signal.SIGTERM, 90, False), (signal.SIGSEGV, 90, True), (signal.SIGKILL, 0.01, True)],

@@ -16,6 +16,7 @@ from jtrain.train import guards
 from jtrain.train.guards import LossScale
 
 
+@pytest.mark.slow
 def test_fp16_survives_huge_activations_and_loses_no_batch_to_its_scale(make_config, data, tmp_path, monkeypatch):
     model = support.write_model(tmp_path / "model")
     tensors = support.read_tensors(model)
@@ -47,6 +48,7 @@ def test_the_loss_scale(before, loss_ok, gradient_ok, after, retry):
     assert LossScale(*np.array(before)).after(np.bool_(loss_ok), np.bool_(gradient_ok)) == (after, retry)
 
 
+@pytest.mark.slow
 def test_auto_recomputes_more_as_memory_shrinks(make_config, monkeypatch, capsys):
     jtrain.fit(roomy := make_config("roomy"))
     first = events(roomy, "config")[0]
@@ -62,6 +64,7 @@ def exhausted(text="Out of memory while trying to allocate 1 bytes."):
     return jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {text}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
@@ -93,6 +96,7 @@ def first_call_fails(monkeypatch):
     return lambda: monkeypatch.setattr(jax.stages.Compiled, "__call__", failing)
 
 
+@pytest.mark.slow
 def test_a_first_step_that_runs_out_steps_down_to_the_same_run(first_call_fails, one_device_run, tmp_path, capsys):
     reference = one_device_run("full")
     support.train_until(config := support.variant(reference, tmp_path, data__val=None), 1)
@@ -102,6 +106,7 @@ def test_a_first_step_that_runs_out_steps_down_to_the_same_run(first_call_fails,
     support.assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_a_chosen_remat_is_not_stepped_down(first_call_fails, make_config):
     first_call_fails()
     with pytest.raises(jtrain.TrainingError, match="ran out of memory"):

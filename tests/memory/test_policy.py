@@ -13,6 +13,7 @@ from jtrain.kernels.rounding import round_stochastically
 from jtrain.memory.policy import MemoryPolicy
 
 
+@pytest.mark.slow
 def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_path, monkeypatch, use_devices):
     """Untied, so that the table can stay on the host. The run stops and resumes on the way."""
     model = support.write_model(tmp_path / "model", tie_word_embeddings=False)
@@ -31,6 +32,7 @@ def test_offloading_everything_in_tiles_changes_nothing(make_config, data, tmp_p
     assert events(frugal, "sample")[-1]["text"] == events(plain, "sample")[-1]["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"unroll": True}, {"policy": "full", "mlp_tiles": 3, "offload_inputs": True}], ids=str
 )
@@ -49,6 +51,7 @@ def bf16_run(base, data, tmp_path_factory):
     return config
 
 
+@pytest.mark.slow
 def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkeypatch):
     """bf16, unrolled, with the weights cast once a step, and attention in Pallas."""
     reference = one_device_run("full")
@@ -63,12 +66,14 @@ def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkey
     assert logged(config, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=0.02)
 
 
+@pytest.mark.slow
 def test_gradients_that_travel_in_bf16_follow_those_that_do_not(bf16_run, tmp_path, use_devices):
     use_devices(2)
     jtrain.fit(config := support.variant(bf16_run, tmp_path, sharding__zero_stage=3))
     assert logged(config) == pytest.approx(logged(bf16_run), abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "bound"), [({"memory__state_dtype": "bf16"}, 0.03), ({"training__mixed_precision": "fp8"}, 0.2)], ids=str
 )

@@ -69,12 +69,14 @@ def test_an_adapter_exports_without_its_base_and_a_merge_checks_the_base(qlora, 
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.slow
 def test_qlora_with_the_pallas_kernels(qlora, make_config):
     jtrain.fit(config := make_config(kernels__nf4="pallas", **QLORA))
     assert events(config, "config")[0]["kernels"]["nf4"] == "pallas"
     assert logged(config) == pytest.approx(logged(qlora[0]), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_an_adapter(qlora, make_config, data):
     adapter = qlora[1].output_dir / "final"
     result = jtrain.fit(make_config(data__val=data, **QLORA | {"lora__rank": 0, "lora__adapter": adapter}))
@@ -99,6 +101,7 @@ def test_what_lora_cannot_do_is_refused(qlora, make_config, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_lora_plus_multiplies_the_update_of_b_alone(make_config):
     one_step = LORA | {"training__max_steps": 1, "optimizer__weight_decay": 1, "lora__target_modules": "qv"}
     plain, plus = make_config("plain", **one_step), make_config("plus", lora__lora_plus_ratio=16, **one_step)
@@ -109,6 +112,7 @@ def test_lora_plus_multiplies_the_update_of_b_alone(make_config):
     assert_same_tensors(final_tensors(plus), expected, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_row_across_devices_and_resumes(qlora, make_config, use_devices, data):
     dropout = QLORA | {"lora__dropout": 0.5, "training__epochs": 2, "data__val": data}
     unbroken, resumed = make_config("unbroken", **dropout), make_config("resumed", **dropout)
@@ -133,6 +137,7 @@ def test_untrained_rows_are_short_twinned_or_at_the_mean():
     assert untrained_rows(table, [0, 1, 2, 3, 4, 8999]) == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stops_at", "zeroed", "expected"),
     [(256, [], [IM_START, IM_END]), (IM_END, [IM_END], [IM_END]), (IM_END, [], None)],
@@ -152,6 +157,7 @@ def test_the_templates_rows_train_when_the_base_needs_it(stops_at, zeroed, expec
         assert capsys.readouterr().out == "yes\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [4, 0])
 def test_added_tokens_grow_the_table_and_train(rank, make_config, tmp_path):
     model = support.write_model(tmp_path / "model", vocab_size=259)

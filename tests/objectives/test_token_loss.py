@@ -70,6 +70,7 @@ def test_the_gradient_is_that_of_plain_autodiff(loss, devices, changes):
     support.assert_same_tensors(change, gradient, atol=1e-5 * largest)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_is_short_and_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(manuals_example(), names := {})
@@ -77,6 +78,7 @@ def test_the_manuals_example_is_short_and_runs(tmp_path, monkeypatch):
     assert names["result"].val_loss < names["result"].initial_val_loss
 
 
+@pytest.mark.slow
 def test_cross_entropy_written_by_hand_is_the_usual_run(one_device_run, tmp_path, capsys):
     reference = one_device_run("full")
     jtrain.fit(config := support.variant(reference, tmp_path), loss=cross_entropy)
@@ -94,6 +96,7 @@ def test_cross_entropy_written_by_hand_is_the_usual_run(one_device_run, tmp_path
         jtrain.fit(support.variant(config, tmp_path, training__epochs=4))
 
 
+@pytest.mark.slow
 def test_validation_is_of_the_users_loss_but_perplexity_is_not(make_config, data):
     result = jtrain.fit(config := make_config(data__val=data), loss=lambda log_probs, batch: -2 * log_probs)
     assert events(config, "eval")[-1]["val_ppl"] == pytest.approx(math.exp(result.val_loss / 2), rel=1e-5)

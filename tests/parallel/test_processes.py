@@ -19,6 +19,8 @@ import jtrain
 from jtrain.run import checkpoint_files
 from jtrain.run.checkpoints import Checkpoint
 
+pytestmark = pytest.mark.slow
+
 # Rank 1 sends itself a signal after step 2, from a hook that every run has.
 SIGNALLING = """
 import os, signal, sys
@@ -55,7 +57,6 @@ def run_both(*configs, number=None):
     return [child.returncode for child in children], outputs
 
 
-@pytest.mark.slow
 def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     reference = one_device_run("qlora")
     config = support.variant(reference, tmp_path, sharding__zero_stage=3)
@@ -68,7 +69,6 @@ def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     assert validated[0] == pytest.approx(validated[1], abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_path):
     reference = one_device_run("full")
     config = support.variant(reference, tmp_path, data__val=None, sharding__zero_stage=2)
@@ -78,7 +78,6 @@ def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_pa
     assert_same_run(config, reference)
 
 
-@pytest.mark.slow
 def test_when_one_dies_the_other_exits(one_device_run, tmp_path):
     config = support.variant(one_device_run("full"), tmp_path, data__val=None, sharding__zero_stage=2)
     (survivor, killed), _ = run_both(config, config, number=signal.SIGKILL)
@@ -86,7 +85,6 @@ def test_when_one_dies_the_other_exits(one_device_run, tmp_path):
     assert not events(config, "complete")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("difference", "cause"), [({"run": "elsewhere"}, "storage is not shared"), ({"optimizer__lr": 1}, "optimizer.lr")]
 )

@@ -13,8 +13,8 @@ from jtrain.parallel.layout import Layout, device_bytes
 from jtrain.parameters import LAYERS, Kind, Parameter
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("method", support.METHODS)
+@pytest.mark.parametrize("stage", [pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 1, 2)] + [3])
+@pytest.mark.parametrize("method", ["full", pytest.param("qlora", marks=pytest.mark.slow)])
 def test_each_stage_on_four_devices_equals_one_device(method, stage, one_device_run, use_devices, tmp_path):
     reference = one_device_run(method)
     use_devices(4)
@@ -22,6 +22,7 @@ def test_each_stage_on_four_devices_equals_one_device(method, stage, one_device_
     assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_sharding_within_hosts_validates_and_answers_the_same(one_device_run, use_devices, tmp_path):
     reference = one_device_run("full")
     use_devices(4, hosts=2)
@@ -31,6 +32,7 @@ def test_sharding_within_hosts_validates_and_answers_the_same(one_device_run, us
     assert [e["text"] for e in events(config, "sample")] == [e["text"] for e in events(reference, "sample")] != []
 
 
+@pytest.mark.slow
 def test_a_save_on_four_devices_resumes_on_any_number_at_any_stage(one_device_run, use_devices, tmp_path):
     reference = one_device_run("full")
     use_devices(4)
@@ -43,6 +45,7 @@ def test_a_save_on_four_devices_resumes_on_any_number_at_any_stage(one_device_ru
         assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_new_weights_are_born_in_their_shards_and_do_not_depend_on_them(make_config, use_devices):
     def first_state(devices):
         use_devices(devices)
@@ -54,6 +57,7 @@ def test_new_weights_are_born_in_their_shards_and_do_not_depend_on_them(make_con
     assert_same_tensors(sharded.weights, whole.weights)
 
 
+@pytest.mark.slow
 def test_matrices_that_the_devices_do_not_divide_stay_whole_aloud(one_device_run, use_devices, tmp_path, capsys):
     reference = one_device_run("full")
     use_devices(3)

@@ -71,6 +71,7 @@ def test_a_checkpoint_that_orbax_left_in_parts_restores_unchanged(in_background,
     assert snapshot(moved) == before
 
 
+@pytest.mark.slow
 def test_a_run_in_parts_in_an_odd_working_directory_opens_and_resumes(base, tmp_path, monkeypatch, capsys):
     shutil.copytree(base, tmp_path / "[2026] project/base")
     monkeypatch.chdir(tmp_path / "[2026] project")

@@ -69,6 +69,7 @@ def store_as_released(run):
         file.write_text(json.dumps(checkpoint_files.contents(stored["metadata"], stored["files"])))
 
 
+@pytest.mark.slow
 def test_going_on_keeps_the_users_files_and_exports_none(run, config, export, tmp_path):
     (run / "final").rename(tmp_path / "large disk")
     (run / "final").symlink_to(tmp_path / "large disk")
@@ -85,6 +86,7 @@ def test_going_on_keeps_the_users_files_and_exports_none(run, config, export, tm
     assert export().keys() == {*read_manifest(run / "final")["files"], "jtrain.json"}
 
 
+@pytest.mark.slow
 def test_other_validation_data_is_evaluated_and_costs_no_best(run, config, first, tmp_path, capsys):
     bests = []
     for seed in (1, 2):
@@ -137,6 +139,7 @@ def test_an_export_fills_the_working_directory(run, tmp_path, monkeypatch, capsy
     assert main(["export", str(run), "."]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_an_abandoned_start_changes_no_meaning(is_released, run, config, export, tmp_path, capsys):
     def meaning():
@@ -154,6 +157,7 @@ def test_an_abandoned_start_changes_no_meaning(is_released, run, config, export,
     assert meaning() == expected
 
 
+@pytest.mark.slow
 def test_older_weights_keep_their_meaning_while_they_last(run, config, export):
     expected, best = export(), export("--best")
     other = {"lora__alpha": 64, "data__system": "Be brief.", "training__allow_changed_inputs": True, "data__val": None}
@@ -174,6 +178,7 @@ def test_a_base_that_a_start_found_elsewhere_is_used(config, export, base, tmp_p
         assert json.loads(export(*flags)["adapter_config.json"])["base_model_name_or_path"] == str(tmp_path / "moved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "name", "is_released"),
     [(os.unlink, WEIGHTS, False), (flip, WEIGHTS, False), (flip, "jtrain.json", False), (os.unlink, WEIGHTS, True)],
@@ -188,6 +193,7 @@ def test_a_damaged_final_is_written_again(damage, name, is_released, run, config
     assert (run / "final" / WEIGHTS).read_bytes() == (first.output_dir / "final" / WEIGHTS).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_that_a_hook_stopped_mends_its_final_and_trains_no_further(run, config):
     longer = config(training__max_steps=9)
     stopped = jtrain.fit(longer, hooks=[lambda event: jtrain.Action.STOP if event["type"] == "step" else None])
@@ -198,6 +204,7 @@ def test_a_run_that_a_hook_stopped_mends_its_final_and_trains_no_further(run, co
         jtrain.fit(config(training__max_steps=9, optimizer__lr=0.5))
 
 
+@pytest.mark.slow
 def test_a_damaged_best_is_not_trusted(run, config, first, tmp_path, capsys):
     flip(run / "best" / WEIGHTS)
     assert main(["export", str(run), str(tmp_path / "out"), "--best"]) == 2
@@ -246,6 +253,7 @@ def test_another_first_adapter_is_a_change_and_a_moved_one_is_none(run, config, 
     assert changes(run / "final", copy).keys() == {"lora.adapter"}
 
 
+@pytest.mark.slow
 def test_a_shorter_length_ends_an_unfinished_run(run, config):
     support.train_until(config(training__max_steps=9), 3)
     result = jtrain.fit(config())
@@ -253,6 +261,7 @@ def test_a_shorter_length_ends_an_unfinished_run(run, config):
     assert jtrain.fit(config()).val_loss == result.val_loss and len(events(config(), "complete")) == 2
 
 
+@pytest.mark.slow
 def test_an_unsaved_end_outlives_new_keys(run, config):
     shutil.rmtree(run / "checkpoints")
     stored = json.loads((run / "config.json").read_text())

@@ -54,12 +54,14 @@ def test_a_copied_run_resumes_exactly_in_the_middle_and_at_the_end_of_an_epoch(s
     assert_ends_as(stopped(), unbroken, resumed_at=6)
 
 
+@pytest.mark.slow
 def test_accumulation_does_not_change_the_learning_rates(make_config, unbroken):
     config = make_config(data__batch_size=1, training__gradient_accumulation=4, **RUN)
     jtrain.fit(config)
     assert logged(config, "lr") == logged(unbroken, "lr")
 
 
+@pytest.mark.slow
 def test_a_changed_total_is_announced(stopped, capsys):
     assert jtrain.fit(stopped(training__epochs=4)).step == 12
     assert "had 9 steps and now has 12" in capsys.readouterr().err
@@ -89,6 +91,7 @@ def test_changed_inputs_are_refused_unless_asked_for(stopped, tmp_path, capsys):
     assert jtrain.fit(stopped(data__train=other_data, training__allow_changed_inputs=True)).status == "complete"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["lost", "cut", "flipped"])
 def test_a_damaged_checkpoint_is_kept_and_the_one_before_used(damage, stopped, unbroken, tmp_path, capsys):
     folder = tmp_path / "run/checkpoints"
@@ -116,6 +119,7 @@ def test_a_newer_format_is_refused(stopped, tmp_path):
         jtrain.fit(stopped())
 
 
+@pytest.mark.slow
 def test_a_full_disk_in_the_background_fails_the_run_and_loses_nothing(stopped, unbroken, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -144,6 +148,7 @@ def test_a_kill_while_saving_with_one_checkpoint_kept(stopped, unbroken, tmp_pat
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["9"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(number, stopped, unbroken):
     def send(event):

@@ -120,6 +120,7 @@ def test_the_settings_under_which_a_checkpoint_was_saved_keep_it(before, keep, e
     assert spare(keep, *[earlier] * 4, *[later] * 3) == expected
 
 
+@pytest.mark.slow
 def test_a_resume_without_the_flag_keeps_them_and_says_how_to_remove_them(make_config, tmp_path, capsys):
     jtrain.fit(make_config(training__max_steps=1, training__max_checkpoints=0))
     jtrain.fit(make_config(training__max_steps=4, training__save_interval=1))

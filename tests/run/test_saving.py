@@ -47,6 +47,7 @@ def test_a_save_raises_the_peak_by_less_than_half_the_state(tmp_path):
     assert float(shown.stdout) < 0.5
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_in_groups_resumes_to_the_same_weights(one_device_run, tmp_path, monkeypatch):
     reference, sizes, write = one_device_run("full"), [], arrays.ocp.partial.save
 
@@ -63,6 +64,7 @@ def test_a_run_that_saves_in_groups_resumes_to_the_same_weights(one_device_run, 
     support.assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_the_writer_never_holds_a_buffer_that_a_step_takes_over(make_config, monkeypatch):
     """On a GPU, the step would raise."""
     given, write = [], arrays.ocp.partial.save
@@ -99,6 +101,7 @@ def test_a_save_does_not_wait_for_pruning_and_hashes_each_file_once(tmp_path, mo
     assert hashed and all(".partial" in str(path) for path in hashed) and len(hashed) == len(set(hashed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_background", [False, True])
 def test_final_outlives_a_last_checkpoint_that_fails(in_background, make_config, monkeypatch):
     def full(*arguments):

@@ -155,6 +155,7 @@ def test_the_report_is_self_contained_and_text_stays_text(runs, home, capsys):
     assert main(["report", str(home / "good"), f"--output={home}/good/config.json"]) == 2
 
 
+@pytest.mark.slow
 def test_trackers_that_cannot_write_do_not_stop_the_run(make_config, tmp_path, monkeypatch, capsys):
     support.train_until(config := make_config(), 1)
     for name in ("training_state.json", "metrics.sqlite", "training_log.jsonl"):
@@ -198,6 +199,7 @@ def track_one_step(folder):
     tracker.close()
 
 
+@pytest.mark.slow
 def test_weights_and_biases_offline(make_config, tmp_path, wandb, capsys):
     jtrain.fit(config := make_config(tracking__wandb_project="tests"))
     assert "turned off" not in capsys.readouterr().err
@@ -225,6 +227,7 @@ def test_a_wandb_run_that_is_not_the_global_one_is_left_alone(tmp_path, wandb):
     assert wandb.started[1] is not run and "loss" not in dict(run.summary)
 
 
+@pytest.mark.slow
 def test_a_hook_can_log_to_the_run_that_jtrain_started(make_config, wandb):
     seen = []
     jtrain.fit(make_config(tracking__wandb_project="tests"), hooks=[lambda event: seen.append(wandb.run)])
@@ -297,6 +300,7 @@ def test_there_is_no_mfu_without_tensor_cores():
     assert Hardware("cpu", None).peak_flops is Hardware("Tesla P100", (6, 0), 56).peak_flops is None
 
 
+@pytest.mark.slow
 def test_trackers_hear_of_a_step_while_the_next_one_runs(make_config, monkeypatch):
     order, start_step = [], Job.start_step
 

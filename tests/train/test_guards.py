@@ -91,6 +91,7 @@ def test_noise_on_a_falling_loss_causes_no_skip_and_no_rollback(noise):
     assert not asks_for_a_rollback(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mean", "noise"), [(0, 1), (0, 1e-6), (0.01, 1), (-5, 0.1), (-5, 3)])
 def test_a_loss_near_or_below_zero_raises_no_alarm_until_it_diverges(mean, noise):
     _, norms, targets = steady(0.05, 2000)
@@ -140,6 +141,7 @@ def run_on(make_config, tmp_path):
 UNGUARDED = {"guards__zclip_z": 0, "guards__outlier_z": 0, "guards__spike_factor": 0}
 
 
+@pytest.mark.slow
 def test_guards_keep_out_a_poisoned_stretch_and_leave_a_healthy_run_alone(run_on, capsys):
     results = {}
     for name, records in (("poisoned", poison(140) + counting(20, 3)), ("healthy", counting(160, 3))):
@@ -153,6 +155,7 @@ def test_guards_keep_out_a_poisoned_stretch_and_leave_a_healthy_run_alone(run_on
     assert guarded <= 1.02 * unguarded and not events(config, "outlier") and not events(config, "rollback")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("interval", "to_step"), [(10, 50), (0, 0)])
 def test_a_rollback_undoes_the_damage_and_survives_a_resume(interval, to_step, run_on, tmp_path):
     records = poison(40) + counting(120, 3)
@@ -181,6 +184,7 @@ def labelled(count, seed, new_every=0):
     ]
 
 
+@pytest.mark.slow
 def test_a_label_that_one_record_in_fifty_has_is_learnt(make_config, tmp_path):
     known = write_jsonl(tmp_path / "known.jsonl", labelled(240, 0))
     base = jtrain.fit(make_config("known", data__train=known, optimizer__lr=5e-3)).output_dir / "final"
@@ -220,6 +224,7 @@ def regression(tmp_path, name, sections, val=None, **changes):
 EASY, HARD, BRIEFLY_HARD = (60, 0, 1), (80, 1, 3), (20, 1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sections", "val", "epochs"),
     [
@@ -241,6 +246,7 @@ def test_a_rollback_gives_way_to_data_that_gets_harder(sections, val, epochs, tm
     assert_same_tensors(guarded.weights, unguarded.weights, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_bad_data_is_trained_on_when_the_rollbacks_are_used_up(tmp_path):
     sections = [EASY, BRIEFLY_HARD, EASY, (20, 2, 3), EASY]
     config, task = regression(tmp_path, "run", sections, guards__max_rollbacks=1)
@@ -273,6 +279,7 @@ def test_a_run_that_diverges_goes_on_at_a_lower_rate_and_loses_no_data(tmp_path,
     assert logged(config, "lr")[-2:] == pytest.approx([0.75, 0.3])
 
 
+@pytest.mark.slow
 def test_a_run_that_no_lower_rate_saves_fails(tmp_path):
     config, task = diverging(tmp_path, "run", 200.0)
     with pytest.raises(jtrain.TrainingError, match="after 3 rollbacks"):
@@ -281,6 +288,7 @@ def test_a_run_that_no_lower_rate_saves_fails(tmp_path):
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["40"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sections", [[EASY, HARD], [EASY, BRIEFLY_HARD, EASY]], ids=["harder", "bad"])
 def test_a_run_that_is_stopped_on_its_way_back_to_a_spike_ends_the_same(sections, tmp_path):
     whole, task = regression(tmp_path, "whole", sections)
@@ -292,6 +300,7 @@ def test_a_run_that_is_stopped_on_its_way_back_to_a_spike_ends_the_same(sections
     assert events(broken, "complete")[0]["guards"] == events(whole, "complete")[0]["guards"]
 
 
+@pytest.mark.slow
 def test_a_rollback_to_where_the_data_was_changed_finds_its_cause(tmp_path):
     config, task = regression(tmp_path, "run", [(10, 2, 1)])
     jtrain.fit(config, task=task)
@@ -301,6 +310,7 @@ def test_a_rollback_to_where_the_data_was_changed_finds_its_cause(tmp_path):
     assert [event["first"] for event in events(config, "give_way")] == [71]
 
 
+@pytest.mark.slow
 def test_measuring_a_spike_changes_no_state_on_a_mesh_with_loss_scaling(use_devices, tmp_path):
     use_devices(2)
     config, task = regression(
@@ -329,6 +339,7 @@ def test_a_hooks_numbers_may_have_any_name(tmp_path, capsys):
     assert events(config, "complete") and "turned off" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_zclip_really_shrinks_the_update(make_config, tmp_path):
     random = np.random.default_rng(0)
     records = [{"input_ids": random.integers(0, 256, 32).tolist()} for _ in range(120)] + [
@@ -346,6 +357,7 @@ def test_zclip_really_shrinks_the_update(make_config, tmp_path):
     assert moved == pytest.approx(1e-3 * clip["clipped_to"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_going_on_with_harder_data_starts_the_statistics_anew(run_on, tmp_path):
     jtrain.fit(config := run_on("run", counting(160, 3)))
     harder = {"data__train": write_jsonl(tmp_path / "harder.jsonl", poison(160)), "training__max_steps": 140}
@@ -357,6 +369,7 @@ def test_going_on_with_harder_data_starts_the_statistics_anew(run_on, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [5, 30])
 def test_ruined_weights_are_neither_saved_over_good_ones_nor_called_a_success(steps, make_config, tmp_path):
     support.train_until(make_config(training__max_steps=steps), 1)

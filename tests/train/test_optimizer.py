@@ -127,6 +127,7 @@ def test_muon_works_with_its_state_in_bf16_and_on_the_host(muon_run, tmp_path):
     assert final_tensors(config).keys() == final_tensors(muon_run).keys()
 
 
+@pytest.mark.slow
 def test_adams_checkpoint_does_not_resume_under_muon(make_config):
     support.train_until(make_config(), 1)
     with pytest.raises(jtrain.UserError, match="state of another optimizer"):

@@ -46,11 +46,13 @@ def fall(config):
     return logged(config)[0] - logged(config)[-1]
 
 
+@pytest.mark.slow
 def test_the_loss_falls_as_it_does_in_fp32(runs):
     exact, narrow = runs
     assert fall(narrow) == pytest.approx(fall(exact), rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["cast once", "gathered"])
 def test_so_it_does_however_the_weights_come(way, runs, tmp_path, monkeypatch, use_devices):
     exact, narrow = runs
@@ -67,6 +69,7 @@ def evaluated(capsys, *arguments):
     return json.loads(capsys.readouterr().out)["loss"]
 
 
+@pytest.mark.slow
 def test_the_checkpoint_and_the_export_are_the_model_that_was_validated(runs, tmp_path, capsys):
     _, narrow = runs
     run, validated = narrow.training.output_dir, support.events(narrow, "eval")[-1]["val_loss"]

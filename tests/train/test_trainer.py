@@ -16,6 +16,7 @@ import jtrain
 from jtrain.run.resume import Progress
 
 
+@pytest.mark.slow
 def test_fit_and_a_hand_driven_loop_end_the_same(make_config, data):
     result = jtrain.fit(fitted := make_config("fitted", data__val=data, training__epochs=2))
     with jtrain.build(driven := make_config(data__val=data, training__epochs=2)) as trainer:
@@ -29,6 +30,7 @@ def test_fit_and_a_hand_driven_loop_end_the_same(make_config, data):
     assert events(driven, "scalars")[-1]["scalars"] == {"doubled": 2 * result.val_loss}
 
 
+@pytest.mark.slow
 def test_hooks_see_epochs_and_keep_their_state_over_a_resume(make_config):
     class Counter:
         def __init__(self):
@@ -49,6 +51,7 @@ def test_hooks_see_epochs_and_keep_their_state_over_a_resume(make_config):
     assert (end["mean_loss"], end["perplexity"]) == pytest.approx((mean, np.exp(mean))) and end["time_s"] > 0
 
 
+@pytest.mark.slow
 def test_patience_stops_for_good_and_the_best_checkpoint_is_kept(make_config, tmp_path):
     held_out = write_jsonl(tmp_path / "val.jsonl", support.ragged_records(5, seed=1))
     keeping = {"training__save_interval": 1, "training__max_checkpoints": 1, "training__keep_interval": 4}
@@ -60,6 +63,7 @@ def test_patience_stops_for_good_and_the_best_checkpoint_is_kept(make_config, tm
     assert jtrain.fit(config).step == last and not events(config, "resume")
 
 
+@pytest.mark.slow
 def test_saves_by_time_and_a_damaged_checkpoint_does_not_count_as_kept(make_config, tmp_path, capsys):
     config = make_config(training__save_minutes=1e-9, training__epochs=2)
     with jtrain.build(config) as trainer:
@@ -72,6 +76,7 @@ def test_saves_by_time_and_a_damaged_checkpoint_does_not_count_as_kept(make_conf
     assert "step 5 is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_too_little_free_space(make_config, monkeypatch, capsys):
     usage = collections.namedtuple("Usage", "free")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(1_000_000))
@@ -82,6 +87,7 @@ def test_too_little_free_space(make_config, monkeypatch, capsys):
     assert "the run may need" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_second_signal_exits_without_waiting_for_the_save(make_config, tmp_path):
     program = (
         "import os, sys, threading, jtrain.main, jtrain.run.checkpoints as c, jtrain.api as r\n"
@@ -95,6 +101,7 @@ def test_a_second_signal_exits_without_waiting_for_the_save(make_config, tmp_pat
     assert not (tmp_path / "run/checkpoints/1").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one():
     shown = subprocess.run(
         [sys.executable, support.ROOT / "scripts/kill_test.py", "--kills=3"], capture_output=True, text=True
@@ -104,6 +111,7 @@ def test_a_killed_run_ends_as_an_unbroken_one():
     )
 
 
+@pytest.mark.slow
 def test_loss_by_position_and_log_sum_exp(make_config, base, tmp_path):
     ids = np.random.default_rng(0).integers(0, 256, 600).tolist()
     train = write_jsonl(tmp_path / "long.jsonl", [{"input_ids": ids}])
@@ -116,6 +124,7 @@ def test_loss_by_position_and_log_sum_exp(make_config, base, tmp_path):
         assert (scalars["lse_mean"], scalars["lse_max"]) == pytest.approx((log_sums.mean(), log_sums.max()), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_noise_scale_comes_from_a_parts_norm_and_the_wholes(devices, make_config, use_devices, tmp_path):
     random = np.random.default_rng(0)
@@ -147,6 +156,7 @@ def test_the_scaling_law_predicts_the_final_loss():
     )
 
 
+@pytest.mark.slow
 def test_profiling_splits_the_time_and_writes_a_trace(make_config, data, tmp_path):
     jtrain.fit(config := make_config(data__val=data, training__profile_interval=2, training__save_interval=1))
     (split,) = events(config, "profile")
@@ -156,6 +166,7 @@ def test_profiling_splits_the_time_and_writes_a_trace(make_config, data, tmp_pat
     assert logged(config, "mfu") == [None] * 3
 
 
+@pytest.mark.slow
 def test_a_run_outlives_whatever_reads_its_output(make_config, tmp_path):
     with subprocess.Popen(
         [sys.executable, "-m", "jtrain.main", *flags(make_config())], stdout=subprocess.PIPE
@@ -165,6 +176,7 @@ def test_a_run_outlives_whatever_reads_its_output(make_config, tmp_path):
     assert (tmp_path / "run/final/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_new_start_sets_an_old_best_aside_and_restores_odd_hook_state(make_config, data, tmp_path):
     class Keeper:
         def __init__(self, **state):

@@ -46,6 +46,7 @@ def test_each_tensors_gradient_matches_finite_differences(one_step, base, eight_
         assert (up - down) / 2e-4 == pytest.approx(np.linalg.norm(gradient), rel=1e-3), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "changes"),
     [
@@ -75,6 +76,7 @@ def test_clipping_scales_the_whole_gradient(one_step, base, eight_rows, make_con
     assert_same_tensors(final_tensors(config), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_short_last_step_is_a_plain_batch_of_its_rows(make_config, base, data):
     config = make_config(
         data__batch_size=1, training__gradient_accumulation=4, optimizer__lr=0, training__shuffle=False
@@ -85,6 +87,7 @@ def test_a_short_last_step_is_a_plain_batch_of_its_rows(make_config, base, data)
     assert logged(config) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_trainer_gives_the_same_losses_with_pallas_in_bf16(make_config, capsys):
     losses = []
     for backend in ("xla", "pallas"):
@@ -97,6 +100,7 @@ def test_the_trainer_gives_the_same_losses_with_pallas_in_bf16(make_config, caps
     assert "interpreted" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_small_updates_add_up_under_bf16(make_config, base):
     """Each step takes 1e-4 off a matrix, which bf16 would round away. Norms and biases do not decay."""
     no_gradient = {"optimizer__eps": 1e30, "optimizer__lr": 1e-4, "optimizer__weight_decay": 1}
@@ -106,6 +110,7 @@ def test_small_updates_add_up_under_bf16(make_config, base):
     assert_same_tensors(final_tensors(config), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_z_loss_changes_the_gradient_but_not_the_logged_loss(one_step, eight_rows, make_config):
     config = make_config(data__train=eight_rows, data__batch_size=8, training__z_loss=0.1, **PLAIN_SGD)
     jtrain.fit(config)
@@ -158,6 +163,7 @@ def test_final_and_best_hold_the_validated_weights(make_config, data, base, tmp_
         assert numpy_model.mean_loss(tmp_path / folder, read_jsonl(held_out)) == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adapter_added_to_its_base_gives_the_validation_loss(make_config, data, base):
     result = jtrain.fit(config := make_config(data__val=data, lora__rank=4, lora__alpha=12, optimizer__lr=1e-2))
     adapter, merged = final_tensors(config), read_tensors(base)
@@ -169,6 +175,7 @@ def test_an_adapter_added_to_its_base_gives_the_validation_loss(make_config, dat
     assert numpy_model.mean_loss(base, read_jsonl(data), merged) == pytest.approx(result.val_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sharded_bf16_model_comes_back_unchanged_and_able_to_stop(make_config, tmp_path):
     model = support.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
     tensors = read_tensors(model)
@@ -186,6 +193,7 @@ def test_a_sharded_bf16_model_comes_back_unchanged_and_able_to_stop(make_config,
     assert generation["eos_token_id"] == [end_of_turn, end_of_text]
 
 
+@pytest.mark.slow
 def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_last_bit(make_config, data, tmp_path):
     model = support.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
     result = jtrain.fit(make_config(model__path=model, data__val=data, optimizer__lr=4e-5))
@@ -193,6 +201,7 @@ def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_last_bit(make_con
     assert numpy_model.mean_loss(tmp_path / "run/final", read_jsonl(data)) == pytest.approx(result.val_loss, abs=0.004)
 
 
+@pytest.mark.slow
 def test_a_new_model_learns(tmp_path):
     config = jtrain.load_config(support.ROOT / "configs/tiny.py")
     config.training.output_dir, config.training.max_steps = str(tmp_path), 12
@@ -201,6 +210,7 @@ def test_a_new_model_learns(tmp_path):
     assert result.val_loss < 4
 
 
+@pytest.mark.slow
 def test_a_hook_stops_the_run_and_a_broken_tracker_does_not(make_config, capsys):
     class Broken:
         def record(self, event):

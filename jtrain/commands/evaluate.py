@@ -24,8 +24,9 @@ def evaluate(source: Settings | RunDirectory, overrides: Mapping[str, Any]) -> E
         result = _of_tabular(source, None) if is_tabular else _of_language(untrained_model(source))
     else:
         checkpoint = newest_checkpoint(source)
-        if checkpoint.metadata["identity"].get("own_loss"):
-            messages.warn("This run was trained with a loss given in Python. The loss here is the cross-entropy.")
+        objective = checkpoint.metadata["identity"].get("objective")
+        if objective:
+            messages.warn(f"This run was trained with {objective}. The loss here is the cross-entropy.")
         if checkpoint.metadata["config"]["model"]["mode"] == "tabular":
             result = _of_tabular(run_settings(source, checkpoint, overrides), checkpoint)
         else:

@@ -155,7 +155,7 @@ def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mappi
             "rms_norm_eps": arch.norm_eps,
             "tie_word_embeddings": arch.tied,
         }
-        if arch.family != "llama":
+        if FAMILIES[arch.family].has_layer_types:
             fields |= {"layer_types": ["full_attention"] * arch.layers}
     elif arch.rope_scaling is None:
         del fields["rope_scaling"]  # transformers 5 warns of the name

@@ -75,11 +75,13 @@ class Vocabulary:
 
 
 def require_supported(arch: Architecture) -> None:
+    if arch.family not in _FAMILIES:
+        raise UserError(f"jtrain cannot write a model of type {arch.family} for llama.cpp. Use --format=hf.")
     if arch.family == "qwen2" and arch.heads * arch.head_dim != arch.hidden_size:
         raise UserError("llama.cpp runs a Qwen2 only if its heads together are hidden_size wide. Use --format=hf.")
     if arch.family == "qwen3" and arch.qkv_bias:
         raise UserError("llama.cpp runs a Qwen3 only without attention biases. Use --format=hf.")
-    if arch.family != "llama" and arch.rope_scaling:
+    if _FAMILIES[arch.family] != gguf.MODEL_ARCH.LLAMA and arch.rope_scaling:
         raise UserError("llama.cpp applies Llama 3's RoPE scaling only to a Llama. Use --format=hf.")
 
 
@@ -93,7 +95,7 @@ def write_gguf(
     file_type: str,
 ) -> None:
     """Writes a tensor at a time. `named` yields those that `shapes` lists, in its order, under Hugging Face's names."""
-    writer = gguf.GGUFWriter(path, arch.family)
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_FAMILIES[arch.family]])
     writer.add_name(messages.one_line(name))
     writer.add_file_type(_FILE_TYPES[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -109,7 +111,9 @@ def write_gguf(
         messages.note(f"{in_f16} matrices have rows that are no multiple of {_Q8_BLOCK} long, and stay in f16.")
     for source, shape in shapes.items():
         in_bytes = gguf.quant_shape_to_byte_shape(shape, types[source])
-        own_name = names.get_name(source, try_suffixes=(".weight", ".bias")) or source
+        own_name = source if source in extra else names.get_name(source, try_suffixes=(".weight", ".bias"))
+        if own_name is None:
+            raise UserError(f"llama.cpp has no place for the tensor {source}. Use --format=hf.")
         writer.add_tensor_info(own_name, in_bytes, np.dtype(np.uint8), int(np.prod(in_bytes)), raw_dtype=types[source])
     try:
         writer.write_header_to_file()
@@ -176,7 +180,7 @@ def _stored_type(shape: tuple[int, ...], file_type: str) -> Type:
 
 def _in_llama_cpp_order(arch: Architecture, name: str, tensor: np.ndarray) -> np.ndarray:
     """Reorders a Llama's q and k: llama.cpp rotates neighbouring pairs of a head, and transformers its two halves."""
-    if arch.family != "llama" or not (".q_proj." in name or ".k_proj." in name):
+    if _FAMILIES[arch.family] != gguf.MODEL_ARCH.LLAMA or not (".q_proj." in name or ".k_proj." in name):
         return tensor
     return tensor.reshape(-1, 2, arch.head_dim // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
 

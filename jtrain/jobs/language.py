@@ -27,7 +27,6 @@ from jtrain.jobs.model_files import require_trainable
 from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_assets
 from jtrain.messages import gib
 from jtrain.models.spec import EMBEDDING, HostEmbedding
-from jtrain.objectives.next_token import NextToken
 from jtrain.objectives.token_loss import LossFunction
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout
@@ -54,7 +53,7 @@ class LanguageJob(Job):
     ) -> None:
         self._objective = make_objective(settings, loss)
         self._objective.zero_statistics(settings.data.seq_len)  # tries a user's loss before any data is read
-        self.loss_is_cross_entropy = isinstance(self._objective, NextToken)
+        self.loss_is_cross_entropy = self._objective.identity is None
         self._model = model = untrained_model(settings)
         super().__init__(model.settings, devices)
         require_trainable(self.settings, model.files)
@@ -70,12 +69,12 @@ class LanguageJob(Job):
         if prompts and self._val is None:
             messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
 
-        self._own_loss = {} if loss is None else {"own_loss": True}
+        self._other_loss = {} if self.loss_is_cross_entropy else {"objective": self._objective.identity}
         self.fingerprints = Fingerprints(
             model.base.files.fingerprint() if model.base else None,
             self.sequences.fingerprint,
             # Validations under two different losses do not compare, any more than on different data.
-            digest(self._val.fingerprint, self._val.tokens, *self._own_loss) if self._val else None,
+            digest(self._val.fingerprint, self._val.tokens, *self._other_loss.values()) if self._val else None,
         )
 
     def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -86,7 +85,7 @@ class LanguageJob(Job):
             untrained = processes.on_primary(lambda: model.untrained_token_ids(self.sequences))
             model.train_tokens([*model.token_ids, *untrained])
         spec = model.spec
-        return self._own_loss | {
+        return self._other_loss | {
             "shapes": {name: parameter.shape for name, parameter in spec.trainable.items()},
             "moments": self.settings.optimizer.kind_of_state,
             "architecture": spec.arch.identity(),
@@ -235,7 +234,7 @@ class LanguageJob(Job):
             method += f", and the rows of {' '.join(tokens)}"
         if settings.lora.quantize_base:
             method = f"Q{method}; base in {'double quantised NF4' if settings.lora.double_quantize else 'NF4'}"
-        return f"{method}; your own loss" if self._own_loss else method
+        return method if self.loss_is_cross_entropy else f"{method}, with {self._objective.identity}"
 
 
 def _describe_memory(built: StepBuilder) -> str:

@@ -61,6 +61,9 @@ class Backends(Generic[Kernel]):
     _passed: dict[str, Kernel] = field(default_factory=dict, init=False)
     _failed: dict[str, str] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        assert self.names[-1] == "xla", "auto would never try a backend that comes after xla"
+
     @property
     def candidates(self) -> list[str]:
         """The backends that `auto` may take on the hardware."""

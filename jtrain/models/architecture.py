@@ -4,6 +4,7 @@ A field that is not listed here might change what the model computes, and is ref
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,20 +64,32 @@ def unsupported_fields(config: Mapping[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Family:
+    """How transformers reads the `config.json` of one `model_type`."""
+
     class_name: str
     default_sizes: Mapping[str, int]
     """What transformers takes for those that a `config.json` leaves out."""
+    default_max_positions: int
+    default_kv_heads: int | None = None
+    """None for as many as there are heads."""
+    default_head_dim: int | None = None
     always_qkv_bias: bool = False
     qk_norm: bool = False
-    default_head_dim: int | None = None
+    reads_mlp_bias: bool = False
+    has_layer_types: bool = False
+    """Its config says which layers have a sliding window. Without that, transformers' KV cache follows any."""
 
 
 _SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN_SIZES = _SIZES | {"vocab_size": 151936, "intermediate_size": 22016}
+_LLAMA_SIZES = _SIZES | {"vocab_size": 32000, "intermediate_size": 11008}
+_qwen = functools.partial(
+    Family, default_sizes=_QWEN_SIZES, default_max_positions=32768, default_kv_heads=32, has_layer_types=True
+)
 FAMILIES = {
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN_SIZES, always_qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", _QWEN_SIZES, qk_norm=True, default_head_dim=128),
-    "llama": Family("LlamaForCausalLM", _SIZES | {"vocab_size": 32000, "intermediate_size": 11008}),
+    "qwen2": _qwen("Qwen2ForCausalLM", always_qkv_bias=True),
+    "qwen3": _qwen("Qwen3ForCausalLM", qk_norm=True, default_head_dim=128),
+    "llama": Family("LlamaForCausalLM", _LLAMA_SIZES, default_max_positions=2048, reads_mlp_bias=True),
 }
 _MOST_SIZE = 1 << 24
 _OTHER_LIMITS = {"num_hidden_layers": 4096, "max_position_embeddings": 2**31 - 1}
@@ -190,9 +203,10 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     _require_supported_fields(config)
 
     hidden, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
-    # For a Qwen without this field transformers takes 32, and cannot run one whose heads are no multiple of that.
-    takes_32 = name != "llama" and "num_key_value_heads" not in config and heads % 32 == 0
-    kv_heads = _positive(config, "num_key_value_heads", 32 if takes_32 else heads)
+    # transformers cannot run a model whose heads are no multiple of its family's default.
+    default_kv_heads = family.default_kv_heads or heads
+    takes_default = "num_key_value_heads" not in config and heads % default_kv_heads == 0
+    kv_heads = _positive(config, "num_key_value_heads", default_kv_heads if takes_default else heads)
     if heads % kv_heads:
         raise UserError(f"num_attention_heads ({heads}) must be a multiple of num_kv_heads ({kv_heads}).")
     if not (config.get("head_dim") or family.default_head_dim) and hidden % heads:
@@ -201,10 +215,10 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
     if head_dim % 2:
         raise UserError(f"a head is {head_dim} wide, and rotary embeddings need an even head_dim.")
     attention_bias = bool(config.get("attention_bias")) and not family.always_qkv_bias
-    max_positions = _positive(config, "max_position_embeddings", 2048 if name == "llama" else 32768)
+    max_positions = _positive(config, "max_position_embeddings", family.default_max_positions)
     rope_theta, rope_scaling = _parse_rope(config, max_positions)
-    # A Llama has no such switch, but transformers' KV cache follows its sliding_window.
-    if _uses_sliding_window(config) or (name == "llama" and _is_below(config.get("sliding_window"), max_positions)):
+    has_short_window = _is_below(config.get("sliding_window"), max_positions)
+    if _uses_sliding_window(config) or (has_short_window and not family.has_layer_types):
         raise UserError("sliding-window attention is not supported. Use a model with full attention.")
     return Architecture(
         family=name,
@@ -221,7 +235,7 @@ def _parse(config: Mapping[str, Any]) -> Architecture:
         rope_scaling=rope_scaling,
         qkv_bias=family.always_qkv_bias or attention_bias,
         output_bias=attention_bias,
-        mlp_bias=name == "llama" and bool(config.get("mlp_bias")),
+        mlp_bias=family.reads_mlp_bias and bool(config.get("mlp_bias")),
         qk_norm=family.qk_norm,
         tied=bool(config.get("tie_word_embeddings")),
         init_std=_positive(config, "initializer_range", 0.02, whole=False),

@@ -24,6 +24,7 @@ from jtrain.models.remat import LAYER_INPUT, NO_GRADIENT, Remat, in_tiles
 from jtrain.parallel.zero import all_gather, all_gather_for, scan_layers
 
 Attend = Callable[[Array, Array, Array], Array]
+"""From `q`, `k` and `v` to the output. Training passes in a flash attention kernel, and sampling its KV cache."""
 
 
 class SelfAttention(nnx.Module):
@@ -47,6 +48,7 @@ class SelfAttention(nnx.Module):
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
+            # The norms' backward pass needs their inputs too, so gradient checkpointing may save those.
             q, k = (norm(checkpoint_name(x, "qkv"), x.dtype) for norm, x in ((self.q_norm, q), (self.k_norm, k)))
         q, k, v = (checkpoint_name(x, "qkv") for x in (rotation.apply(q), rotation.apply(k), v))
         mixed = attend(q, k, v).reshape(batch, length, -1)
@@ -80,6 +82,7 @@ class Layer(nnx.Module):
 
     def __call__(self, x_btd: Array, rotation: Rotation, attend: Attend, dtype: jnp.dtype, mlp_tiles: int) -> Array:
         x_btd = checkpoint_name(x_btd, LAYER_INPUT)
+        # Under ZeRO, a module's matrices are shards until `all_gather` makes them whole.
         x_btd += all_gather(self.self_attn)(self.input_layernorm(x_btd, dtype), rotation, attend)
 
         def add_mlp(modules: tuple[RMSNorm, Mlp], x_btd: Array) -> Array:
@@ -107,6 +110,7 @@ class Decoder(nnx.Module):
         return all_gather(self.embed_tokens if self.lm_head is None else self.lm_head).as_head(dtype)
 
     def embed(self, tokens_bt: Array, dtype: jnp.dtype, looked_up_btd: Array | None = None) -> Array:
+        """`looked_up_btd` are the tokens' embeddings, if the table is offloaded to the host."""
         # Qwen2's residual stream has values that fp16 cannot hold.
         stream_dtype = jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype
         return all_gather(self.embed_tokens)(tokens_bt, stream_dtype, looked_up_btd)
@@ -114,7 +118,7 @@ class Decoder(nnx.Module):
     def __call__(
         self, x_btd: Array, positions_bt: Array, attend: Partial, dtype: jnp.dtype, remat: Remat = NO_GRADIENT
     ) -> Array:
-        """`x_btd` comes from `embed`. `attend` takes the layer's number, then `q`, `k` and `v`."""
+        """`x_btd` comes from `embed`. `attend` is an `Attend` that first takes the layer's number, for a KV cache."""
         rotation = Rotation.at(positions_bt, self.arch.head_dim, self.arch.rope_theta, self.arch.rope_scaling)
 
         def apply_layer(x_btd: Array, number: Array, layer: Layer, shared: tuple[Rotation, Partial]) -> Array:

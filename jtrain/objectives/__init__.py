@@ -37,8 +37,15 @@ class Statistics(NamedTuple):
 class Objective(Protocol):
     """Single-device code for one micro-batch."""
 
+    @property
+    def identity(self) -> str | None:
+        """Its name, with any setting that changes what its loss means. None for the plain cross-entropy.
+
+        Checkpoints store it. A resume refuses another, and validation losses under two are never compared.
+        """
+
     def count(self, batch: Batch) -> Array:
-        """How many things the loss is a mean over. Its sum over the whole step is the step's one divisor."""
+        """How many things the loss is a mean over, in one micro-batch or in a stack of them."""
 
     def zero_statistics(self, seq_len: int) -> Statistics:
         """Those of no batch at all, shaped like those from `loss`."""

@@ -51,7 +51,8 @@ class ChunkedHead:
     ) -> tuple[Array, Array, Array | None]:
         """Each token's cross-entropy and log-sum-exp, which are 0 where there is no target, and the gradient.
 
-        That is the gradient of `sum(scale * (cross_entropy + z_loss * log_sum_exp**2))`.
+        That is the gradient of `sum(scale * (cross_entropy + z_loss * log_sum_exp**2))`, whatever the caller
+        makes of the losses. To weigh them, use `from_log_probs`.
         """
         head, scale, tokens, dtype = self.head, self.scale, len(targets_n), hidden_nd.dtype
         chunk = min(self.chunk, tokens)

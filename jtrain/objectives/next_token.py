@@ -18,8 +18,12 @@ from jtrain.objectives.chunked_head import ChunkedHead
 
 @dataclass(frozen=True)
 class NextToken:
+    """An `Objective`. Targets are the tokens that the loss is taken on; prompts and padding have none."""
+
     z_loss: float = 0.0
     """The weight of the logits' squared log-sum-exp. It adds to the gradient, but not to the loss that is logged."""
+
+    identity = None
 
     def count(self, batch: Batch) -> Array:
         return jnp.sum(batch.targets != NO_TARGET)

@@ -30,6 +30,8 @@ class TokenLoss:
 
     function: LossFunction
 
+    identity = "a loss given in Python"
+
     def count(self, batch: Batch) -> Array:
         return NextToken().count(batch)
 

@@ -180,7 +180,7 @@ def changed_inputs(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str
         "architecture": "the model's config",
         "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
         "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
-        "own_loss": "the loss (whether Python gives one of your own, with loss=)",
+        "objective": "the loss (for example, whether Python gives one with loss=)",
         "data": "the training data (its file, tokenizer, chat template or targets)",
         "order": "the order of the sequences (packing, length, shuffling, seed, split, mixture or curriculum)",
     }

@@ -183,8 +183,8 @@ class Rollbacks:
         fields = {"to_step": earlier.step, "leaves_out": [first, progress.step], "count": done + 1}
         return checkpoint, earlier, make_event("rollback", step=progress.step, **fields)
 
-    def mend(self, job: Job, state: TrainState, progress: Progress) -> tuple[TrainState, Event | None]:
-        """Once the run is again where a spike began, chooses the remedy and notes it in `progress`."""
+    def choose_remedy(self, job: Job, state: TrainState, progress: Progress) -> tuple[TrainState, Event | None]:
+        """Once the run is again where a spike began, decides what caused it and notes the remedy in `progress`."""
         if progress.spike is None or progress.step + 1 < progress.spike["first"]:
             return state, None
         spike, progress.spike = _Spike.from_stored(progress.spike), None

@@ -127,7 +127,8 @@ class TrainStep(abc.ABC):
 
     def first_state(self, weights: Weights, variables: Weights) -> TrainState:
         """The arrays are taken over, not copied."""
-        shardings = jax.tree.map(lambda shape: shape.sharding, self.state[2:])
+        _, _, *rest = self.state
+        shardings = jax.tree.map(lambda shape: shape.sharding, tuple(rest))
         return TrainState(weights, variables, *jax.jit(self._first_values, out_shardings=shardings)(weights))
 
     def _first_values(self, weights: Weights) -> tuple[Any, LossScale, GuardState, Array]:
@@ -161,7 +162,7 @@ class LanguageStep(TrainStep):
         return LossAndGradient(statistics.mean_loss, statistics.count.sum(), gradient, {}, scalars)
 
     def _add_gradient(self, accumulator: Accumulator, batch: Batch, scale: Array) -> Statistics:
-        """Adds `scale` times the gradient of the summed loss of one micro-batch, on one device."""
+        """Adds the gradient of one micro-batch's summed loss, on one device. Here `scale` includes 1 / count."""
         forward = self.forward
 
         def hidden_states(inputs: Weights) -> Array:
@@ -169,6 +170,7 @@ class LanguageStep(TrainStep):
 
         with matmul_precision(forward.dtype):
             hidden_nd, backward = jax.vjp(hidden_states, accumulator.inputs)
+            # The head is not differentiated by JAX: `ChunkedHead` adds its gradient to `head_sum`, chunk by chunk.
             with accumulator.whole_sum(self.spec.trained_head) as head_sum:
                 model = self.spec.model(accumulator.weights(accumulator.inputs))
                 head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum)

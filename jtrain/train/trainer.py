@@ -40,7 +40,7 @@ class Trainer:
         runs_ahead: bool,
         saves_on_signal: bool = True,
     ) -> None:
-        """If it `runs_ahead`, a step starts before trackers hear of the last. No user's code may run between them."""
+        """With `runs_ahead`, a step's events are held back until the next has started, so logging costs no GPU time."""
         self._job, self._state, self._progress, self._outputs = job, state, progress, outputs
         self._listeners, self._rollbacks, self._resources = listeners, rollbacks, resources
         self._runs_ahead, self._saves_on_signal = runs_ahead, saves_on_signal
@@ -222,7 +222,7 @@ class Trainer:
     def _act(self, signals: StopSignals) -> None:
         """Does what hooks asked for, and ends the run if it is over."""
         listeners, failed_save = self._listeners, self._failed_save(wait=False)
-        signal = listeners.agree(signals.received)
+        signal = listeners.agree(signals.received)  # between processes
         if listeners.take(Action.ROLL_BACK):
             self._roll_back()
         self._steer_around_spikes()
@@ -288,8 +288,9 @@ class Trainer:
         self._listeners.send(event)
 
     def _steer_around_spikes(self) -> None:
-        self._pass_over()  # an earlier rollback's steps may lie before the place of the latest
-        self._state, remedy = self._rollbacks.mend(self._job, self._state, self._progress)
+        """After a rollback, lowers the learning rate or leaves out the bad data, once the run is back at the spike."""
+        self._pass_over()  # the steps that an earlier rollback left out may come first
+        self._state, remedy = self._rollbacks.choose_remedy(self._job, self._state, self._progress)
         if remedy:
             self._listeners.send(remedy)
         self._pass_over()

@@ -18,6 +18,9 @@ from jtrain.kernels.gpus import Hardware, register_with_triton
 Passes = Literal["forward", "saved", "recomputed"]
 """The forward pass alone; or with a backward pass, for which gradient checkpointing saves the output, or nothing."""
 
+NAMES = ("mosaic", "pallas", "cudnn", "xla")
+"""Of the backends, in the order that `auto` prefers."""
+
 _CHECKED_TOKENS, _CHECKED_DOCUMENTS = 768, 4
 
 
@@ -48,6 +51,7 @@ def load_attention(name: str, hardware: Hardware, documents: int | None = None) 
         from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
         return functools.partial(flash.attention, MosaicAttention(interpret=not hardware.is_gpu))
+    assert name == "pallas", name
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
     register_with_triton(hardware)
@@ -65,7 +69,7 @@ def attention_backends(
     suits = {"mosaic": is_usual, "pallas": True, "cudnn": takes_cudnn, "xla": True}
     check = functools.partial(check_attention, shape=shape) if present else None
     load = functools.partial(load_attention, hardware=hardware, documents=documents)
-    return dispatch.Backends("attention", hardware, [name for name in suits if suits[name]], load, check)
+    return dispatch.Backends("attention", hardware, [name for name in NAMES if suits[name]], load, check)
 
 
 def fastest_attention(

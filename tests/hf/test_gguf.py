@@ -1,5 +1,7 @@
 """What can be checked of a GGUF export without llama.cpp."""
 
+import dataclasses
+
 import gguf
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ import tokenizers
 
 import jtrain
 from jtrain.data.tokenizer import Tokenizer, byte_tokenizer
-from jtrain.hf.gguf import Vocabulary, modelfile
+from jtrain.hf.gguf import Vocabulary, modelfile, require_supported, write_gguf
 from jtrain.main import main
+from jtrain.models.architecture import parse_architecture
 
 
 @pytest.mark.slow
@@ -39,6 +42,17 @@ def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused():
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Whitespace(), tokenizers.decoders.ByteLevel()
     with pytest.raises(jtrain.UserError, match="this is another"):
         Vocabulary(Tokenizer(backend.to_str(), {}, "", {}), 3, [2])
+
+
+def test_a_family_or_a_tensor_that_llama_cpp_does_not_know_is_refused(tmp_path):
+    arch = parse_architecture(support.QWEN2, "config.json")
+    with pytest.raises(jtrain.UserError, match="model of type novel"):
+        require_supported(dataclasses.replace(arch, family="novel"))
+
+    vocabulary, name = Vocabulary(byte_tokenizer(), arch.vocab_size, [258]), "model.layers.0.novel.weight"
+    with pytest.raises(jtrain.UserError, match=f"no place for the tensor {name}"):
+        write_gguf(tmp_path / "model.gguf", "m", arch, vocabulary, {name: (4,)}, [(name, np.ones(4))], "f16")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_templates_text_cannot_break_out_of_the_modelfile():

@@ -14,8 +14,10 @@ from support import events, logged
 
 import jtrain
 from jtrain.data.packing import NO_TARGET
+from jtrain.jobs.model import newest_checkpoint
 from jtrain.main import main
 from jtrain.parallel.layout import Layout
+from jtrain.run.directory import RunDirectory
 
 
 def manuals_example():
@@ -87,6 +89,9 @@ def test_cross_entropy_written_by_hand_is_the_usual_run(one_device_run, tmp_path
     assert [each["cross_entropy"] for each in scalars] == pytest.approx(logged(reference), abs=1e-5)
     assert all(math.exp(-each["cross_entropy"]) < each["probability"] < 1 for each in [*scalars, last["scalars"]])
     assert last["val_ppl"] == pytest.approx(events(reference, "eval")[-1]["val_ppl"], rel=1e-4)
+
+    stored = newest_checkpoint(RunDirectory(tmp_path)).metadata["identity"]["objective"]
+    assert stored == "a loss given in Python", "stored runs hold these words, and would not resume under others"
 
     capsys.readouterr()
     assert main(["eval", str(tmp_path), "--json"]) == 0

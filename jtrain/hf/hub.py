@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jtrain import messages
 from jtrain.data.chat_template import TEMPLATE_FILES
-from jtrain.data.tokenizer import TOKENIZER_FILES
+from jtrain.data.tokenizer_config import TOKENIZER_FILES
 from jtrain.download import HUB_ID, NoProgress, download
 from jtrain.errors import UserError
 from jtrain.files import read_json_object

@@ -13,7 +13,8 @@ from jtrain import messages
 from jtrain.config.schema import BYTE_TOKENIZER, DataSettings, LoraSettings, Settings
 from jtrain.data.chat_sandbox import MOST_SOURCE_CHARACTERS
 from jtrain.data.chat_template import with_defaults
-from jtrain.data.tokenizer import MOST_AT_ONCE, Tokenizer, byte_tokenizer, is_format_1, load_tokenizer
+from jtrain.data.tokenizer import MOST_AT_ONCE, Tokenizer, byte_tokenizer, load_tokenizer
+from jtrain.data.tokenizer_config import is_format_1
 from jtrain.errors import UserError, suggest
 from jtrain.files import read_json_object
 from jtrain.hf.adapter import Adapter

@@ -9,11 +9,11 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
-from jtrain.config.keys import KEYS, flatten, to_settings
+from jtrain.config.keys import KEYS, flatten, with_values
+from jtrain.config.loading import Config, settings_of
 from jtrain.config.schema import Settings, TrainingSettings
 from jtrain.data.batches import BatchSource
+from jtrain.data.given_records import Records, as_path
 from jtrain.data.preprocess import Transform
 from jtrain.errors import UserError, how_to_install
 from jtrain.events import Action, Hook, Tracker, TrainingLog
@@ -31,6 +31,7 @@ from jtrain.run import model_folders, resume
 from jtrain.run.checkpoints import Checkpoint, Checkpoints
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import Progress
+from jtrain.sampling.scorers import Metric
 from jtrain.tracking.status import StateFile
 from jtrain.tracking.store import Registry, RunStore, registry_path
 from jtrain.tracking.trackers import Background, ConsoleProgress, SlowTracker, TensorBoard, WeightsAndBiases
@@ -44,8 +45,11 @@ from jtrain.train.trainer import Trainer
 
 
 def fit(
-    config: ConfigDict,
+    config: Config,
     *,
+    train: Records | None = None,
+    val: Records | None = None,
+    metrics: Sequence[Metric] = (),
     task: Task | None = None,
     transform: Transform | None = None,
     loss: LossFunction | None = None,
@@ -53,7 +57,8 @@ def fit(
     trackers: Sequence[Tracker] = (),
 ) -> Result:
     """Trains to the end, resuming the run in `training.output_dir` if there is one."""
-    with _build(config, task, transform, loss, hooks, trackers, owns_loop=True) as trainer:
+    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics)
+    with _build(job, task, hooks, trackers, owns_loop=True) as trainer:
         for _ in trainer.steps():
             pass
     assert trainer.result is not None
@@ -61,8 +66,11 @@ def fit(
 
 
 def build(
-    config: ConfigDict,
+    config: Config,
     *,
+    train: Records | None = None,
+    val: Records | None = None,
+    metrics: Sequence[Metric] = (),
     task: Task | None = None,
     transform: Transform | None = None,
     loss: LossFunction | None = None,
@@ -70,27 +78,31 @@ def build(
     trackers: Sequence[Tracker] = (),
 ) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
-    return _build(config, task, transform, loss, hooks, trackers, owns_loop=False)
+    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics)
+    return _build(job, task, hooks, trackers, owns_loop=False)
 
 
-def start(config: ConfigDict) -> None:
+def start(config: Config) -> None:
     """Starts JAX as the config and the launcher ask. `build` does it too, but too late for a task's model."""
-    launch.start(to_settings(config).training.distributed)
+    launch.start(settings_of(config).training.distributed)
 
 
-def _build(
-    config: ConfigDict,
-    task: Task | None,
-    transform: Transform | None,
-    loss: LossFunction | None,
-    hooks: Sequence[Hook],
-    trackers: Sequence[Tracker],
-    owns_loop: bool,
-) -> Trainer:
-    """`owns_loop` is false when the caller gets each step's report, and may do anything before the next."""
-    settings = to_settings(config)
+def settings_with(config: Config, train: Records | None, val: Records | None, task: Task | None = None) -> Settings:
+    """The config's settings, with the records that are given in the place of its data."""
+    settings = settings_of(config)
     _require_trackers(settings)
-    job = make_job(settings, task, transform, loss)
+    if task is not None and (train is not None or val is not None):
+        raise UserError("A Task has its own train and val. Give the examples there.")
+    if train is not None and (settings.data.mixture or settings.training.curriculum):
+        raise UserError("train= and the config's data.mixture or training.curriculum both give the data. Keep one.")
+    changes: dict[str, Any] = {} if train is None else {"data.train": as_path(train, "train")}
+    if val is not None:
+        changes |= {"data.val_fraction": 0.0, "data.val": as_path(val, "val")}
+    return with_values(settings, changes)
+
+
+def _build(job: Job, task: Task | None, hooks: Sequence[Hook], trackers: Sequence[Tracker], owns_loop: bool) -> Trainer:
+    """`owns_loop` is false when the caller gets each step's report, and may do anything before the next."""
     settings, training = job.settings, job.settings.training
 
     with contextlib.ExitStack() as resources:
@@ -127,7 +139,11 @@ def _build(
 
 
 def make_job(
-    settings: Settings, task: Task | None = None, transform: Transform | None = None, loss: LossFunction | None = None
+    settings: Settings,
+    task: Task | None = None,
+    transform: Transform | None = None,
+    loss: LossFunction | None = None,
+    metrics: Sequence[Metric] = (),
 ) -> Job:
     """Starts JAX, and checks all that the run will read."""
     is_tabular = task is None and settings.model.mode == "tabular"
@@ -135,6 +151,8 @@ def make_job(
         raise UserError("transform is for a language model's records. Give a Task its own augment instead.")
     if loss is not None and (task is not None or is_tabular):
         raise UserError("loss is for a language model's log-probabilities. A Task has a loss of its own.")
+    if metrics and (task is not None or is_tabular):
+        raise UserError("metrics are for a language model's answers. A Task's evaluate returns its own.")
     require_run_path(settings.training.output_dir)
     launch.start(settings.training.distributed)
     devices = Layout.local()
@@ -143,12 +161,15 @@ def make_job(
     def read_inputs() -> Job:
         if task is not None or is_tabular:
             return TaskJob(settings, devices, task or tabular_task(settings), is_tabular=is_tabular)
-        return LanguageJob(settings, devices, datetime.date.fromisoformat(day), transform, loss)
+        return LanguageJob(settings, devices, datetime.date.fromisoformat(day), transform, loss, metrics)
 
     job = processes.primary_first(read_inputs)
     # Paths may differ between hosts; what they hold may not.
     keys = {name: value for name, value in flatten(job.resolved) if not KEYS[name].rules.is_path}
-    processes.require_same(keys | job.fingerprints._asdict(), "Give all processes the same config and files.")
+    processes.require_same(
+        keys | job.fingerprints._asdict() | {"metrics": list(job.metric_names)},
+        "Give all processes the same config and files.",
+    )
     if settings.training.patience and not job.has_validation:
         raise UserError("training.patience needs validation data. Set data.val.")
     return job
@@ -165,7 +186,7 @@ def _starting_point(
     job: Job, directory: RunDirectory, checkpoint: Checkpoint | None, identity: dict[str, Any]
 ) -> _StartingPoint:
     """Refuses a config under which the run cannot go on, or would only seem to."""
-    settings, training, val_data = job.settings, job.settings.training, job.fingerprints.validation_data
+    settings, training = job.settings, job.settings.training
     length = count_steps(training, job.batches, Progress())
 
     def has_only_final() -> bool:
@@ -177,12 +198,13 @@ def _starting_point(
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
             )
-        return _StartingPoint(Progress(val_data=val_data), length, has_ended=False)
+        progress = Progress(val_data=job.fingerprints.validation_data, scoring=job.scoring, best_by=job.best_by)
+        return _StartingPoint(progress, length, has_ended=False)
 
     changed = resume.changed_inputs(checkpoint, identity)
     progress = resume.resumed_progress(checkpoint, identity, changed, settings)
     final = finished.final_manifest(directory, progress)
-    finished.settle_validations(progress, val_data, final)
+    finished.settle_validations(progress, job, final)
     total_steps = count_steps(training, job.batches, progress)
     has_ended = bool(progress.why_over(total_steps, training.patience)) or final.get("stopped_short_of") == total_steps
     if has_ended:

@@ -26,6 +26,9 @@ ENDINGS = ("complete", "interrupted", "failed")
 POSITIONS_IN_A_BUCKET = 512
 """How many token positions share one entry of the scalar `loss_by_position`."""
 
+METRIC_PREFIX = "metrics/"
+"""Before a scorer's name, in the name of its curve."""
+
 _METRIC_FIELDS = {
     "step": ("loss", "lr", "grad_norm", "tok_s", "mfu"),
     "eval": ("val_loss", "val_ppl", "predicted_final_loss"),
@@ -113,6 +116,8 @@ def metrics_of(event: Event) -> dict[str, float]:
     for name, value in (event.get("scalars") or {}).items():
         if name not in _RAW_ESTIMATES:
             values.setdefault(f"val_{name}" if event["type"] == "eval" else name, value)
+    if event["type"] == "eval":
+        values |= {METRIC_PREFIX + name: each["mean"] for name, each in event.get("metrics", {}).items()}
     return {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
@@ -156,6 +161,24 @@ def describe(event: Event) -> str | None:
         case "early_stop" | "complete" | "interrupted" | "failed":
             return f"{event['type'].replace('_', ' ')}: {event['reason']}"
     return None
+
+
+def describe_estimate(estimate: Mapping[str, Any], sign: str = "") -> str:
+    """Returns a mean with its 95% interval. `sign` is `+` for a difference."""
+    mean, low, high = (estimate[name] for name in ("mean", "low", "high"))
+    if mean is None:
+        return "no score"
+    return f"{mean:{sign}.3f}" + ("" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})")
+
+
+def describe_difference(difference: Mapping[str, Any]) -> str:
+    """Returns a paired difference, and what may be concluded from it."""
+    if difference["low"] is None:
+        return f"{describe_estimate(difference, '+')}, on too few records to tell from noise"
+    verdict = "within the noise"
+    if difference["low"] > 0 or difference["high"] < 0:
+        verdict = "better" if difference["low"] > 0 else "worse"
+    return f"{describe_estimate(difference, '+')}, {verdict}"
 
 
 def describe_guards(totals: Mapping[str, float]) -> str | None:

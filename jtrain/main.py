@@ -12,11 +12,11 @@ from typing import Any
 
 import jtrain
 from jtrain import messages
-from jtrain.cli import config_commands, run_commands
+from jtrain.cli import config_commands, model_commands, run_commands
 from jtrain.cli.flags import add_config_flag, keys_help, read_config, split_overrides
 from jtrain.config.keys import to_settings
 from jtrain.errors import TrainingError, UserError
-from jtrain.events import LOG_NAME, read_events
+from jtrain.events import LOG_NAME, describe_difference, describe_estimate, read_events
 from jtrain.messages import printable
 
 
@@ -46,9 +46,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, run in (
         ("train", add_config_flag, _run_train),
-        ("eval", run_commands.add_eval_flags, run_commands.run_eval),
-        ("generate", run_commands.add_generate_flags, run_commands.run_generate),
-        ("export", run_commands.add_export_flags, run_commands.run_export),
+        ("eval", model_commands.add_eval_flags, model_commands.run_eval),
+        ("generate", model_commands.add_generate_flags, model_commands.run_generate),
+        ("export", model_commands.add_export_flags, model_commands.run_export),
         ("prepare", config_commands.add_prepare_flags, config_commands.run_prepare),
         ("plan", config_commands.add_plan_flags, config_commands.run_plan),
         ("bench", config_commands.add_bench_flags, config_commands.run_bench),
@@ -92,6 +92,16 @@ def _run_train(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     print(printable(f"The {kind} is in {result.output_dir / 'final'}"))
     if result.initial_val_loss is not None and result.val_loss is not None:
         print(f"Validation loss: {result.initial_val_loss:.4f} before, {result.val_loss:.4f} after.")
+    for name, after in result.metrics.items():
+        line = f"{name} on {after['count']:,} held-out records: "
+        if name in result.difference:
+            line += f"{describe_estimate(result.initial_metrics[name])} before, {describe_estimate(after)} after.\n"
+            line += f"    Paired difference: {describe_difference(result.difference[name])}."
+        else:
+            line += f"{describe_estimate(after)}. It was not taken at step 0: compare with `jtrain eval --against`."
+        print(printable(line))
+    if result.metrics:
+        print("In brackets are 95% confidence intervals.")
     return 0
 
 

@@ -7,7 +7,7 @@ import time
 import jax
 import psutil
 
-from jtrain.jobs.model import folder_model
+from jtrain.jobs.source import folder_model
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import size_in_bytes
 

@@ -13,8 +13,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from jtrain import messages
-from jtrain.cli.flags import add_config_flag, add_json_flag, read_config, require_only
+from jtrain.cli.flags import add_config_flag, add_json_flag, read_config
 from jtrain.config.keys import to_settings
+from jtrain.config.source_keys import require_only
 from jtrain.errors import UserError
 from jtrain.files import to_json
 from jtrain.kernels.gpus import GPUS
@@ -36,8 +37,6 @@ def add_prepare_flags(parser: argparse.ArgumentParser) -> None:
 def run_prepare(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     """Tokenise and pack the data, and show what training would see. It needs no weights."""
     settings = to_settings(read_config(arguments.config, overrides))
-    if arguments.examples < 0:
-        raise UserError("--examples must be 0 or more.")
     os.environ["JAX_PLATFORMS"] = "cpu"
 
     from jtrain.commands.prepare import prepare

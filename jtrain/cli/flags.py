@@ -60,11 +60,3 @@ def keys_help() -> str:
         choices = f" ({', '.join(key.rules.choices)})" if key.rules.choices else ""
         lines.append(f"  {name} = {key.default}{choices}\n      {key.rules.doc}")
     return "\n".join(lines)
-
-
-def require_only(overrides: Mapping[str, Any], allowed: Sequence[str], purpose: str) -> None:
-    """Refuses an override that would have no effect on the command."""
-    for name in overrides:
-        if name not in allowed:
-            remedy = f"These do: {', '.join(allowed)}." if allowed else "Leave it out."
-            raise UserError(f"{name} has no effect on {purpose}. {remedy}")

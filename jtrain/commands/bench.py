@@ -118,7 +118,7 @@ def _validation_seconds(trainer: Trainer, job: Job, state: TrainState) -> list[f
     first = timed(trainer.evaluate)
     if first > _LONG_VALIDATION_SECONDS:
         return [first]
-    return [first, timed(lambda: (job.validate(state), *job.samples(state)))]
+    return [first, timed(lambda: (job.validate(state), job.score(state), *job.samples(state)))]
 
 
 def _count_validations(training: TrainingSettings, total_steps: int) -> int:

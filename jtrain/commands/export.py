@@ -1,7 +1,6 @@
-"""From a run to an adapter, a model, or the two merged, for transformers or for llama.cpp."""
+"""From any source to an adapter, a model, or the two merged, for transformers or for llama.cpp."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,21 +10,22 @@ import numpy as np
 import psutil
 
 from jtrain import messages
+from jtrain.commands.export_options import GGUF_TYPES, ExportOptions
 from jtrain.config.schema import ModelSettings, Settings
 from jtrain.errors import UserError
-from jtrain.hf.adapter import Adapter
+from jtrain.files import require_local
 from jtrain.hf.export import merged_tensors
 from jtrain.hf.load import file_tensors
-from jtrain.jobs.model import folder_model, newest_checkpoint, trained_model
+from jtrain.hf.safetensors import FLOAT_TYPES
 from jtrain.jobs.model_files import read_model
 from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_assets
+from jtrain.jobs.source import Source, folder_model
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import count, file_shapes, size_in_bytes
 from jtrain.run import model_folders
 from jtrain.run.checkpoints import Checkpoint
-from jtrain.run.directory import RunDirectory
 from jtrain.run.model_folders import recover, writing_folder
-from jtrain.run.resume import Progress
+from jtrain.run.resume import Progress, resolved_config
 from jtrain.train.metrics import Evaluation
 
 GGUF_NAME = "model.gguf"
@@ -33,56 +33,90 @@ _CHECK_FLOPS = 1e13  # a minute or two on two cores
 _ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "kernels.nf4": "auto"}
 
 
+def vacant_folder(name: str) -> Path:
+    require_local(name, "OUT_DIR")
+    destination = Path(name).expanduser().resolve()
+    if not model_folders.is_vacant(destination):
+        raise UserError(f"{destination} exists and is not empty. Choose another folder, or remove it.")
+    return destination
+
+
 class Export:
-    def __init__(self, directory: RunDirectory, overrides: Mapping[str, Any], best: bool) -> None:
-        checkpoint = newest_checkpoint(directory)
-        self._facts = Progress.of(checkpoint.metadata).facts()
-        self._best = _sound_best(directory) if best else None
-        if self._best:
-            checkpoint = _as_of_best(directory, checkpoint, self._best)
-            self._facts = {name: self._best.get(name) for name in self._facts}
-        self._run = self._model = trained_model(directory, _ON_CPU | dict(overrides), checkpoint)
-        saved, base = checkpoint.metadata, self._run.settings.model
-        if best:
-            where = {"model.path": base.path, "model.revision": base.revision} if self._run.spec.lora else {}
-            where |= {name: value for name, value in overrides.items() if name.startswith("model.")}
-            self._model = folder_model(str(directory.best), where)
-        self._directory, self._is_chat = directory, saved["identity"]["chat"]
+    def __init__(self, source: Source, overrides: Mapping[str, Any]) -> None:
+        overrides, checkpoint = _ON_CPU | dict(overrides), source.checkpoint
+        self._source, self._model = source, source.model(overrides)
+        # `best/` is stored in the base's type, and the run says what that is without reading the base.
+        self._run = source._replace(best=None).model(overrides) if source.best else self._model
+        if checkpoint:
+            self._of_checkpoint(checkpoint)
+        else:
+            self._of_folder()
+        self._shapes = Layout.of(jax.local_devices(backend="cpu")[:1]).placed(self._model.spec.trainable)
+        self.lora, self._is_quantised = self._run.spec.lora, self._run.settings.lora.quantize_base
+
+    def _of_checkpoint(self, checkpoint: Checkpoint) -> None:
+        saved, run, best = checkpoint.metadata, self._run, self._source.best
+        facts = Progress.of(saved).facts()
+        self._facts, self._is_chat = (
+            {name: best.get(name) for name in facts} if best else facts,
+            saved["identity"]["chat"],
+        )
         # As trained: the overrides are for the check of a merge.
-        assert self._run.files.source is not None
-        self._files = read_model(Settings(ModelSettings(path=str(self._run.files.source.folder))))
-        config = saved["config"] | {"model": dataclasses.asdict(base)}
+        assert run.files.source is not None
+        self._files = read_model(Settings(ModelSettings(path=str(run.files.source.folder))))
+        config = saved["config"] | {"model": dataclasses.asdict(run.settings.model)}
         if config["model"]["init"] == "random" and config["data"]["tokenizer"]:
             self._files = self._files.with_tokenizers_ids()
-        # Written anew, because the run's own may be in an older format.
-        assets = functools.partial(write_assets, model=self._files, dtype=self._run.dtype, is_chat=self._is_chat)
         arithmetic = saved["precision"], checkpoint.rounds_to_nearest
-        self._writer = FolderWriter(assets, config, saved["identity"]["base"], *arithmetic)
-        self._shapes = Layout.of(jax.devices()[:1]).placed(self._model.spec.trainable)
-        self.lora, self.step = self._run.spec.lora, self._facts["step"]
-        self.is_quantised = self._run.settings.lora.quantize_base
+        self._writer = FolderWriter(self._write_assets, config, saved["identity"]["base"], *arithmetic)
 
-    def write_adapter(self, destination: Path) -> None:
-        assert self.lora is not None
-        named = self._of_one_step(file_tensors(self._model.weights(self._shapes), self._model.spec.parameters))
-        self._writer.write_adapter(destination, named, self.lora, self._facts)
-        note_vllm_limits(self._directory.path, self._writer.config, self.lora)
+    def _of_folder(self) -> None:
+        model = self._model
+        assert model.base is not None and model.files.source is not None
+        manifest = model_folders.manifest_or_empty((model.files.adapter or model.files.source).folder)
+        self._facts = {name: manifest.get(name) for name in Progress().facts()}
+        self._files, self._is_chat, config = model.files, model.is_for_chat, resolved_config(model.settings)
+        config["model"]["revision"] = model.files.source.commit
+        base, precision = (model.base.files.fingerprint(), "bfloat16") if model.spec.lora else (None, "float32")
+        self._writer = FolderWriter(self._write_assets, config, base, precision, is_of_a_run=False)
 
-    def write_model(self, destination: Path, dtype: np.dtype | None, dequantised: bool) -> None:
-        """`dequantised` merges a QLoRA adapter into the base that it was trained against."""
-        named = self._of_one_step(self._whole_model(dequantised))
-        self._writer.write_model(destination, named, dtype or self._run.dtype, self._facts)
+    def _write_assets(self, folder: Path) -> None:
+        """Anew, because the source's own may be in an older format."""
+        write_assets(folder, self._files, self._run.dtype, self._is_chat)
+
+    def write(self, destination: Path, options: ExportOptions) -> str:
+        """Returns a sentence on what it has written."""
+        step, dequantised = self._facts["step"], not options.original_base
+        origin = f"of {self._source.name}" if step is None else f"of step {step}"
+        if options.original_base and not (self.lora and self._is_quantised):
+            raise UserError("--original-base is for a QLoRA run, and this base was never quantised. Leave it out.")
+        if options.is_gguf:
+            self._write_gguf(destination, GGUF_TYPES[options.dtype], dequantised)
+            return f"The model {origin} is {destination / GGUF_NAME}, beside a Modelfile."
+        if self.lora and not options.merge:
+            if options.dtype not in (None, "float32"):
+                raise UserError("An adapter is always written in float32. Leave out --dtype, or add --merge.")
+            named = self._of_one_step(file_tensors(self._model.weights(self._shapes), self._model.spec.parameters))
+            self._writer.write_adapter(destination, named, self.lora, self._facts)
+            note_vllm_limits(Path(self._source.name), self._writer.config, self.lora)
+            return f"The adapter {origin} is in {destination}"
+        if options.merge and not self.lora:
+            messages.note("This model has no adapter, so there is nothing to merge.")
+        dtype = next((dtype for dtype in FLOAT_TYPES.values() if dtype.name == options.dtype), self._run.dtype)
+        self._writer.write_model(destination, self._of_one_step(self._whole_model(dequantised)), dtype, self._facts)
+        return f"The model {origin} is in {destination}"
 
     def _of_one_step(self, named: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
         """A run that is still going may replace `best/` between two tensors."""
+        directory, best = self._source.directory, self._source.best
         for pair in named:
-            if self._best:
-                recover(self._directory.best)
-                if model_folders.manifest_or_empty(self._directory.best) != self._best:
-                    raise UserError(f"{self._directory.best} was replaced while it was read. Run the same command.")
+            if directory and best:
+                recover(directory.best)
+                if model_folders.manifest_or_empty(directory.best) != best:
+                    raise UserError(f"{directory.best} was replaced while it was read. Run the same command.")
             yield pair
 
-    def write_gguf(self, destination: Path, file_type: str, dequantised: bool) -> None:
+    def _write_gguf(self, destination: Path, file_type: str, dequantised: bool) -> None:
         from jtrain.hf import gguf  # it needs an optional package
 
         files, shapes = self._files, file_shapes(self._model.spec.base)
@@ -96,10 +130,10 @@ class Export:
             (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
 
     def _whole_model(self, dequantised: bool) -> Iterator[tuple[str, np.ndarray]]:
-        """In the order of the model's parameters."""
+        """In the order of the model's parameters. `dequantised` merges into the base that QLoRA trained against."""
         model = self._model
         if self.lora and model.base:
-            double = model.settings.lora.double_quantize if self.is_quantised and dequantised else None
+            double = model.settings.lora.double_quantize if self._is_quantised and dequantised else None
             return merged_tensors(model.spec, model.base, model.weights(self._shapes), double)
         arrays = (model.weights({name: self._shapes[name]}) for name in model.spec.base)
         return (pair for array in arrays for pair in file_tensors(array, model.spec.parameters))
@@ -107,12 +141,12 @@ class Export:
     def losses_around_merge(self, merged: Path, most: int | None) -> tuple[Evaluation, Evaluation] | None:
         """On the first sequences of the validation data: by default, as many as a CPU manages in a few minutes."""
         try:
-            sequences = self._run.validation_sequences()
+            sequences = self._run.data().val
         except UserError as error:
             messages.warn(f"The merge is not checked. {error}")
             return None
         if sequences is None:
-            messages.note("The merge is not checked, because the run has no validation data. Pass --config.data.val.")
+            messages.note("The merge is not checked, because there is no validation data. Pass --config.data.val.")
             return None
         size = size_in_bytes(self._run.spec.base)
         if 1.25 * size > psutil.virtual_memory().available:
@@ -125,36 +159,5 @@ class Export:
                 f"Checking the merge on {limit} of the {len(sequences)} validation sequences; see --val-rows."
             )
             sequences = sequences.first(limit)
-        return self._model.evaluate(sequences, batch_size=1), folder_model(str(merged), {}).evaluate(
-            sequences, batch_size=1
-        )
-
-
-def _sound_best(directory: RunDirectory) -> dict[str, Any]:
-    """The manifest of `best/`."""
-    recover(directory.best)
-    if not model_folders.holds_model(directory.best):
-        raise UserError(f"{directory.path} has no best/, because it was never validated. Leave out --best.")
-    faults = model_folders.find_faults(directory.best)
-    if model_folders.is_broken(faults):
-        raise UserError(
-            f"In {directory.best}, {model_folders.describe_faults(faults)}. Restore it, or leave out --best. "
-            "The run's training command writes it again if its step still has a checkpoint."
-        )
-    return model_folders.read_manifest(directory.best)
-
-
-def _as_of_best(directory: RunDirectory, newest: Checkpoint, manifest: dict[str, Any]) -> Checkpoint:
-    """`newest` with the meaning of `best/`, which an earlier or a later start may have written. Not for its arrays."""
-    saved: dict[str, Any] = newest.metadata | {"assets": manifest.get("assets")}
-    start = directory.config_event_before("eval", step=manifest["step"], val_loss=manifest.get("val_loss"))
-    if start:
-        saved |= {name: start[name] for name in ("config", "precision")}
-    if "base" in manifest:  # an adapter says what matters itself, even if the log is lost
-        adapter, config = Adapter(directory.best), saved["config"]
-        lora = {name: manifest[name] for name in ("quantize_base", "double_quantize")}
-        lora |= {"alpha": adapter.spec.alpha, "use_rslora": adapter.spec.rank_stabilised}
-        model = {"path": adapter.base, "revision": adapter.revision}
-        saved["config"] = config | {"lora": config["lora"] | lora, "model": config["model"] | model}
-        saved["identity"] = saved["identity"] | {"base": manifest["base"]}
-    return newest._replace(metadata=saved)
+        before = self._model.evaluate(sequences, batch_size=1)
+        return before, folder_model(str(merged), {}).evaluate(sequences, batch_size=1)

@@ -9,6 +9,7 @@ from jtrain.config.schema import Settings
 from jtrain.data.batches import StepShape
 from jtrain.data.packing import Sequences, SourceSequences
 from jtrain.data.tokenizer import Tokenizer
+from jtrain.errors import UserError
 from jtrain.jobs.dataset import DataSet
 from jtrain.jobs.model_files import read_model
 from jtrain.run.directory import RunDirectory
@@ -18,6 +19,8 @@ _SHOWN_TOKENS = 400
 
 
 def prepare(settings: Settings, examples: int) -> dict[str, Any]:
+    if examples < 0:
+        raise UserError("--examples must be 0 or more.")
     data = DataSet(settings, read_model(settings), date=RunDirectory(settings.training.output_dir).date())
     batches = data.batches(StepShape(settings.data.batch_size, settings.training.gradient_accumulation))
     train, val = _describe(data.train, data.model.tokenizer, examples), data.val

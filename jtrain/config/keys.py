@@ -86,6 +86,10 @@ _PEERS_NAMES = {
     "kernels.attention": "attn_implementation flash_attention flash_attn",
     "tracking.wandb_project": "report_to",
     "tracking.experiment": "run_name",
+    "generation.max_new_tokens": "max_completion_length generation_max_length max_tokens",
+    "evaluation.metrics": "compute_metrics metric",
+    "evaluation.best": "metric_for_best_model",
+    "evaluation.max_records": "max_eval_samples",
 }
 # Their options that no key of ours stands for.
 _PEERS_FEATURES = {

@@ -7,7 +7,7 @@ import runpy
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import yaml
 from ml_collections import ConfigDict
@@ -22,9 +22,13 @@ from jtrain.config.keys import (
     find_key,
     flatten,
     parse_tree,
+    to_settings,
 )
+from jtrain.config.schema import Settings
 from jtrain.errors import UserError
 from jtrain.files import read_text
+
+Config: TypeAlias = ConfigDict | str | os.PathLike[str]
 
 # Sections and modes of entrenar's specs that our schema lacks.
 _OTHER_JOBS = {
@@ -64,6 +68,15 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     except (UserError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     return config
+
+
+def settings_of(config: Config) -> Settings:
+    """Checks a config, or the one that a path or a shipped name stands for."""
+    if isinstance(config, str | os.PathLike):
+        config = load_config(config)
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"config must be a ConfigDict, or the path of a config file, not a {type(config).__name__}.")
+    return to_settings(config)
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> None:

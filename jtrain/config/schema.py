@@ -9,6 +9,7 @@ from jtrain.errors import UserError
 SAMPLE_DATA = "jtrain:sample"
 BYTE_TOKENIZER = "jtrain:bytes"
 MUON_MOMENTUM = 0.95
+NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -303,6 +304,33 @@ class GuardSettings:
 
 
 @dataclass(frozen=True)
+class GenerationSettings:
+    max_new_tokens: int | None = key(None, f"The most tokens in an answer. Unset: {NEW_TOKENS}.", at_least=1)
+    temperature: float | None = key(None, "Above 0, answers are sampled. Unset or 0: greedy decoding.", at_least=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that have this probability together.", above=0)
+    top_k: int = key(0, "Sample from so many of the likeliest tokens; 0 means all.", at_least=0)
+    batch_size: int | None = key(
+        None, "Sequences generated at once, over all devices. Unset: as the free memory allows.", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.top_p > 1:
+            raise UserError(f"generation.top_p must be at most 1, not {self.top_p}.")
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    metrics: tuple[str, ...] = key(
+        (),
+        "Scorers of the answers to the validation prompts: built-in ones such as `exact_match`, or `FILE.py:function`.",
+    )
+    best: str = key(
+        "loss", "What decides `best/` and `training.patience`: `loss`, or the highest `token_accuracy` or metric."
+    )
+    max_records: int | None = key(None, "Take the metrics on only the first so many validation records.", at_least=1)
+
+
+@dataclass(frozen=True)
 class TrackingSettings:
     experiment: str = key("default", "The name under which `jtrain runs` groups this run.")
     tensorboard: bool = key(True, "Write curves to `tensorboard/` in the run directory.")
@@ -325,6 +353,8 @@ class Settings:
     kernels: KernelSettings = KernelSettings()
     guards: GuardSettings = GuardSettings()
     tracking: TrackingSettings = TrackingSettings()
+    generation: GenerationSettings = GenerationSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
 
     def __post_init__(self) -> None:
         if self.data.mixture and self.training.curriculum:

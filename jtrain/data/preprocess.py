@@ -44,6 +44,8 @@ _MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their
 _LONG_TEXT = 1 << 17
 _TOO_LONG_REASON = f"longer than the limit of {MOST_AT_ONCE:,} characters for one example"
 
+RECORD_FAULTS = (UserError, UnicodeEncodeError, RecursionError, OverflowError)
+
 Transform = Callable[[Fields], Fields | list[Fields] | None]
 
 
@@ -134,14 +136,11 @@ class Preprocessor:
                     yield self._render(fields)
                 except TemplateLimitError as error:
                     raise UserError(f"{place}: {error}") from None
-                except (UserError, UnicodeEncodeError, RecursionError, OverflowError) as error:
+                except RECORD_FAULTS as error:
                     self._refuse(place, error)
 
     def _refuse(self, place: str, error: Exception) -> None:
-        cause = {
-            UnicodeEncodeError: "the text has half of a surrogate pair, as from a cut emoji. Mend it.",
-            RecursionError: "the record is nested too deeply. Mend or remove it.",
-        }.get(type(error), str(error))
+        cause = describe_fault(error)
         if not self.skip_bad_records:
             raise UserError(f"{place}: {cause} To leave out such records, set data.skip_bad_records=true.") from None
         self.tallies.dropped["bad"] += 1
@@ -153,19 +152,9 @@ class Preprocessor:
             return []
         if not self.transform:
             return [content]
-        try:
-            result = self.transform(content)
-        except Exception as error:
-            error.add_note(f"The transform was given the record at {place}.")
-            raise
-        if result is None or (isinstance(result, list) and not result):
+        results = transformed(self.transform, place, content)
+        if not results:
             self.tallies.dropped["dropped by the transform"] += 1
-            return []
-        results = result if isinstance(result, list) else [result]
-        if not all(isinstance(item, dict) for item in results):
-            raise UserError(
-                f"{place}: the transform returned {str(result)[:60]}. Return a dict, a list of them, or None."
-            )
         return results
 
     def _plain_text(self, place: str, content: PlainText) -> Iterator[Rendered]:
@@ -188,7 +177,7 @@ class Preprocessor:
         elif isinstance(example, Completion):
             text = example.prompt + example.reply
             targets = None if self.chat.train_on == "all" else [(len(example.prompt), len(text))]
-            items = self._short_enough([Rendered(text, targets, Kind.COMPLETION, _key(example))])
+            items = self._short_enough([Rendered(text, targets, Kind.COMPLETION, record_key(example))])
         else:
             items = self._text(example) if isinstance(example, Text) else [self._pretokenised(example)]
         if items:
@@ -200,7 +189,7 @@ class Preprocessor:
     def _text(self, example: Text) -> Iterable[Rendered]:
         text = example.text
         if len(text) <= _LONG_TEXT:
-            return [Rendered(text, None, Kind.DOCUMENT, _key([text]))]
+            return [Rendered(text, None, Kind.DOCUMENT, record_key(example))]
         text.encode()  # finds a lone surrogate before the first piece is given out
         stretches = (text[at : at + _LONG_TEXT] for at in range(0, len(text), _LONG_TEXT))
         return pieces_of(stretches, self.tokenizer)
@@ -212,13 +201,13 @@ class Preprocessor:
                 f"input_ids has {outside[0]}, outside the vocabulary of {self.vocab_size}. Use this model's tokenizer."
             )
         ids = example.ids.astype(np.uint32)
-        return Document(ids, example.is_target.tobytes(), Kind.DOCUMENT, zlib.crc32(ids.data))
+        return Document(ids, example.is_target.tobytes(), Kind.DOCUMENT, record_key(example))
 
     def _conversation(self, conversation: Conversation, unused: list[str]) -> list[Rendered]:
         """The conversation's examples. Adds to `unused` the keys that the template does not read."""
         tallies, chats = self.tallies, self._chats
         contents = [message["content"] for message in conversation.messages]
-        key = _key(contents)
+        key = record_key(conversation)
         conversation = conversation.with_system(self.chat.system)
         candidates = candidate_turns(conversation, self.chat.train_on)
         flagged = conversation.flagged.intersection(candidates)
@@ -257,14 +246,39 @@ class Preprocessor:
         return kept
 
 
+def transformed(transform: Transform, place: str, fields: Fields) -> list[Fields]:
+    try:
+        result = transform(fields)
+    except Exception as error:
+        error.add_note(f"The transform was given the record at {place}.")
+        raise
+    if result is None:
+        return []
+    results = result if isinstance(result, list) else [result]
+    if not all(isinstance(item, dict) for item in results):
+        raise UserError(f"{place}: the transform returned {str(result)[:60]}. Return a dict, a list of them, or None.")
+    return results
+
+
+def describe_fault(error: Exception) -> str:
+    """Why a record is bad, from one of `RECORD_FAULTS`."""
+    return {
+        UnicodeEncodeError: "the text has half of a surrogate pair, as from a cut emoji. Mend it.",
+        RecursionError: "the record is nested too deeply. Mend or remove it.",
+    }.get(type(error), str(error))
+
+
 def _is_too_long(conversation: Conversation, turns: list[int]) -> bool:
     """Judges without rendering each turn. Earlier reasoning does not count, for a template may leave it out."""
     messages = conversation.messages[: turns[-1] + 1]
     return sum(len(message["content"].rpartition("</think>")[2]) for message in messages) > MOST_AT_ONCE
 
 
-def _key(texts: Iterable[Any]) -> int:
+def record_key(example: Text | Tokens | Completion | Conversation) -> int:
     """A hash of the text alone, so that a record stays on its side of `data.val_fraction` under any tokenizer."""
+    if isinstance(example, Tokens):
+        return zlib.crc32(example.ids.astype(np.uint32).data)
+    texts = [message["content"] for message in example.messages] if isinstance(example, Conversation) else example
     return zlib.crc32("".join(texts).encode())
 
 

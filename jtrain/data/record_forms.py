@@ -68,6 +68,12 @@ _FORMS = (
     *(Form("text", (field,)) for field in ("text", "content", "code")),
     *_pairs("query response", "question response", "query answer", "prompt output", "problem solution"),
 )
+_PROMPTS_ALONE = (
+    Form("Alpaca", ("instruction",), (*_PASSAGES, *_CHAT_FIELDS)),
+    *_pairs("prompt", "question", "query", "problem", "input"),
+)
+"""What can be answered besides, though not trained on."""
+_NO_REPLY = "\0reply"  # the name of a field that no record has
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,14 @@ class Columns:
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
         return any(names.issuperset(form.required) for form in self.forms)
+
+    @functools.cached_property
+    def prompts_alone(self) -> tuple[Form, ...]:
+        return (Form(_PAIR, (plain_name(self.input),), _CHAT_FIELDS),) if self.input else _PROMPTS_ALONE
+
+    def is_header_of_prompts(self, cells: list[str]) -> bool:
+        names = set(map(plain_name, cells))
+        return self.is_header(cells) or any(names.issuperset(form.required) for form in self.prompts_alone)
 
 
 class Recognised(NamedTuple):
@@ -121,6 +135,36 @@ def recognise(written: Fields, columns: Columns) -> Recognised:
     reader = ConversationReader()
     example = _example(form, fields, extra, reader)
     return Recognised(form.name, example, [*others, *reader.unused])
+
+
+def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
+    """The example of a record that is to be answered, and whether its prompt is written as messages.
+
+    Unlike in training, its reply may be missing, and is then empty; and no label leaves it out.
+    """
+    fields = _merge_duplicate_fields(written)
+    present = [form for form in _forms_among(tuple(fields), columns) if not is_blank(fields[form.required[0]])]
+    alone = [form for form in columns.prompts_alone if not is_blank(fields.get(form.required[0]))]
+    # A column that is named alone holds text to train on. Here it holds what is asked.
+    whole = [form for form in present if form.name != "text" or not alone]
+    if not whole and not alone:
+        known = [*columns.forms, *columns.prompts_alone]
+        if any(form.required[0] in fields for form in known):
+            raise UserError("the record's prompt is empty. Mend or remove the record.")
+        raise _unrecognised(written, fields, columns)
+    form = (whole or alone)[0]
+    has_messages = form.name != "token ids" and _holds_messages(fields[form.required[0]])
+    if has_messages and columns.input:
+        form = form._replace(optional=tuple(name for name in _CHAT_FIELDS if name not in form.required))
+    if not whole and has_messages:
+        form = form._replace(name="messages")
+    elif not whole or is_blank(fields[form.required[-1]]):
+        form, fields[_NO_REPLY] = form._replace(required=(form.required[0], _NO_REPLY)), ""
+    others = {name: value for name, value in fields.items() if name not in form.required and not is_blank(value)}
+    if form.optional:
+        refuse_media(others, "the record")
+    extra = {name: others[name] for name in form.optional if name in others and not _is_namesake(name, others[name])}
+    return _example(form, fields, extra, ConversationReader()), has_messages
 
 
 @functools.lru_cache(maxsize=256)

@@ -97,7 +97,7 @@ def merged_tensors(
 
 
 def write_model_card(
-    folder: Path, config: Mapping[str, Any], facts: Mapping[str, Any], usage: str, is_adapter: bool
+    folder: Path, config: Mapping[str, Any], facts: Mapping[str, Any], usage: str, is_adapter: bool, is_of_a_run: bool
 ) -> None:
     """From a run's resolved `config`, and `facts` by their labels. Cards get published, so paths are cut to names."""
     model, data, lora, training = (config[section] for section in ("model", "data", "lora", "training"))
@@ -112,22 +112,27 @@ def write_model_card(
     method = "from scratch" if from_scratch else "full fine-tune"
     if lora["rank"]:
         method = f"{'QLoRA (NF4)' if lora['quantize_base'] else 'LoRA'}, rank {lora['rank']}"
-    sources = [part["data"] for part in training["curriculum"] or data["mixture"]] or [data["train"]]
     base_name = model["path"] if on_hub else Path(model["path"] or "").name
     rows = {
         "Base model": None if from_scratch else base_name,
         "Revision": model["revision"],
-        "Method": method,
-        "Data": ", ".join(_data_name(name) for name in sources),
-        "Sequences in a step": data["batch_size"] * training["gradient_accumulation"],
-        "Longest sequence": data["seq_len"],
-        "Optimiser": f"{config['optimizer']['name']}, rate {config['optimizer']['lr']:g}, {training['lr_scheduler']}",
-        **facts,
+        "Method": method if is_of_a_run or lora["rank"] else None,
     }
+    title, origin = base_name, "Exported"
+    if is_of_a_run:
+        title, origin, optimizer = Path(training["output_dir"]).name, "Trained", config["optimizer"]
+        sources = [part["data"] for part in training["curriculum"] or data["mixture"]] or [data["train"]]
+        rows |= {
+            "Data": ", ".join(_data_name(name) for name in sources),
+            "Sequences in a step": data["batch_size"] * training["gradient_accumulation"],
+            "Longest sequence": data["seq_len"],
+            "Optimiser": f"{optimizer['name']}, rate {optimizer['lr']:g}, {training['lr_scheduler']}",
+        }
+    rows |= facts
     table = "".join(f"| {label} | {_cell(value)} |\n" for label, value in rows.items() if value is not None)
     (folder / "README.md").write_text(
-        f"---\n{yaml.safe_dump(header)}---\n\n# {_cell(Path(training['output_dir']).name)}\n\n"
-        f"Trained with jtrain.\n\n| | |\n|---|---|\n{table}\n{usage}",
+        f"---\n{yaml.safe_dump(header)}---\n\n# {_cell(title)}\n\n"
+        f"{origin} with jtrain.\n\n| | |\n|---|---|\n{table}\n{usage}",
         encoding="utf-8",
     )
 

@@ -70,5 +70,13 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     return ModelSource(name, folder, folder.name)
 
 
+def fetch_adapter(name: str) -> Path | None:
+    """Downloads the adapter that a Hub id stands for. None if it stands for a model."""
+    source = find_model(name)
+    if not (source.folder / ADAPTER_CONFIG).is_file() or (source.folder / "config.json").is_file():
+        return None
+    return download(name, source.commit, ["adapter_model*.safetensors*", "jtrain.json"], f"The adapter {name}")
+
+
 def _has_weights(folder: Path) -> bool:
     return any(folder.glob("model*.safetensors*"))

@@ -1,11 +1,15 @@
 """The training and validation sequences that a config names, with what a user should hear about them."""
 
+import dataclasses
 import datetime
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, DataSettings, Settings
@@ -14,6 +18,7 @@ from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.corpus import Corpus, Spans, count_shared, load_corpus, split_for_validation
 from jtrain.data.packing import Packer, Sequences, SourceSequences, pack_in_order, pack_tightly
 from jtrain.data.preprocess import Kind, Preprocessor, RecordCounts, Transform
+from jtrain.data.prompts import Prompt, PromptReader
 from jtrain.data.record_forms import Columns
 from jtrain.data.sources import find_files
 from jtrain.errors import UserError
@@ -70,6 +75,23 @@ class DataSet:
         corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
         return self._pack([(name, corpus, Spans.of(corpus))], pack_tightly)
 
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.settings.data.val_fraction or self._val_files)
+
+    def val_prompts(self, reader: PromptReader) -> Iterator[Prompt]:
+        """The validation records in their files' order. They are read again, since a corpus has only their tokens."""
+        data, reader = self.settings.data, dataclasses.replace(reader, transform=self.transform)
+        if not data.val_fraction:
+            yield from reader.read_files(self._val_files, data.encoding)
+            return
+        for (_, files, columns), (_, corpus, parts) in zip(self._training_files, self._training_sources, strict=True):
+            is_held_out = np.isin(Spans.of(corpus).starts, parts[1].starts)
+            keys = set(corpus.keys[is_held_out].tolist())
+            # Training has judged the records, as far as it reads them.
+            own = dataclasses.replace(reader, columns=columns, skip_bad_records=True)
+            yield from own.read_files(files, data.encoding, keys)
+
     def batches(self, shape: StepShape) -> BatchSource:
         train, training = self.train, self.settings.training
         seed = training.seed if training.shuffle else None
@@ -117,7 +139,7 @@ class DataSet:
         return find_files(data.val or SAMPLE_DATA, "val", "data.val") if data.val or is_sample else []
 
     @functools.cached_property
-    def _training_sources(self) -> list[tuple[str, Corpus, tuple[Spans, ...]]]:
+    def _training_files(self) -> list[tuple[str, list[Path], Columns]]:
         data, stages = self.settings.data, self.settings.training.curriculum
         usual, key = Columns(data.input_column, data.output_column), "training.curriculum" if stages else "data.mixture"
         listed = [
@@ -128,9 +150,16 @@ class DataSet:
             messages.warn(f"{key} names the data, so data.train ({data.train}) is not used.")
         if not listed and not data.train:
             raise UserError(f"Set data.train to a file or folder, or to {SAMPLE_DATA} for the built-in sample.")
+        return [
+            (name, find_files(name, "train", key if listed else "data.train", held_out=self._val_files), columns)
+            for name, columns in listed or [(str(data.train), usual)]
+        ]
+
+    @functools.cached_property
+    def _training_sources(self) -> list[tuple[str, Corpus, tuple[Spans, ...]]]:
+        data = self.settings.data
         sources: list[tuple[str, Corpus, tuple[Spans, ...]]] = []
-        for name, columns in listed or [(str(data.train), usual)]:
-            files = find_files(name, "train", key if listed else "data.train", held_out=self._val_files)
+        for name, files, columns in self._training_files:
             corpus = self._corpus(name, files, columns, data.max_records)
             if data.val_fraction:
                 sources.append((name, corpus, split_for_validation(corpus, data.val_fraction, data.seq_len, name)))

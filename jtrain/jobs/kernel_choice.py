@@ -12,6 +12,7 @@ from jtrain.data.packing import Sequences
 from jtrain.errors import UserError
 from jtrain.kernels.attention.dispatch import Attention, AttentionShape, Passes, attention_backends, fastest_attention
 from jtrain.kernels.attention.flash import SAVED_NAME
+from jtrain.kernels.decode.dispatch import DecodeAttention, Heads, decode_backends
 from jtrain.kernels.dispatch import Backends
 from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
 from jtrain.kernels.nf4.format import Backend
@@ -56,6 +57,11 @@ class KernelChooser:
         if (shape, passes) not in self._fastest_attention:
             self._fastest_attention[shape, passes] = processes.on_primary(race)
         return backends.choose(requested, self._fastest_attention[shape, passes])
+
+    def decode(self, settings: Settings, layout: Layout, heads: Heads) -> DecodeAttention:
+        """It follows `kernels.attention` where that names a backend which decoding has too."""
+        backends, named = decode_backends(layout.hardware, heads, present=layout.present), settings.kernels.attention
+        return backends.choose(named if named in backends.names else "auto")[1]
 
     def nf4(
         self,

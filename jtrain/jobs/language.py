@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ import jax
 import numpy as np
 
 from jtrain import messages
-from jtrain.config.schema import SAMPLE_DATA, Settings
+from jtrain.config.schema import SAMPLE_DATA, GenerationSettings, Settings
 from jtrain.data.batches import StepData
 from jtrain.data.chat_turns import is_dated
 from jtrain.data.packing import Sequences, Work
 from jtrain.data.preprocess import Transform
+from jtrain.errors import UserError, suggest
 from jtrain.files import digest
 from jtrain.hf.load import TABLES
 from jtrain.jobs import memory_checks
+from jtrain.jobs.answers import Answerer, changed_generation, prompts_to_score, scoring_fingerprint
 from jtrain.jobs.dataset import READING, DataSet
 from jtrain.jobs.kernel_choice import KernelChooser
 from jtrain.jobs.language_step import StepBuilder, fastest_that_fits, make_objective, next_smaller
@@ -33,9 +35,10 @@ from jtrain.parallel.layout import Layout
 from jtrain.parameters import count
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
-from jtrain.sampling.sampler import NotFiniteError, Sampling
+from jtrain.sampling.scheduler import NotFiniteError
+from jtrain.sampling.scorers import Metric, Scorer, find_scorers, listed
 from jtrain.train.job import Fingerprints, Job, StepResult, compiler_options
-from jtrain.train.metrics import Evaluation
+from jtrain.train.metrics import Evaluation, Scored
 from jtrain.train.step import LanguageStep, TrainState
 from jtrain.train.validation import Validator, validation_batches
 
@@ -50,7 +53,10 @@ class LanguageJob(Job):
         date: datetime.date,
         transform: Transform | None = None,
         loss: LossFunction | None = None,
+        metrics: Metric | Sequence[Metric] = (),
     ) -> None:
+        self._scorers = find_scorers([*settings.evaluation.metrics, *listed(metrics)])
+        self.metric_names, self.best_by = [scorer.name for scorer in self._scorers], _best_by(settings, self._scorers)
         self._objective = make_objective(settings, loss)
         self._objective.zero_statistics(settings.data.seq_len)  # tries a user's loss before any data is read
         self.loss_is_cross_entropy = self._objective.identity is None
@@ -60,14 +66,12 @@ class LanguageJob(Job):
         if model.files.source:  # the Hub's model may move on
             self.resolved["model"]["revision"] = model.files.source.commit
 
-        self._date, self._data = date, DataSet(self.settings, model.files, transform, date)
+        model.date = self._date = date
+        self._data = DataSet(self.settings, model.files, transform, date)
         self.sequences, self._val = self._data.train, self._data.val
         self._data.warn_of_overlap()
         self.batches, self._is_chat = self._data.batches(self._step_shape), self.sequences.is_chat
-        prompts = settings.tracking.sample_prompts
-        self._prompts = {text: model.files.prompt_ids(text, chat=self._is_chat) for text in prompts}
-        if prompts and self._val is None:
-            messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
+        self._read_prompts()
 
         self._other_loss = {} if self.loss_is_cross_entropy else {"objective": self._objective.identity}
         self.fingerprints = Fingerprints(
@@ -76,6 +80,24 @@ class LanguageJob(Job):
             # Validations under two different losses do not compare, any more than on different data.
             digest(self._val.fingerprint, self._val.tokens, *self._other_loss.values()) if self._val else None,
         )
+
+    def _read_prompts(self) -> None:
+        """Those that each validation answers: the samples, and the records to score."""
+        settings, evaluation = self.settings, self.settings.evaluation
+        self._answerer = answerer = Answerer(self._model, self._is_chat, shows_progress=False)
+        self._samples = [answerer.text_prompt(text, answerer.reader()) for text in settings.tracking.sample_prompts]
+        if self._samples and self._val is None:
+            messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
+        if self._val is None and (self._scorers or evaluation.best != "loss"):
+            raise UserError("Metrics and evaluation.best need validation data. Set data.val or data.val_fraction.")
+        if self._scorers:
+            changed_generation(settings, {})  # warns of what has no effect
+            self._scored = prompts_to_score(
+                self._data.val_prompts(answerer.reader()), self._scorers, evaluation.max_records
+            )
+            self.scoring = scoring_fingerprint(self._scored, settings)
+        elif evaluation.max_records:
+            messages.warn("evaluation.max_records has no effect without evaluation.metrics.")
 
     def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         model, lora = self._model, self.settings.lora
@@ -124,7 +146,7 @@ class LanguageJob(Job):
             self._frozen = model.weights({name: x for name, x in step.frozen.items() if x is not None})
         if model.base and step.batch.looked_up is not None:
             self._frozen[EMBEDDING] = model.base.read(TABLES[0]).astype(step.batch.looked_up.dtype, copy=False)
-        self._embedding, self._sampler = HostEmbedding(self._frozen), model.sampler(step.layout)
+        self._embedding = HostEmbedding(self._frozen)
         options = compiler_options(settings, step.layout)
         self._validator = Validator(spec, step.layout, step.forward.for_validation(), self._objective, options)
         return {
@@ -171,12 +193,26 @@ class LanguageJob(Job):
         return self._validator.evaluate(state.weights | self._frozen, batches)
 
     def samples(self, state: TrainState) -> Iterator[tuple[str, str]]:
-        weights, sampling = state.weights | self._frozen, Sampling(self.settings.tracking.sample_tokens)
-        for prompt, ids in self._prompts.items():
-            try:
-                yield prompt, "".join(self._model.answer(self._sampler, weights, ids, sampling, chat=self._is_chat))
-            except NotFiniteError:  # the guards decide whether training goes on
-                yield prompt, "[no answer: the model's logits are not finite]"
+        tracking, answerer = self.settings.tracking, self._answerer
+        greedy = GenerationSettings(tracking.sample_tokens, batch_size=self.settings.generation.batch_size)
+        requests = answerer.requests(self._samples, greedy, seed=0)
+        try:
+            texts = list(map(answerer.text_of, answerer.in_order(state.weights | self._frozen, requests, greedy)))
+        except NotFiniteError:  # the guards decide whether training goes on
+            texts = ["[no answer: the model's logits are not finite]"] * len(requests)
+        return zip(tracking.sample_prompts, texts, strict=True)
+
+    def score(self, state: TrainState) -> Scored | None:
+        if not self._scorers:
+            return None
+        try:
+            return self._answerer.score(state.weights | self._frozen, self._scored, self._scorers, self.settings)
+        except NotFiniteError:
+            messages.warn("This validation has no metrics, because the model's logits are not finite.")
+            return None
+
+    def generate(self, state: TrainState, prompts: Any, options: dict[str, Any]) -> Any:
+        return self._answerer.generate(lambda: state.weights | self._frozen, prompts, **options)
 
     def mfu(self, work: Work, targets: int, seconds: float) -> float | None:
         spec, peak = self.step.spec, self.devices.hardware.peak_flops
@@ -214,6 +250,11 @@ class LanguageJob(Job):
             "Data": f"{source}: {_describe_data(train)}, {train.tokens / len(train) / train.seq_len:.0%} full",
             "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
             "Validation": _describe_data(self._val) if self._val else "none (set data.val)",
+            **(
+                {"Metrics": f"{', '.join(self.metric_names)}, on {len(self._scored):,} records"}
+                if self._scorers
+                else {}
+            ),
             "Steps": f"{self.total_steps:,} of {batch_size} sequences x {settings.training.gradient_accumulation} "
             f"micro-batches; {on_device} on a device, {in_process} in a process",
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
@@ -235,6 +276,14 @@ class LanguageJob(Job):
         if settings.lora.quantize_base:
             method = f"Q{method}; base in {'double quantised NF4' if settings.lora.double_quantize else 'NF4'}"
         return method if self.loss_is_cross_entropy else f"{method}, with {self._objective.identity}"
+
+
+def _best_by(settings: Settings, scorers: Sequence[Scorer]) -> str:
+    best, known = settings.evaluation.best, ["loss", "token_accuracy", *(scorer.name for scorer in scorers)]
+    name = best.rpartition(":")[2] if best in settings.evaluation.metrics else best
+    if name not in known:
+        raise UserError(f"evaluation.best is {best}, which is not among evaluation.metrics. {suggest(name, known)}")
+    return name
 
 
 def _describe_memory(built: StepBuilder) -> str:

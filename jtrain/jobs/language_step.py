@@ -17,7 +17,8 @@ from jtrain.data.packing import Batch
 from jtrain.errors import UserError
 from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.jobs.model_files import lora_spec
-from jtrain.kernels.attention.dispatch import AttentionShape
+from jtrain.kernels.attention.dispatch import Attention, AttentionShape
+from jtrain.kernels.decode.dispatch import Heads
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import Product
 from jtrain.kernels.nf4.format import quantise
@@ -25,7 +26,7 @@ from jtrain.memory.hlo import memory_use
 from jtrain.memory.policy import MemoryPolicy, head_chunk
 from jtrain.models.architecture import Architecture
 from jtrain.models.decoder import ForwardPass
-from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
+from jtrain.models.remat import NO_GRADIENT, SAVED_ACTIVATIONS, Remat
 from jtrain.models.spec import EMBEDDING, ModelSpec, spec_of
 from jtrain.objectives import Objective
 from jtrain.objectives.next_token import NextToken
@@ -33,6 +34,7 @@ from jtrain.objectives.token_loss import LossFunction, TokenLoss
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout, Role, device_bytes
 from jtrain.parameters import Kind, Parameters, Weights
+from jtrain.sampling.sampler import Sampler
 from jtrain.train.guards import Guards
 from jtrain.train.job import compiler_options
 from jtrain.train.optimizer import Optimizer, Schedule, make_chain
@@ -113,6 +115,17 @@ def make_forward(
     in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.hardware, remat)
     dropout_seed = training.seed if spec.lora and spec.lora.dropout else None
     return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed), {"attention": name}
+
+
+def make_sampler(settings: Settings, spec: ModelSpec, layout: Layout, known_tokens: int) -> Sampler:
+    arch, dtype, chooser = spec.arch, compute_dtype(settings, layout.hardware), KernelChooser()
+    heads = Heads(arch.heads, arch.kv_heads, arch.head_dim, dtype)
+
+    def attention_for(length: int) -> Attention:
+        return chooser.attention(settings, layout, AttentionShape(1, length, *heads), NO_GRADIENT)[1]
+
+    decode, options = chooser.decode(settings, layout, heads), compiler_options(settings, layout)
+    return Sampler(spec, layout, dtype, known_tokens, attention_for, decode, options)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,8 @@
-"""A language model with its weights, and where one comes from: a config, a run, a model folder or an adapter.
+"""A language model with its weights, which come from the seed, from files or from a checkpoint."""
 
-Training, `eval`, `generate` and `export` all get their model here.
-"""
-
-import dataclasses
 import datetime
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,19 +11,16 @@ import jax
 import numpy as np
 
 from jtrain import messages
-from jtrain.config.keys import flatten, to_settings
-from jtrain.config.loading import default_config, override
-from jtrain.config.schema import ModelSettings, Settings
-from jtrain.data.dataset_folders import matches_on_disk
+from jtrain.config.schema import Settings
 from jtrain.data.packing import Sequences
 from jtrain.errors import UserError
-from jtrain.hf.adapter import CONFIG_FILE, Adapter
+from jtrain.hf.adapter import Adapter
 from jtrain.hf.export import listed_stop_ids
 from jtrain.hf.hub import find_model
 from jtrain.hf.load import TABLES, Pretrained, load_weights
 from jtrain.jobs.dataset import DataSet
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import compute_dtype, frozen_shapes, make_forward
+from jtrain.jobs.language_step import frozen_shapes, make_forward, make_sampler
 from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, lora_spec, read_model, settle_lora
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
@@ -37,10 +30,9 @@ from jtrain.models.spec import ModelSpec, spec_of
 from jtrain.objectives.next_token import NextToken
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import Kind, Weights
-from jtrain.run.checkpoints import Checkpoint, Checkpoints
-from jtrain.run.directory import RunDirectory
-from jtrain.run.model_folders import read_manifest, recover
-from jtrain.sampling.sampler import Sampler, Sampling
+from jtrain.run.checkpoints import Checkpoint
+from jtrain.run.model_folders import read_manifest
+from jtrain.sampling.sampler import Sampler
 from jtrain.train.job import compiler_options
 from jtrain.train.metrics import Evaluation
 from jtrain.train.validation import Validator, validation_batches
@@ -57,6 +49,10 @@ class Model:
     checkpoint: Checkpoint | None = None
     date: datetime.date | None = None
     """Of the run."""
+    saw_only_text: bool = False
+    """It was trained from scratch, and never on a conversation."""
+    was_transformed: bool = False
+    """Its run's records went through a function in Python."""
 
     @property
     def spec(self) -> ModelSpec:
@@ -70,9 +66,7 @@ class Model:
     @property
     def is_for_chat(self) -> bool:
         """Whether it has a template, unless it is a new model that has never seen a conversation."""
-        is_new = self.settings.model.init == "random"
-        only_saw_text = is_new and self.checkpoint is not None and not self.checkpoint.metadata["identity"]["chat"]
-        return self.files.tokenizer.template is not None and not only_saw_text
+        return self.files.tokenizer.template is not None and not self.saw_only_text
 
     @functools.cached_property
     def base(self) -> Pretrained | None:
@@ -175,31 +169,23 @@ class Model:
         shapes, _ = frozen_shapes(self.settings, self.spec.base, layout, stored_dtype, KernelChooser())
         return self.weights(shapes | layout.placed(self.spec.adapters))
 
-    def validation_sequences(self) -> Sequences | None:
-        if self.checkpoint and self.checkpoint.metadata["identity"]["transformed"]:
+    def data(self) -> DataSet:
+        """That of its config, to validate on."""
+        if self.was_transformed:
             messages.warn("This run's records went through a transform in Python, which is not applied here.")
-        return DataSet(self.settings, self.files, date=self.date).val
+        return DataSet(self.settings, self.files, date=self.date)
 
-    def evaluate(self, sequences: Sequences, batch_size: int) -> Evaluation:
-        """The cross-entropy."""
+    def evaluate(self, sequences: Sequences, batch_size: int, loaded: Weights | None = None) -> Evaluation:
+        """The cross-entropy and the token accuracy. `loaded` saves loading the weights again."""
         settings, layout = self.settings, self.local_layout()
-        weights, batches = self.load(layout), validation_batches(sequences, layout, batch_size)
+        weights, batches = loaded or self.load(layout), validation_batches(sequences, layout, batch_size)
         shape, chooser = (batches.sequences_per_step, sequences.seq_len), KernelChooser(batches, [sequences])
         forward = make_forward(settings, self.spec, layout, shape, NO_GRADIENT, chooser)[0].for_validation()
         validator = Validator(self.spec, layout, forward, NextToken(), compiler_options(settings, layout))
         return validator.evaluate(weights, batches)
 
     def sampler(self, layout: Layout) -> Sampler:
-        dtype, options = compute_dtype(self.settings, layout.hardware), compiler_options(self.settings, layout)
-        return Sampler(self.spec, layout, dtype, self.files.tokenizer.size, options)
-
-    def answer(
-        self, sampler: Sampler, weights: Weights, prompt: list[int], sampling: Sampling, *, chat: bool
-    ) -> Iterator[str]:
-        """The text that follows `prompt`, in pieces as it is generated."""
-        tokenizer = self.files.tokenizer
-        stop_ids = {*self.files.stop_ids, *(tokenizer.end_of_turn_ids() if chat else ())}
-        return tokenizer.decode_as_they_come(sampler.continuation(weights, prompt, stop_ids, sampling))
+        return make_sampler(self.settings, self.spec, layout, self.files.tokenizer.size)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -212,78 +198,3 @@ def untrained_model(settings: Settings) -> Model:
     files = read_model(settings)
     settings = settle_lora(settings, files)
     return Model(settings, files, given_token_ids(settings, files))
-
-
-def newest_checkpoint(directory: RunDirectory) -> Checkpoint:
-    directory.read_config()  # refuses what is no run, or a newer jtrain's
-    checkpoint = Checkpoints(directory.checkpoints).newest()
-    if checkpoint is None:
-        raise UserError(f"{directory.path} has no checkpoint yet. Train until one is saved.")
-    return checkpoint
-
-
-def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Settings:
-    """Those that the checkpoint was saved with. `config.json` is of the latest start, which may have saved nothing."""
-    saved = dict(flatten(checkpoint.metadata["config"]))
-    ended = directory.config_event_before("complete", step=checkpoint.metadata["progress"]["step"])
-    if ended and not saved["data.val_fraction"]:  # a finished run may have been validated on other data since
-        saved["data.val"] = ended["config"]["data"]["val"]
-    saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
-    moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
-    moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
-    return _settings(saved | moved | dict(overrides))
-
-
-def _moved_paths(directory: RunDirectory, saved: Mapping[str, Any], base: str | None) -> dict[str, Any]:
-    """Where the latest start found the base, if it is the same one, and the files that are gone from their places."""
-    latest = dict(flatten(directory.read_config()))
-    moved: dict[str, Any] = {}
-    for name in ("model.path", "data.train", "data.val"):
-        old, new = saved[name], latest[name]
-        if not (old and new) or old == new:
-            continue
-        latest_base = directory.assets.base() if name == "model.path" else None
-        if latest_base:
-            moved |= {name: new} if latest_base == base else {}
-        elif old.startswith("/") and not Path(old).exists() and not any(matches_on_disk(old)):
-            messages.note(f"There is no {old} any more, so {name} is taken from config.json: {new}.")
-            moved[name] = new
-    return moved | ({"model.revision": latest["model.revision"]} if "model.path" in moved else {})
-
-
-def trained_model(directory: RunDirectory, overrides: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> Model:
-    """A checkpoint of a run, by default the newest. Only an adapter needs anything from outside the run: its base."""
-    checkpoint = checkpoint or newest_checkpoint(directory)
-    if "architecture" not in checkpoint.metadata["identity"]:
-        raise UserError(f"{directory.path} holds no language model. A tabular or custom model is in its final/ folder.")
-    assets = directory.assets.find(checkpoint.metadata.get("assets"))
-    settings = run_settings(directory, checkpoint, overrides)
-    # The assets have all that the tokenizer and the config were given.
-    data = dataclasses.replace(settings.data, tokenizer=None, add_tokens=())
-    if overrides.get("data.chat_template") is None:
-        system, variables = overrides.get("data.system"), overrides.get("data.template_vars")
-        data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
-    files = read_model(Settings(ModelSettings(path=str(assets)), data))
-    return Model(settings, files, tuple(checkpoint.metadata["identity"]["token_ids"]), checkpoint, directory.date())
-
-
-def folder_model(name: str, overrides: Mapping[str, Any]) -> Model:
-    """A model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
-    values: dict[str, Any] = {"model.path": name}
-    folder = Path(name).expanduser()
-    recover(folder.absolute())
-    if (folder / CONFIG_FILE).is_file():
-        adapter, manifest = Adapter(folder), read_manifest(folder)
-        values |= {"model.path": adapter.base, "lora.adapter": name}
-        values |= {f"lora.{key}": manifest.get(key, False) for key in ("quantize_base", "double_quantize")}
-        if "model.path" not in overrides:
-            values["model.revision"] = adapter.revision
-    elif "model.path" in overrides:
-        raise UserError(f"model.path is for an adapter whose base has moved, and {name} is no adapter. Leave it out.")
-    return untrained_model(_settings(values | dict(overrides)))
-
-
-def _settings(values: Mapping[str, Any]) -> Settings:
-    config = default_config()
-    override(config, values)
-    return to_settings(config)

@@ -78,6 +78,8 @@ class FolderWriter:
     """Of the run's arithmetic."""
     rounds_to_nearest: bool = False
     """How that arithmetic took the weights."""
+    is_of_a_run: bool = True
+    """If not, `config` says nothing of how it was trained."""
 
     def write_trained(
         self, destination: Path, weights: Weights, spec: ModelSpec, dtype: np.dtype, facts: Mapping[str, Any]
@@ -124,5 +126,5 @@ class FolderWriter:
             usage = model_usage()
             if adapter:
                 usage = adapter_usage(adapter, self.config, read_json_object(folder / "config.json"), self.precision)
-            write_model_card(folder, self.config, shown, usage, is_adapter=adapter is not None)
+            write_model_card(folder, self.config, shown, usage, adapter is not None, self.is_of_a_run)
             yield folder

@@ -46,6 +46,8 @@ _LANGUAGE_KEYS = (
     "kernels.",
     "memory.",
     "tracking.sample_",
+    "generation.",
+    "evaluation.",
     "training.z_loss",
     "training.curriculum",
 )

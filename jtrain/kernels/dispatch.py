@@ -58,6 +58,8 @@ class Backends(Generic[Kernel]):
     load: Callable[[str], Kernel]
     check: Callable[[Kernel], None] | None
     """Raises if a kernel fails on the device. None when there is no device to run on."""
+    key: str | None = None
+    """The config key under `kernels` that chooses among them, if it is not named as the operation."""
     _passed: dict[str, Kernel] = field(default_factory=dict, init=False)
     _failed: dict[str, str] = field(default_factory=dict, init=False)
 
@@ -71,7 +73,7 @@ class Backends(Generic[Kernel]):
 
     def choose(self, requested: str, preferred: str | None = None) -> tuple[str, Kernel]:
         """A name and its kernel. `auto` warns of each that fails its check and takes the next; a named one raises."""
-        key = f"kernels.{self.operation}"
+        key = f"kernels.{self.key or self.operation}"
         if requested == "auto":
             order = sorted(self.candidates, key=lambda name: name != preferred)
             return next(self._passing(order[: order.index("xla")]), None) or self.choose("xla")

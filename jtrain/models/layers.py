@@ -3,7 +3,9 @@
 Axes: b batch, t position, h head, d hidden size, v vocabulary, c tokens of a chunk, r trained token rows.
 """
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -35,10 +37,33 @@ def declare(kind: Kind, axes: tuple[str, ...], first_value: Array) -> nnx.Param:
     return nnx.Param(first_value, kind=kind, axis_names=axes)
 
 
-def project(x: Array, weight_oi: Array | Nf4) -> Array:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Unstacked:
+    """Stands in for a stack of matrices when a CPU decodes. Its scan would copy each layer's out of the stack."""
+
+    layer: Array
+    """The layers' numbers, of which the scan takes one."""
+    matrices: Callable[[], Sequence[Array]] = field(metadata={"static": True})
+    """Behind a function, so that the scan leaves them alone."""
+
+    @classmethod
+    def of(cls, matrices: Sequence[Array]) -> "Unstacked":
+        return cls(jnp.arange(len(matrices)), lambda: matrices)
+
+    def project(self, x: Array) -> Array:
+        # With the weight on the left, a CPU does not repack it, which for a few tokens takes longer than the product.
+        product = functools.partial(jax.lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())))
+        branches = [functools.partial(product, weight_oi) for weight_oi in self.matrices()]
+        return jax.lax.switch(self.layer, branches, x.reshape(-1, x.shape[-1])).T.reshape(*x.shape[:-1], -1)
+
+
+def project(x: Array, weight_oi: Array | Nf4 | Unstacked) -> Array:
     """`x @ weight.T` in the type of `x`. Weights are `[out, in]`, as in Hugging Face's files."""
     if isinstance(weight_oi, Nf4):
         return nf4.project(x, weight_oi)
+    if isinstance(weight_oi, Unstacked):
+        return weight_oi.project(x)
     # Flat, or XLA on a CPU transposes the activations for the weight's gradient, which takes longer than the product.
     return jnp.einsum("ni,oi->no", x.reshape(-1, x.shape[-1]), weight_oi.astype(x.dtype)).reshape(*x.shape[:-1], -1)
 

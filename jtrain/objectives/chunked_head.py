@@ -29,6 +29,8 @@ class ChunkedHead:
     """The factor on the gradient, for all tokens or for each. None if no gradient is wanted."""
     gradient_sum: Any = None
     """A `jax.Ref` that the head's gradient is added to. None if the head is frozen."""
+    right_count: Any = None
+    """A `jax.Ref` that counts the targets which have the largest logit, in a validation."""
 
     def from_log_probs(
         self, function: Callable[[Array], tuple[Array, Any]], hidden_nd: Array, targets_n: Array
@@ -75,6 +77,8 @@ class ChunkedHead:
             lse_c = _log_sum_exp(logits_cv, right_c)
             scores_c2 = jnp.where(counts_c[:, None], jnp.stack([lse_c - right_c, lse_c], 1), 0)
             sorted_n2 = lax.dynamic_update_slice_in_dim(sorted_n2, scores_c2, index * chunk, 0)
+            if self.right_count is not None:
+                self.right_count[...] += jnp.sum(logits_cv.argmax(1) == targets_c)
             if scale is None:
                 return sorted_n2, None
 

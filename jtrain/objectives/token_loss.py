@@ -21,7 +21,7 @@ LossFunction = Callable[[Array, dict[str, Array]], Any]
 """From `log_probs` and a batch to each token's loss, or to that and a dict of other values for each token."""
 
 _TAKEN_NAMES = {"cross_entropy", "lse", "lse_mean", "lse_max", "loss_by_position"}
-_TAKEN_NAMES |= {"gradient_signal", "gradient_variance"}
+_TAKEN_NAMES |= {"gradient_signal", "gradient_variance", "token_accuracy"}
 
 
 @dataclass(frozen=True)

@@ -193,14 +193,19 @@ def choose_to_delete(
 
 
 def _best_steps(saved: _MetadataByStep, is_intact: Callable[[int], bool]) -> set[int]:
-    """The step of the lowest loss on each validation set, since losses on different ones cannot be compared."""
-    best: dict[str | None, int] = {}
-    losses = {step: saved[step]["val_loss"] for step in saved if saved[step].get("val_loss") is not None}
-    for step in sorted(losses, key=lambda step: (losses[step], step)):
-        val_data = saved[step].get("progress", {}).get("val_data")
-        if val_data not in best and is_intact(step):
-            best[val_data] = step
+    """The best step on each validation set and by each criterion, since different ones cannot be compared."""
+    best: dict[str, int] = {}
+    costs = {step: cost_of(saved[step]) for step in saved}
+    for _, step in sorted((cost, step) for step, cost in costs.items() if cost is not None):
+        measure = digest(saved[step].get("progress", {}).get("val_data"), saved[step].get("criterion"))
+        if measure not in best and is_intact(step):
+            best[measure] = step
     return set(best.values())
+
+
+def cost_of(facts: Mapping[str, Any]) -> float | None:
+    """How good a checkpoint or `best/` is, by its metadata or its manifest. Lower is better."""
+    return facts.get("cost" if "criterion" in facts else "val_loss")
 
 
 def _finish_deleting(folder: Path) -> None:

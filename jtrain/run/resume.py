@@ -26,7 +26,7 @@ _HOW_IT_RUNS = (
     *("tracking.", "sharding.", "kernels.", "memory.remat", "memory.offload", "training.deterministic"),
     *("training.distributed.", "training.output_dir", "training.allow_changed_inputs", "training.patience"),
     *("training.log_interval", "training.eval_interval", "training.profile_interval", "training.keep_interval"),
-    *("training.save_interval", "training.save_minutes", "training.max_checkpoints"),
+    *("training.save_interval", "training.save_minutes", "training.max_checkpoints", "generation.", "evaluation."),
 )
 _IN_THE_IDENTITY = (
     *("model.path", "model.revision", "model.config", "model.architecture.", "training.curriculum"),
@@ -70,6 +70,14 @@ class Progress:
     """After which `step` the rate is multiplied by which `factor`, and the `lr` that was too high."""
     guarded_steps: Annotated[dict[str, int], StoredAs("guarded_steps")] = field(default_factory=dict)
     """How many were `skipped`, `damped` and `clipped`."""
+    scoring: Annotated[str | None, StoredAs("scoring")] = None
+    """The fingerprint of the prompts and the generation settings that the metrics were taken on."""
+    scored: Annotated[list[dict[str, Any]], StoredAs("scored")] = field(default_factory=list)
+    """The `step`, `token_accuracy`, `metrics` and `difference` of each validation."""
+    first_scores: Annotated[dict[str, list], StoredAs("first_scores")] = field(default_factory=dict)
+    """Each scorer's for each record before training, to pair later ones with."""
+    best_by: Annotated[str, StoredAs("best_by")] = "loss"
+    """`evaluation.best`."""
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "Progress":
@@ -87,16 +95,52 @@ class Progress:
         losses = {"initial_val_loss": self.val_loss_at(0), "val_loss": self.val_loss_at(self.step)}
         return {"step": self.step, "tokens": self.tokens, **losses}
 
+    def scored_at(self, step: int) -> dict[str, Any]:
+        nothing: dict[str, Any] = {"token_accuracy": None, "metrics": {}, "difference": {}}
+        return next((entry for entry in self.scored if entry["step"] == step), nothing)
+
+    def add_validation(self, loss: float | None, scored: Mapping[str, Any] | None) -> None:
+        """Of the present step, in the place of an earlier one."""
+        self.validations = [entry for entry in self.validations if entry[0] != self.step]
+        self.validations.append([self.step, self.tokens, loss])
+        self.scored = [entry for entry in self.scored if entry["step"] != self.step]
+        self.scored += [{**scored, "step": self.step}] if scored else []
+
+    def keep_validations_of(self, later: "Progress") -> None:
+        """For a run that goes back to this step."""
+        self.val_data, self.scoring, self.best_by = later.val_data, later.scoring, later.best_by
+        self.validations = [entry for entry in later.validations if entry[0] <= self.step]
+        self.scored = [entry for entry in later.scored if entry["step"] <= self.step]
+        self.first_scores = later.first_scores
+
+    def cost_at(self, step: int) -> float | None:
+        """What `evaluation.best` names, with the sign that makes lower better."""
+        if self.best_by == "loss":
+            return self.val_loss_at(step)
+        scored = self.scored_at(step)
+        value = scored.get(self.best_by) if self.best_by == "token_accuracy" else None
+        value = scored["metrics"].get(self.best_by, {}).get("mean", value)
+        return None if value is None else -value
+
+    def ranking(self) -> dict[str, Any]:
+        """For a checkpoint and for `best/`, unless the loss decides. Only costs of one `criterion` compare."""
+        if self.best_by == "loss":
+            return {}
+        scoring = None if self.best_by == "token_accuracy" else self.scoring
+        return {"criterion": [self.best_by, scoring], "cost": self.cost_at(self.step)}
+
     def validations_since_best(self) -> int:
-        losses = [math.inf if loss is None else loss for step, _, loss in self.validations if step]
-        return len(losses) - 1 - int(np.argmin(losses)) if losses else 0
+        costs = [self.cost_at(step) for step, _, _ in self.validations if step]
+        if self.best_by != "loss" and all(cost is None for cost in costs):  # it was not measured then
+            return 0
+        return len(costs) - 1 - int(np.argmin([math.inf if cost is None else cost for cost in costs])) if costs else 0
 
     def why_over(self, total_steps: int, patience: int) -> str | None:
         """None while the run has steps left."""
         if self.step >= total_steps:
             return "the last step is done"
         if patience and self.validations_since_best() >= patience:
-            return f"the validation loss has not improved in {patience} validations"
+            return f"the validation {self.best_by} has not improved in {patience} validations"
         return None
 
     def predicted_final_loss(self, total_steps: int) -> float | None:

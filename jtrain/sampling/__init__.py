@@ -1,1 +1,1 @@
-"""Generating text."""
+"""Generating text on the device, and scoring it."""

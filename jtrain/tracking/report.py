@@ -11,7 +11,7 @@ import numpy as np
 
 from jtrain.config.keys import differences
 from jtrain.errors import UserError
-from jtrain.events import POSITIONS_IN_A_BUCKET
+from jtrain.events import METRIC_PREFIX, POSITIONS_IN_A_BUCKET, describe_difference, describe_estimate
 from jtrain.files import write_text
 from jtrain.messages import clock, number, printable
 from jtrain.tracking.status import History
@@ -20,6 +20,7 @@ _MARK = '<meta name="generator" content="jtrain">'
 _TITLES = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
+    "val_token_accuracy": "Validation token accuracy",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tok_s": "Tokens a second",
@@ -63,7 +64,7 @@ def _render(histories: list[History]) -> str:
         names = [str(history.folder) for history in histories]
     runs = list(map(_summary, histories, names, itertools.cycle(_COLOURS)))
     recorded = [name for history in histories for name in history.curves if name not in _NOT_DRAWN]
-    drawn = dict.fromkeys([*_TITLES, *recorded])
+    drawn = dict.fromkeys([*(name for name in recorded if name.startswith(METRIC_PREFIX)), *_TITLES, *recorded])
     curves = {_TITLES.get(name, name): [history.points(name, _MAX_POINTS) for history in histories] for name in drawn}
     charts = [_chart(title, "step", points) for title, points in curves.items() if any(map(len, points))]
     by_position = [_loss_by_position(history) for history in histories]
@@ -88,7 +89,7 @@ def _summary(history: History, name: str, colour: str) -> dict[str, Any]:
         "Time": clock(step.get("elapsed_s", 0)),
         "Loss": number(history.last("loss")),
         "Validation loss": number(history.last("val_loss")),
-        "Best": "-" if best is None else f"{number(validated[best])} at {best}",
+        "Lowest": "-" if best is None else f"{number(validated[best])} at {best}",
     }
     counts = Counter(event["type"] for event, _ in history.notable)
     events = [(event["step"], event["type"], words) for event, words in history.notable]
@@ -104,8 +105,23 @@ def _summary(history: History, name: str, colour: str) -> dict[str, Any]:
         "counts": counts,
         "events": events,
         "prompts": prompts,
+        "metrics": _metric_rows(history),
+        "scored": history.scored[max(history.scored)] if history.scored else None,
         "config": history.config,
     }
+
+
+def _metric_rows(history: History) -> list[tuple[str, str, str, str, str]]:
+    """Each metric's name, its records, its value before training and at the last validation, and the difference."""
+    if not history.scored:
+        return []
+    first, last, rows = history.scored.get(0, {}).get("metrics", {}), history.scored[max(history.scored)], []
+    for name, estimate in last["metrics"].items():
+        difference = last["difference"].get(name)
+        before = describe_estimate(first[name]) if difference else "-"
+        change = describe_difference(difference) if difference else "-"
+        rows.append((name, f"{estimate['count']:,}", before, describe_estimate(estimate), change))
+    return rows
 
 
 def _loss_by_position(history: History) -> np.ndarray:

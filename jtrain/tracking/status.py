@@ -133,6 +133,8 @@ class History:
         """The last event of each type."""
         self.notable: list[tuple[Event, str]] = []
         self.samples: dict[tuple[str, int], str] = {}
+        self.scored: dict[int, Event] = {}
+        """By step, the `eval` events that have metrics, each with the `answers` that were wrong."""
         self._last_known, self._last_ms, self._read_bytes = "running", 0, 0
         self.catch_up()
         if "config" not in self.latest:
@@ -156,8 +158,13 @@ class History:
             for name, curve in self.curves.items():
                 self.curves[name] = {at: value for at, value in curve.items() if at <= step}
             self.samples = {key: text for key, text in self.samples.items() if key[1] <= step}
+            self.scored = {at: scored for at, scored in self.scored.items() if at <= step}
         if kind in ("config", "step", *ENDINGS):
             self._last_known = kind if kind in ENDINGS else "running"
+        if kind == "eval" and event.get("metrics"):
+            self.scored[event["step"]] = event | {"answers": []}
+        if kind == "wrong_answers":
+            self.scored[event["step"]]["answers"] = event["answers"]
         if kind == "sample":
             self.samples[event["prompt"], event["step"]] = event["text"]
         for name, value in metrics_of(event).items():

@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jtrain.config.keys import KEYS, differences
+from jtrain.events import METRIC_PREFIX
 from jtrain.messages import clock, gib, number, printable
 from jtrain.tracking.status import History, heartbeat_age
 from jtrain.tracking.store import Run
@@ -97,6 +98,8 @@ def _frame(history: History, width: int, height: int) -> RenderableType:
 def _figures(history: History, status: str) -> list[str]:
     figures = [f"step {history.step:,}/{history.header['total_steps']:,}"]
     figures += [f"{label} {number(history.last(name))}" for name, label in _FIGURES.items() if history.last(name)]
+    for name in (name for name in history.curves if name.startswith(METRIC_PREFIX) and history.curves[name]):
+        figures.append(f"{name.removeprefix(METRIC_PREFIX)} {number(history.last(name))}")
     if history.last("mfu"):
         figures.append(f"MFU {history.last('mfu'):.0%}")
     step = history.latest.get("step")

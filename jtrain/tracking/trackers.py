@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -27,6 +27,8 @@ from jtrain.events import (
     Event,
     Tracker,
     describe,
+    describe_difference,
+    describe_estimate,
     describe_guards,
     is_logged,
     metrics_of,
@@ -60,9 +62,8 @@ class ConsoleProgress:
             case "step":
                 self._show_step(event)
             case "eval":
-                predicted = event.get("predicted_final_loss")
-                heading = "" if predicted is None else f", heading for {predicted:.4f}"
-                self._print(f"step {event['step']}: validation loss {event['val_loss']:.4f}{heading}")
+                for line in _describe_validation(event):
+                    self._print(printable(f"step {event['step']}: {line}"))
             case "sample":
                 self._print(printable(f"step {event['step']}: {event['prompt']!r} -> {event['text']!r}"))
             case "resume":
@@ -100,6 +101,20 @@ class ConsoleProgress:
         elif is_logged(event, self._interval):
             rate = [] if event["lr"] is None else [f"lr {event['lr']:.2e}"]
             self._print("  ".join([*parts, *rate, f"grad norm {event['grad_norm']:.3g}"]))
+
+
+def _describe_validation(event: Event) -> Iterator[str]:
+    predicted, accuracy = event.get("predicted_final_loss"), event["scalars"].get("token_accuracy")
+    heading = "" if predicted is None else f", heading for {predicted:.4f}"
+    yield f"validation loss {event['val_loss']:.4f}{heading}" + (
+        "" if accuracy is None else f"; token accuracy {accuracy:.1%}"
+    )
+    for name, estimate in event["metrics"].items():
+        difference = event["difference"].get(name)
+        change = f"; since step 0 {describe_difference(difference)}" if difference else ""
+        yield f"{name} {describe_estimate(estimate)} on {estimate['count']:,} records{change}"
+    if event.get("cut_short"):
+        yield f"{event['cut_short']:,} answers were cut short by generation.max_new_tokens"
 
 
 class _Console(rich.console.Console):

@@ -5,7 +5,7 @@ import contextlib
 import importlib.metadata
 import json
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import jtrain
 from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource, StepData, StepShape
 from jtrain.data.packing import Work
+from jtrain.errors import UserError
 from jtrain.parallel.devices import overlap_options
 from jtrain.parallel.layout import Layout, put
 from jtrain.parameters import Parameters
@@ -24,7 +25,7 @@ from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
 from jtrain.run.resume import resolved_config
 from jtrain.stored import from_stored, to_stored
-from jtrain.train.metrics import Evaluation
+from jtrain.train.metrics import Evaluation, Scored
 from jtrain.train.step import Metrics, TrainState, TrainStep
 
 StepResult = tuple[TrainState, Metrics]
@@ -47,6 +48,10 @@ class Job(abc.ABC):
     batches: BatchSource
     loss_is_cross_entropy = False
     """Whether the loss has a perplexity."""
+    metric_names: Sequence[str] = ()
+    scoring: str | None = None
+    """The fingerprint of what the metrics are taken on."""
+    best_by = "loss"
     steps_in_thread = True
     """On a GPU, the call of a step returns only after its last loop of unknown length, which is near its end."""
 
@@ -136,6 +141,13 @@ class Job(abc.ABC):
     def samples(self, state: TrainState) -> Iterator[tuple[str, str]]:
         """The sample prompts, each with its answer."""
         return iter(())
+
+    def score(self, state: TrainState) -> Scored | None:
+        """None without metrics, or if the model can give no answers."""
+        return None
+
+    def generate(self, state: TrainState, prompts: Any, options: dict[str, Any]) -> Any:
+        raise UserError("Only a language model can generate text.")
 
     def mfu(self, work: Work, targets: int, seconds: float) -> float | None:
         return None

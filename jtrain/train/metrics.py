@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +15,8 @@ import numpy as np
 from jtrain import messages
 from jtrain.errors import first_line
 from jtrain.events import Event, make_event
-from jtrain.run.resume import Progress
+from jtrain.run.resume import Progress, finite
+from jtrain.sampling.intervals import Estimate, estimate, paired_difference
 from jtrain.stored import StoredAs
 from jtrain.train.guards import Verdict
 from jtrain.train.hooks import Listeners
@@ -50,6 +51,28 @@ class Evaluation:
     perplexity: float | None
     """Of a language model's cross-entropy, whatever its loss. None for a `Task`."""
     scalars: dict[str, Any]
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    difference: dict[str, Estimate] = field(default_factory=dict)
+    """Of each metric, paired: from the model before training, or from the one that it is compared against."""
+    against: dict[str, Estimate] = field(default_factory=dict)
+    """That other model's metrics."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What the scorers make of a model's answers."""
+
+    scores: dict[str, list[float | None]]
+    """Each scorer's, for each record."""
+    wrong_answers: list[dict[str, Any]]
+    cut_short: int
+    """How many answers reached the limit of new tokens."""
+
+    def metrics(self) -> dict[str, Estimate]:
+        return {name: estimate(scores) for name, scores in self.scores.items()}
+
+    def difference(self, others: Mapping[str, list[float | None]]) -> dict[str, Estimate]:
+        return {name: paired_difference(own, others[name]) for name, own in self.scores.items() if name in others}
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,11 @@ class Result:
     final_loss: float | None
     initial_val_loss: float | None
     val_loss: float | None
+    initial_metrics: dict[str, Estimate]
+    metrics: dict[str, Estimate]
+    """Of the last validation."""
+    difference: dict[str, Estimate]
+    """Between the two, paired."""
     output_dir: Path
     tokens: int
     elapsed_s: float
@@ -77,6 +105,37 @@ class Result:
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
+
+
+def record_validation(progress: Progress, evaluation: Evaluation, scored: Scored | None) -> Evaluation:
+    """Adds it to `progress`, and returns it with its metrics."""
+    if scored and progress.step == 0:
+        progress.first_scores = scored.scores
+    if scored:
+        difference = scored.difference(progress.first_scores) if progress.step else {}
+        evaluation = replace(evaluation, metrics=scored.metrics(), difference=difference)
+    estimates = {"metrics": evaluation.metrics, "difference": evaluation.difference}
+    progress.add_validation(
+        finite(evaluation.loss), {"token_accuracy": evaluation.scalars.get("token_accuracy"), **estimates}
+    )
+    return evaluation
+
+
+def validation_events(
+    progress: Progress, total_steps: int, evaluation: Evaluation, scored: Scored | None, samples: list[tuple[str, str]]
+) -> Iterator[Event]:
+    fields: dict[str, Any] = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity}
+    fields |= {"cumulative_tokens": progress.tokens, "scalars": evaluation.scalars, "metrics": evaluation.metrics}
+    predicted = progress.predicted_final_loss(total_steps)
+    if predicted is not None:
+        fields["predicted_final_loss"] = predicted
+    if scored:
+        fields |= {"difference": evaluation.difference, "cut_short": scored.cut_short}
+    yield make_event("eval", step=progress.step, **fields)
+    if scored:
+        yield make_event("wrong_answers", step=progress.step, answers=scored.wrong_answers)
+    for prompt, text in samples:
+        yield make_event("sample", step=progress.step, prompt=prompt, text=text)
 
 
 def guard_event(report: StepReport, verdict: Verdict) -> Event | None:

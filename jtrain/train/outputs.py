@@ -105,6 +105,7 @@ class Outputs:
         }
         fixed |= {name: self.job.facts[name] for name in ("total_steps", "precision")}
         changing = {"progress": to_stored(progress), "val_loss": progress.val_loss_at(progress.step)}
+        changing |= progress.ranking()
         self.checkpoints.start_saving(
             progress.step, to_stored(state), fixed | changing, prune, self.saves_in_background
         )
@@ -117,6 +118,8 @@ class Outputs:
 
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "train_loss": progress.loss}
+        if progress.scoring:
+            facts |= {"scoring": progress.scoring, "scored": progress.scored_at(progress.step)}
         facts |= {"stopped_short_of": self.job.total_steps} if by_hook else {}
         if processes.is_primary():
             self.directory.note_unsaved_end(self.job.resolved, self.identity)
@@ -124,12 +127,12 @@ class Outputs:
         self.awaits_final = False
 
     def offer_best(self, state: TrainState, progress: Progress) -> None:
-        """Writes `best/` if this step has the lowest validation loss so far."""
+        """Writes `best/` if this step is the best so far, by what `evaluation.best` names."""
         if processes.on_primary(lambda: self._is_new_best(progress)):
             self.write_best(state, progress)
 
     def write_best(self, state: TrainState, progress: Progress) -> None:
-        facts = progress.facts() | {"val_data": progress.val_data, "assets": self._assets}
+        facts = progress.facts() | {"val_data": progress.val_data, "assets": self._assets} | progress.ranking()
         processes.failing_together(lambda: self.job.export(self.directory.best, state, facts))
 
     def _is_new_best(self, progress: Progress) -> bool:
@@ -150,8 +153,12 @@ class Outputs:
             messages.note(
                 f"best/ was chosen on other validation data, so its loss does not compare. It is kept as {kept}."
             )
+        elif manifest.get("criterion") != progress.ranking().get("criterion"):
+            kept = self._keep_best("earlier")
+            messages.note(f"best/ was chosen by another measure, or on other answers. It is kept as {kept}.")
         else:
-            return bool(progress.facts()["val_loss"] < manifest["val_loss"])
+            cost, lowest = progress.cost_at(progress.step), checkpoint_files.cost_of(manifest)
+            return cost is not None and (lowest is None or cost < lowest)
         return True
 
     def _keep_best(self, why: str) -> Path:
@@ -186,12 +193,19 @@ def final_manifest(directory: RunDirectory, progress: Progress) -> dict[str, Any
     return manifest if manifest.get("step") == progress.step else {}
 
 
-def settle_validations(progress: Progress, val_data: str | None, final: dict[str, Any]) -> None:
-    """Forgets the losses on other validation data, and adds the one that only `final/` has recorded."""
+def settle_validations(progress: Progress, job: Job, final: dict[str, Any]) -> None:
+    """Forgets what was measured on other data or answers, and adds the validation that only `final/` has recorded."""
+    val_data, progress.best_by = job.fingerprints.validation_data, job.best_by
     if progress.val_data != val_data:
-        progress.val_data, progress.validations = val_data, []
-    if val_data and final.get("val_data") == val_data and progress.val_loss_at(progress.step) is None:
-        progress.validations.append([progress.step, progress.tokens, final.get("val_loss")])
+        progress.val_data, progress.validations, progress.scored = val_data, [], []
+    if job.scoring and progress.scoring != job.scoring:
+        progress.scoring, progress.first_scores = job.scoring, {}
+        progress.scored = [entry | {"metrics": {}, "difference": {}} for entry in progress.scored]
+    if not val_data or final.get("val_data") != val_data:
+        return
+    scored = final.get("scored") if job.scoring and final.get("scoring") == job.scoring else None
+    if scored or progress.val_loss_at(progress.step) is None:
+        progress.add_validation(final.get("val_loss"), scored)
 
 
 def require_unchanged(
@@ -227,9 +241,11 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
     if not final:
         messages.note(f"{directory.final} does not hold the model of step {progress.step}, so it is written now.")
         return
-    if progress.val_data and progress.val_loss_at(progress.step) is None:
+    lacks_metrics = not progress.scored_at(progress.step)["metrics"].keys() >= set(outputs.job.metric_names)
+    if progress.val_data and (progress.val_loss_at(progress.step) is None or lacks_metrics):
         if over:
-            messages.note("The run is complete, but not validated on this data. That is done now.")
+            how = "scored by these metrics" if lacks_metrics else "validated on this data"
+            messages.note(f"The run is complete, but not {how}. That is done now.")
             outputs.awaits_final = True
             return
         messages.note(f"The run is not validated on this data. Use `jtrain eval {directory.path}` with data.val.")
@@ -280,8 +296,10 @@ def repair_best(outputs: Outputs, progress: Progress) -> None:
 def _best_checkpoint(outputs: Outputs, progress: Progress) -> dict[str, Any] | None:
     """The metadata of the checkpoint that has the weights of `best/`, if there is one."""
     manifest = manifest_or_empty(outputs.directory.best)
-    seen = [(loss, step) for step, _, loss in progress.validations if step and loss is not None]
-    loss, step = (manifest.get("val_loss"), manifest["step"]) if "step" in manifest else min(seen, default=(None, None))
+    costs = [(progress.cost_at(step), step, loss) for step, _, loss in progress.validations if step]
+    _, step, loss = min((entry for entry in costs if entry[0] is not None), default=(None, None, None))
+    if "step" in manifest:
+        step, loss = manifest["step"], manifest.get("val_loss")
     with contextlib.suppress(checkpoint_files.Damaged):
         saved = checkpoint_files.verify(outputs.checkpoints.folder / str(step))
         changes = changed_training(saved["config"], outputs.job.resolved, same_identity=True)

@@ -168,8 +168,8 @@ class Rollbacks:
         first = max(progress.step - _SPIKE_STEPS * (1 + 2**done) + 1, 1)
         checkpoint = checkpoints.rewind(before=first, not_before=progress.changed_at[0] if progress.changed_at else 0)
         earlier = Progress.of(checkpoint.metadata) if checkpoint else Progress()
-        earlier.val_data, earlier.changed_at = progress.val_data, progress.changed_at
-        earlier.validations = [entry for entry in progress.validations if entry[0] <= earlier.step]
+        earlier.keep_validations_of(progress)
+        earlier.changed_at = progress.changed_at
         earlier.passed_over, earlier.gave_way = list(progress.passed_over), progress.gave_way
         earlier.slowdowns, earlier.spike = progress.slowdowns, None
         if earlier.changed_at and earlier.is_just_changed():

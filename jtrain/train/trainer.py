@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -18,7 +18,18 @@ from jtrain.run.resume import Progress, finite
 from jtrain.stored import to_stored
 from jtrain.train.hooks import Listeners, StopSignals, scalars_event
 from jtrain.train.job import Job
-from jtrain.train.metrics import Epochs, Evaluation, Profile, Result, StepReport, count_guarded_step, guard_event
+from jtrain.train.metrics import (
+    Epochs,
+    Evaluation,
+    Profile,
+    Result,
+    Scored,
+    StepReport,
+    count_guarded_step,
+    guard_event,
+    record_validation,
+    validation_events,
+)
 from jtrain.train.outputs import Outputs
 from jtrain.train.rollback import Rollbacks, validation_loss
 from jtrain.train.step import Metrics, TrainState
@@ -78,7 +89,7 @@ class Trainer:
                 yield report
 
     def evaluate(self) -> Evaluation:
-        """The loss on the validation data with the present weights."""
+        """The loss and the metrics on the validation data with the present weights."""
         progress, step = self._progress, self._progress.step
         if not self._job.has_validation:
             raise UserError("There is nothing to validate on. Set data.val.")
@@ -87,22 +98,22 @@ class Trainer:
         self._begin()
         self._listeners.release()
         with self._profile.timing("validation"):
-            evaluation = self._job.validate(self._state)
+            evaluation, scored = self._job.validate(self._state), self._score()
             samples = list(self._job.samples(self._state))
+        evaluation = record_validation(progress, evaluation, scored)
         self._evaluated = step, evaluation
-        progress.validations = [entry for entry in progress.validations if entry[0] != step]
-        progress.validations.append([step, progress.tokens, finite(evaluation.loss)])
         if step and progress.val_loss_at(step) is not None:
             with self._profile.timing("saving"):
                 self._outputs.offer_best(self._state, progress)
-        fields = {"val_loss": evaluation.loss, "val_ppl": evaluation.perplexity, "cumulative_tokens": progress.tokens}
-        predicted = progress.predicted_final_loss(self._job.total_steps)
-        if predicted is not None:
-            fields["predicted_final_loss"] = predicted
-        self._listeners.emit("eval", step=step, **fields, scalars=evaluation.scalars)
-        for prompt, text in samples:
-            self._listeners.emit("sample", step=step, prompt=prompt, text=text)
+        for event in validation_events(progress, self._job.total_steps, evaluation, scored, samples):
+            self._listeners.send(event)
         return evaluation
+
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """Answers with the present weights. It takes what the `generate` of a model from `jtrain.load` takes."""
+        if self._closed:
+            raise UserError("This trainer is closed. Use jtrain.load on its run directory.")
+        return self._job.generate(self._state, prompts, options)
 
     def save(self) -> None:
         """Writes a checkpoint, and waits until it is safe on disk."""
@@ -151,6 +162,17 @@ class Trainer:
         self._listeners.send(self._outputs.begin(self._progress.step))
         if self._progress.step:
             self._listeners.emit("resume", step=self._progress.step)
+
+    def _score(self) -> Scored | None:
+        """A scorer's failure must not cost the steps so far."""
+        try:
+            return self._job.score(self._state)
+        except (UserError, TrainingError) as error:
+            if not self._progress.step:
+                raise
+            self.save()
+            saved = f"The run is saved at step {self._progress.step}. Mend that, and resume with the same command."
+            raise type(error)(f"{error}\n{saved}") from error
 
     def _step(self) -> StepReport:
         progress, job = self._progress, self._job
@@ -344,12 +366,20 @@ class Trainer:
 
     def _result(self, status: str, signal: int | None = None) -> Result:
         at, outputs = self._progress, self._outputs
+        first, last = at.scored_at(0), at.scored_at(at.validations[-1][0] if at.validations else 0)
+
+        def asked_for(estimates: dict[str, Any]) -> dict[str, Any]:
+            return {name: estimates[name] for name in self._job.metric_names if name in estimates}
+
         return Result(
             status=status,
             step=at.step,
             final_loss=at.loss,
             initial_val_loss=at.val_loss_at(0),
             val_loss=at.validations[-1][2] if at.validations else None,
+            initial_metrics=asked_for(first["metrics"]),
+            metrics=asked_for(last["metrics"]),
+            difference=asked_for(last["difference"]),
             output_dir=outputs.path,
             tokens=at.tokens,
             elapsed_s=at.elapsed_s,

@@ -15,7 +15,7 @@ from jtrain.data.chat_template import CHATML
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.errors import UserError
 from jtrain.jobs import language
-from jtrain.jobs.model import folder_model, trained_model
+from jtrain.jobs.source import folder_model, trained_model
 from jtrain.main import main
 from jtrain.run.directory import RunDirectory
 

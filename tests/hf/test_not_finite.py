@@ -15,11 +15,13 @@ from jtrain.hf import gguf as gguf_file
 from jtrain.hf.adapter import Adapter, write_adapter
 from jtrain.hf.export import rounded
 from jtrain.hf.safetensors import is_finite
-from jtrain.jobs.model import folder_model
+from jtrain.jobs.source import folder_model
 from jtrain.main import main
 from jtrain.models.lora import LoraSpec
 from jtrain.models.spec import EMBEDDING
-from jtrain.sampling.sampler import NotFiniteError, Sampler, Sampling
+from jtrain.sampling.choice import Choice
+from jtrain.sampling.sampler import Sampler
+from jtrain.sampling.scheduler import NotFiniteError, Request
 
 
 def model_with(folder, name, value):
@@ -59,7 +61,7 @@ def test_nan_at_a_later_token_ends_a_stream(tmp_path):
     weights = model.load(layout := model.local_layout())
     weights[EMBEDDING] = weights[EMBEDDING].at[1:].set(np.nan)  # all but the prompt's token and the padding
     with pytest.raises(NotFiniteError, match="token 2 "):
-        list(model.answer(model.sampler(layout), weights, [0], Sampling(4), chat=False))
+        list(model.sampler(layout).stream(weights, Request([0], 4), Choice()))
 
 
 @pytest.mark.slow
@@ -67,8 +69,13 @@ def test_a_sample_that_is_not_finite_does_not_end_a_run(make_config, data, monke
     def not_finite(*_):
         raise NotFiniteError
 
-    monkeypatch.setattr(Sampler, "continuation", not_finite)
-    assert jtrain.fit(config := make_config(data__val=data, tracking__sample_prompts="hi")).status == "complete"
+    monkeypatch.setattr(Sampler, "generate", not_finite)
+    assert (
+        jtrain.fit(
+            config := make_config(data__val=data, tracking__sample_prompts="hi", evaluation__metrics="valid_json")
+        ).status
+        == "complete"
+    )
     assert support.events(config, "sample")[-1]["text"].startswith("[no answer: ")
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from jtrain.data.tokenizer import byte_tokenizer
-from jtrain.jobs.model import folder_model
+from jtrain.jobs.source import folder_model
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.gpus import Hardware

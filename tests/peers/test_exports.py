@@ -23,8 +23,8 @@ from jtrain.data.chat_template import CHATML
 from jtrain.data.conversations import Conversation
 from jtrain.data.tokenizer import load_tokenizer
 from jtrain.hf.adapter import Adapter
-from jtrain.jobs.model import trained_model
 from jtrain.jobs.model_files import read_model
+from jtrain.jobs.source import trained_model
 from jtrain.main import main
 from jtrain.models.architecture import parse_architecture, with_default_sizes
 from jtrain.run.directory import RunDirectory

@@ -11,7 +11,7 @@ import transformers
 from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
-from jtrain.jobs.model import folder_model
+from jtrain.jobs.source import folder_model
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
 from jtrain.sampling.sampler import Sampler, Sampling

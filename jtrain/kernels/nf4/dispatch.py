@@ -47,6 +47,13 @@ def fusing(backend: Any, products: Collection[Product]) -> Backend:
     return fused
 
 
+def fusing_for(weight: Nf4, tokens: int) -> Nf4:
+    """The weight, for a decode step. Reading it takes all the time there, so the product is fused if it can be."""
+    if not hasattr(weight.backend, "fused"):
+        return weight
+    return dataclasses.replace(weight, backend=fusing(weight.backend, [(tokens, weight.shape[-2], weight.shape[-1])]))
+
+
 def check_nf4(backend: Backend, shapes: Collection[tuple[int, ...]], dtype: jnp.dtype) -> None:
     """Compares each way in which the backend does a product, and its gradient, with the dense one."""
     ways = {"one token": (1, backend), f"{_CHECKED_TOKENS} tokens": (_CHECKED_TOKENS, backend)}

@@ -1,0 +1,181 @@
+"""Scorers: functions with the signature of TRL's reward functions. Finding them by name, and calling them safely."""
+
+import asyncio
+import copy
+import functools
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jtrain.data.prompts import Prompt
+from jtrain.errors import UserError, first_line, suggest
+from jtrain.files import digest
+from jtrain.sampling.builtin_scorers import BUILT_IN, WITHOUT_REFERENCE, built_in_scorer
+
+Metric = str | Callable[..., Any]
+"""A built-in scorer's name, `FILE.py:function`, or the function itself."""
+
+Scores = list[float | None]
+
+_GIVEN = ("prompts", "completions", "completion_ids", "references")
+_TAKEN_NAMES = ("loss", "token_accuracy")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    name: str
+    function: Callable[..., Any]
+    is_built_in: bool = False
+
+    def require_suited(self, prompts: Sequence[Prompt]) -> None:
+        """Refuses what is sure to fail or to score nothing, before any answer is generated."""
+        columns = [name for name in _column_names(prompts) if name not in _GIVEN]
+        for name, parameter in self._parameters.items():
+            is_needed = parameter.default is parameter.empty and "VAR_" not in parameter.kind.name
+            if is_needed and (name not in (*_GIVEN, *columns) or parameter.kind == parameter.POSITIONAL_ONLY):
+                raise UserError(
+                    f"The scorer {self.name} takes {name}, which it will not get. It is given, by keyword: "
+                    f"{', '.join([*_GIVEN, *columns])}."
+                )
+        if self.is_built_in and self.name not in WITHOUT_REFERENCE:
+            references = [prompt.reference for prompt in prompts]
+            if all(score is None for score in self.function(completions=references, references=references)):
+                kind = {"final_number": " with a number", "json_match": " in JSON"}.get(self.name, "")
+                raise UserError(
+                    f"{self.name} compares with a record's last reply, and no record has one{kind}. The first is "
+                    f"{prompts[0].place}. Choose another metric, or name the reply with data.output_column."
+                )
+
+    def __call__(self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]]) -> Scores:
+        """A finite number or None for each answer."""
+        arguments = _arguments(prompts, texts, ids)
+        try:
+            result = self._call(arguments)
+        except Exception as error:
+            raise self._failure(prompts, arguments, error) from error
+        is_list = isinstance(result, Sequence) and not isinstance(result, str)
+        if not is_list or len(result) != len(prompts):
+            found = f"{len(result):,} scores" if is_list else f"a {type(result).__name__}"
+            raise UserError(
+                f"The scorer {self.name} returned {found} for the {len(prompts):,} records from {prompts[0].place} on. "
+                "Return a list with a number or None for each completion."
+            )
+        return [self._checked(score, prompt) for score, prompt in zip(result, prompts, strict=True)]
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def _call(self, arguments: dict[str, list]) -> Any:
+        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
+        result = self.function(**copy.deepcopy(arguments))  # the next scorer, and validation, must get the same
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
+                result = thread.submit(asyncio.run, result).result()
+        if inspect.isgenerator(result) or isinstance(result, map):
+            return list(result)
+        return result.tolist() if hasattr(result, "tolist") else result
+
+    def _failure(self, prompts: Sequence[Prompt], arguments: dict[str, list], error: Exception) -> UserError:
+        """Finds the record by trying each alone."""
+        where = f"the {len(prompts):,} records from {prompts[0].place} on, though on none of them alone"
+        for index, prompt in enumerate(prompts):
+            try:
+                self._call({name: values[index : index + 1] for name, values in arguments.items()})
+            except Exception as own:
+                if type(own) is type(error):
+                    answer = arguments["completions"][index]
+                    text = answer if isinstance(answer, str) else answer[0]["content"]
+                    where, error = f"{prompt.place}, whose answer is {text[:200]!r}", own
+                    break
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        line = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+        return UserError(f"The scorer {self.name} failed on {where}: {type(error).__name__}: {first_line(error)}{line}")
+
+    def _checked(self, score: Any, prompt: Prompt) -> float | None:
+        if score is None:
+            return None
+        try:
+            if not isinstance(score, str | bytes) and math.isfinite(score):
+                return float(score)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise UserError(
+            f"The scorer {self.name} returned {repr(score)[:60]} for {prompt.place}. Return a finite number, or None "
+            "to leave the record out."
+        )
+
+
+def listed(metrics: Metric | Iterable[Metric]) -> list[Metric]:
+    return [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else list(metrics)
+
+
+def find_scorers(metrics: Sequence[Metric]) -> list[Scorer]:
+    """This runs the files that `metrics` names."""
+    scorers = [_find(metric) for place, metric in enumerate(metrics) if metric not in metrics[:place]]
+    names = [scorer.name for scorer in scorers]
+    for name in names:
+        if names.count(name) > 1 or name in _TAKEN_NAMES:
+            raise UserError(f"Two metrics would be called {name}. Rename the function, or set its __name__.")
+    return scorers
+
+
+def _find(metric: Metric) -> Scorer:
+    if callable(metric):
+        named = metric.func if isinstance(metric, functools.partial) and not hasattr(metric, "__name__") else metric
+        return Scorer(getattr(named, "__name__", type(named).__name__), metric)
+    if not isinstance(metric, str):
+        raise UserError(f"A metric must be a name or a function, not {metric!r}.")
+    if metric in BUILT_IN:
+        return Scorer(metric, built_in_scorer(metric), is_built_in=True)
+    file, _, name = metric.rpartition(":")
+    if not file.endswith(".py"):
+        raise UserError(f"There is no metric {metric}. {suggest(metric, BUILT_IN)} Name your own as FILE.py:function.")
+    functions = {name: value for name, value in _run_file(Path(file).expanduser()).items() if callable(value)}
+    if name not in functions:
+        own = [name for name in functions if not name.startswith("_")]
+        raise UserError(f"{file} has no function {name}. {suggest(name, own) if own else 'It has none at all.'}")
+    return Scorer(name, functions[name])
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    """As a module, which may import its neighbours."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path} to take a scorer from. Paths start at the working directory.")
+    spec = importlib.util.spec_from_file_location(f"jtrain_scorers_{digest(str(path.resolve()))}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.resolve().parent) not in sys.path:
+        sys.path.append(str(path.resolve().parent))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # cached bytecode could miss a quick edit
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise UserError(f"{path}, line {line}: {type(error).__name__}: {first_line(error)}") from error
+    return vars(module)
+
+
+def _column_names(prompts: Sequence[Prompt]) -> list[str]:
+    return list(dict.fromkeys(name for prompt in prompts for name in prompt.fields))
+
+
+def _arguments(prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]]) -> dict[str, list]:
+    def as_reply(prompt: Prompt, text: str | None) -> Any:
+        """As in TRL, it is in the form of its prompt."""
+        return text if text is None or isinstance(prompt.written, str) else [{"role": "assistant", "content": text}]
+
+    return {name: [prompt.fields.get(name) for prompt in prompts] for name in _column_names(prompts)} | {
+        "prompts": [prompt.written for prompt in prompts],
+        "completions": list(map(as_reply, prompts, texts)),
+        "completion_ids": list(ids),
+        "references": [as_reply(prompt, prompt.reference) for prompt in prompts],
+    }

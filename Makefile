@@ -19,7 +19,7 @@ PINS_colab := --constraint tests/colab-versions.txt
 .PRECIOUS: $(VENVS)/%/installed
 
 demo: $(VENVS)/demo/installed
-	$(VENVS)/demo/bin/python -m jtrain.main --config=configs/quickstart.py
+	$(VENVS)/demo/bin/python -m jtrain.main --config=configs/demo.py
 
 test: $(VENVS)/test/installed
 	$(VENVS)/test/bin/python -m pytest -n 2 -m 'not slow'

@@ -1,4 +1,4 @@
-"""The plain transformers loop that jtrain is timed against."""
+"""The plain transformers loops that jtrain is timed against."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -37,3 +37,16 @@ def make_step(model: Any, *, in_bf16: bool = False) -> Callable[[Sequence[Sequen
 def random_records(count: int, length: int, vocabulary: int) -> list[Record]:
     rows = torch.randint(vocabulary, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
     return [{"input_ids": ids, "labels": ids} for ids in rows]
+
+
+def generate(model: Any, prompts: Sequence[Sequence[int]], most: int, stop_ids: Sequence[int]) -> list[list[int]]:
+    """Greedy answers with their stop tokens, in one batch that is padded on the left."""
+
+    def padded(rows: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
+
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    ids, mask = padded(rows), padded([torch.ones_like(row) for row in rows])
+    options = {"max_new_tokens": most, "do_sample": False, "eos_token_id": list(stop_ids) or None, "pad_token_id": 0}
+    answers = model.generate(input_ids=ids, attention_mask=mask, **options)[:, ids.shape[1] :].tolist()
+    return [row[: next((at + 1 for at, token in enumerate(row) if token in stop_ids), most)] for row in answers]

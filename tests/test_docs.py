@@ -53,7 +53,7 @@ def test_a_walk_through_runs_on_a_tiny_model(page, result, base, tmp_path, monke
 def test_commands_and_configs_are_valid(page, tmp_path):
     for arguments in commands(page):
         name = getattr(parse(arguments)[0], "config", None)
-        assert name in (None, "mine.yaml") or jtrain.load_config(name)
+        assert name in (None, "mine.yaml", "tickets.yaml") or jtrain.load_config(name)
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)
         to_settings(jtrain.load_config(tmp_path / "config.yaml"))

@@ -10,6 +10,7 @@ from jtrain.config.schema import Settings
 from jtrain.errors import UserError, first_line, how_to_install
 from jtrain.jobs.language_step import compute_dtype
 from jtrain.kernels.attention.dispatch import NAMES, AttentionShape, attention_backends
+from jtrain.kernels.decode.dispatch import Heads, decode_backends
 from jtrain.kernels.dispatch import Backends, obstacle
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import nf4_backends
@@ -32,8 +33,10 @@ def diagnose() -> dict[str, Any]:
     # Qwen2.5-0.5B's heads, and one of its matrices.
     shape = AttentionShape(1, 256, 14, 2, 64, dtype, documents=4)
     attention, nf4 = attention_backends(hardware, shape), nf4_backends(hardware, [(128, 896)], dtype)
+    decode = decode_backends(hardware, Heads(shape.heads, shape.kv_heads, shape.head_dim, dtype))
     kernels = {
         "attention": {name: _outcome(attention, name) for name in NAMES},
+        "decode": {name: _outcome(decode, name) for name in decode.names},
         "nf4": {name: _outcome(nf4, name) for name in nf4.names},
     }
     problem, unused = None, [] if hardware.is_gpu else find_gpus()

@@ -63,9 +63,8 @@ def answer_file(
     lines = [(prompt, sample) for prompt in prompts for sample in range(samples)]
     with _Output(output) as out:
         done = out.resume(lines, samples)
-        seed = out.settle(
-            _fingerprint(loaded, generation, samples), seed if generation.temperature else 0, prompts, done
-        )
+        settings = _fingerprint(loaded, reader, generation, samples)
+        seed = out.settle(settings, seed if generation.temperature else 0, done)
         requests = answerer.requests(prompts, generation, seed, samples)
         waiting: list[Request] = [request for request in requests[done:] if request.prompt]
         if done:
@@ -108,12 +107,19 @@ def _own_fields(prompt: Prompt, sample: int, samples: int) -> dict[str, Any]:
     return as_json(prompt.fields) | ({"sample": sample} if samples > 1 else {})
 
 
-def _fingerprint(loaded: Loaded, generation: GenerationSettings, samples: int) -> dict[str, Any]:
+def _fingerprint(loaded: Loaded, reader: PromptReader, generation: GenerationSettings, samples: int) -> dict[str, Any]:
     model = loaded.model
     stored = [each.files.fingerprint() for each in (model.base, model.files.adapter) if each]
     weights = stored, model.checkpoint and model.checkpoint.metadata, model.settings.lora.quantize_base
     settings = {name: value for name, value in vars(generation).items() if name != "batch_size"}
-    return {"model": digest(weights), "samples": samples, **settings}
+    prompting = (
+        reader.tokenizer.fingerprint(),
+        reader.chat.system,
+        reader.is_raw,
+        reader.columns.input,
+        reader.columns.output,
+    )
+    return {"model": digest(weights), "way of prompting": digest(prompting), "samples": samples, **settings}
 
 
 class _Output:
@@ -168,7 +174,7 @@ class _Output:
                 done, self._kept_bytes = done + 1, self._kept_bytes + len(written)
         return done
 
-    def settle(self, settings: dict[str, Any], seed: int | None, prompts: Sequence[Prompt], done: int) -> int:
+    def settle(self, settings: dict[str, Any], seed: int | None, done: int) -> int:
         """Refuses other settings than the file was begun with, and returns the seed. Only now is the file changed."""
         if not self._path or not self._is_file:
             return secrets.randbits(63) if seed is None else seed
@@ -176,8 +182,7 @@ class _Output:
         begun = read_cached(beside) if done else None
         if seed is None:
             seed = begun["seed"] if begun else secrets.randbits(63)
-        # Only the first, so that records may be appended. It shows another template or system message.
-        settings = settings | {"seed": seed, "prompting": digest(list(prompts[0].ids))}
+        settings = settings | {"seed": seed}
         changed = [name for name, value in settings.items() if begun and begun.get(name) != value]
         if changed:
             raise UserError(f"{self._path} was begun with another {' and '.join(changed)}. {_ELSEWHERE}")

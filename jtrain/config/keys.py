@@ -230,7 +230,8 @@ def advice_on(name: str, keys: Collection[str]) -> str:
     siblings = [key for key in keys if key.rpartition(".")[0] == section]
     misplaced = [key for key in keys if key.endswith(f".{leaf}")]
     if misplaced:
-        return f"Did you mean {difflib.get_close_matches(name, misplaced, n=1, cutoff=0)[0]}?"
+        nearest = difflib.get_close_matches(name, misplaced, n=2, cutoff=0)
+        return f"Did you mean {' or '.join(key for key in misplaced if key in nearest)}?"
     for candidates in (siblings, keys):  # by the last part alone, or all keys of a section would look alike
         by_leaf = {key.rpartition(".")[2]: key for key in candidates}
         nearest = difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=_MIN_SIMILARITY)

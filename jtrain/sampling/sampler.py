@@ -83,10 +83,10 @@ class Sampler:
             row_lengths = self._row_lengths(max(len(request.prompt) for request in requests))
             room = int(_USABLE_SHARE * _free_bytes(self._layout)) - self._prefill_bytes(row_lengths[-1])
             programs, weights, room = self._readied(weights, room)
-            decoding, room = self._for_decoding(programs, weights, room)
             capacity = _rounded_up(max(len(request.prompt) + request.max_new_tokens for request in requests))
             slots = self._count_slots(len(requests), capacity, batch_size, room)
-            decoding = _fusing_nf4(decoding, slots)
+            room -= slots * self._slot_bytes(capacity)
+            decoding = self._for_decoding(weights, slots, room if programs is self.programs else 0)
             first = _rounded_up(max(len(request.prompt) for request in requests) + _FIRST_ROOM)
             cache = self._empty_cache(slots, min(first, capacity) if slots == 1 else capacity)
             scheduler = Scheduler(requests, self._layout.data_size, slots)
@@ -141,14 +141,17 @@ class Sampler:
 
         return {name: cast(name, weight) for name, weight in weights.items()}
 
-    def _for_decoding(self, programs: Programs, weights: Weights, room: int) -> tuple[Weights, int]:
-        """A CPU copies each layer out of its stack in every step, which doubles the time. So that is done once here."""
+    def _for_decoding(self, weights: Weights, slots: int, room: int) -> Weights:
+        """A CPU copies each layer's matrices out of their stacks in every step, so that is done once here instead.
+
+        Such a program compiles more slowly, which a lone answer would not repay.
+        """
+        weights = {name: fusing_for(x, slots) if isinstance(x, Nf4) else x for name, x in weights.items()}
         is_matrix = {name: parameter.kind == Kind.MATRIX for name, parameter in self._spec.parameters.items()}
         stacks = {name: x for name, x in weights.items() if is_matrix[name] and not isinstance(x, Nf4)}
-        if self._layout.hardware.is_gpu or programs is not self.programs or size_in_bytes(stacks) > room // 2:
-            return weights, room
-        unstacked = {name: tuple(_layer_of(x, layer) for layer in range(len(x))) for name, x in stacks.items()}
-        return weights | unstacked, room - size_in_bytes(stacks)
+        if self._layout.hardware.is_gpu or slots == 1 or size_in_bytes(stacks) > room:
+            return weights
+        return weights | {name: tuple(_layer_of(x, layer) for layer in range(len(x))) for name, x in stacks.items()}
 
     def _count_slots(self, requests: int, capacity: int, batch_size: int | None, room: int) -> int:
         """On each device. Few numbers are possible, since each needs its own compile."""
@@ -156,11 +159,13 @@ class Sampler:
         wanted = 1 << (wanted - 1).bit_length() if wanted < 8 else 8 * math.ceil(wanted / 8)
         if batch_size:
             return min(wanted, self._layout.share_of(batch_size))
-        arch = self._spec.arch
-        slot_bytes = size_in_bytes(KVCache.shapes(arch, 1, capacity, self._dtype)) + _LOGITS_BYTES * arch.vocab_size
-        affordable = max(room // slot_bytes - 1, 1)  # a fork holds one more
+        affordable = max(room // self._slot_bytes(capacity) - 1, 1)  # a fork holds one more
         most = _MOST_SLOTS_ON_GPU if self._layout.hardware.is_gpu else _MOST_SLOTS_ON_CPU
         return min(wanted, most, affordable if affordable < 8 else affordable // 8 * 8)
+
+    def _slot_bytes(self, capacity: int) -> int:
+        arch = self._spec.arch
+        return size_in_bytes(KVCache.shapes(arch, 1, capacity, self._dtype)) + _LOGITS_BYTES * arch.vocab_size
 
     def _row_lengths(self, longest_prompt: int) -> list[int]:
         """Of prefills. Each needs its own compile, which takes longer on a GPU, where padding costs less."""
@@ -188,10 +193,6 @@ def _layer_of(stack: jax.Array, layer: int) -> jax.Array:
 
 def _rounded_up(tokens: int) -> int:
     return CAPACITY_MULTIPLE * math.ceil(tokens / CAPACITY_MULTIPLE)
-
-
-def _fusing_nf4(weights: Weights, tokens: int) -> Weights:
-    return {name: fusing_for(x, tokens) if isinstance(x, Nf4) else x for name, x in weights.items()}
 
 
 def _free_bytes(layout: Layout) -> int:

@@ -24,6 +24,8 @@ MODULES = {
     "plan": "gpu_parts.step",
     "torch_attention": "gpu_parts.peer",
     "torch_step": "gpu_parts.peer",
+    "torch_generate": "gpu_parts.peer",
+    "generate": "gpu_parts.sampling",
 }
 
 

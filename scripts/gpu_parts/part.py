@@ -1,6 +1,7 @@
 """What every part of `gpu_check.py` is given, and how it answers. This file imports only the standard library."""
 
 import json
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,12 @@ _QWEN_05B = {
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
+}
+_QWEN_15B = _QWEN_05B | {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
 }
 TINY = _QWEN_05B | {
     "vocab_size": 512,
@@ -58,6 +65,13 @@ def step_shape(small: bool, gpu_gib: float) -> tuple[int, int, int]:
     if small:
         return 2, 2, 32
     return 16, 32 if gpu_gib > _LARGE_GPU_GIB else 4, 1024
+
+
+def generation_work(small: bool) -> tuple[dict[str, Any], list[list[int]], int]:
+    """The model's sizes, the prompts and the new tokens that jtrain's sampler and its peer are both timed on."""
+    sizes, count, length, new_tokens = (TINY, 2, 8, 8) if small else (_QWEN_15B, 64, 256, 256)
+    draw = random.Random(0)
+    return sizes, [draw.choices(range(256), k=length) for _ in range(count)], new_tokens
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import importlib.util
 import statistics
 import time
 
-from gpu_parts.part import GIB, Results, Setup, Skipped, attention_sizes, model_sizes, step_shape
+from gpu_parts.part import GIB, Results, Setup, Skipped, attention_sizes, generation_work, model_sizes, step_shape
 from jtrain.kernels.dispatch import least_seconds
 
 _TIMED_STEPS = 3
@@ -56,6 +56,24 @@ def torch_step(setup: Setup) -> Results:
         yield "tokens/s", len(records) * length / statistics.median(seconds)
     if not setup.small:
         yield "peak GiB", torch.cuda.max_memory_allocated() / GIB
+
+
+def torch_generate(setup: Setup) -> Results:
+    """transformers' `generate`, greedy, on the work of the part `generate`."""
+    device = _device(setup, "torch", "transformers")
+    import torch
+    import transformers
+    from peer import generate
+
+    dtype = torch.bfloat16 if setup.small or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    sizes, prompts, new_tokens = generation_work(setup.small)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**sizes), dtype=dtype).eval()
+    generate(model, prompts, 2, ())
+    for label, count in (("tokens/s", len(prompts)), ("one sequence, tokens/s", 1)):
+        started = time.perf_counter()
+        tokens = sum(map(len, generate(model, prompts[:count], new_tokens, ())))
+        yield label, tokens / (time.perf_counter() - started)
 
 
 def _device(setup: Setup, *libraries: str) -> str:

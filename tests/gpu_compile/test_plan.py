@@ -5,6 +5,7 @@ import absent
 import pytest
 import support
 
+import jtrain
 from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
@@ -158,3 +159,12 @@ def test_the_qlora_notebook_fits_a_t4(tmp_path):
     config.model.path = str(tmp_path)
     result = make_plan(to_settings(config), "t4", 1, 1)
     assert (result["fits"], result["offload"], result["precision"]) == (True, "none", "float16")
+
+
+def test_plan_in_python_returns_what_the_command_prints(plan, tmp_path):
+    printed = plan("qwen05b", support.QWEN2, "--json", "--gpu=l4", "--devices=2")
+    config = jtrain.load_config("qwen05b")
+    config.model.path = str(tmp_path)
+    assert jtrain.plan(config, gpu="l4", devices=2) == printed
+    with pytest.raises(UserError, match=r"^3 GPUs cannot be spread"):
+        jtrain.plan(config, devices=3, hosts=2)

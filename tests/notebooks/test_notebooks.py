@@ -9,6 +9,8 @@ import nbformat
 import pytest
 import support
 
+import jtrain
+
 NOTEBOOKS = support.ROOT / "notebooks"
 # Does what the stop button does, once, after step 2.
 INTERRUPT = """
@@ -47,7 +49,7 @@ def test_stored_without_outputs_and_on_the_public_api(path):
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in code)
     names = set(re.findall(r"\bjtrain\.(\w+)", "".join(cell.source for cell in code)))
-    assert names <= {"main", "build", "default_config", "fit", "load_config"}
+    assert names <= set(jtrain.__all__) and not any("subprocess" in cell.source for cell in code)
 
 
 def test_qlora_is_interrupted_resumes_in_a_second_trainer_and_exports(base, tmp_path):
@@ -55,10 +57,12 @@ def test_qlora_is_interrupted_resumes_in_a_second_trainer_and_exports(base, tmp_
     notebook = read("qlora")
     train = index_of(notebook, "train")
     notebook.cells[train:train] = map(nbformat.v4.new_code_cell, (INTERRUPT, notebook.cells[train].source))
-    outputs, text = execute(notebook, tmp_path, MODEL=str(base), DATA=str(data), SEQ_LEN=256, EPOCHS=1)
+    outputs, text = execute(notebook, tmp_path, MODEL=str(base), DATA=str(data), LENGTH=256, EPOCHS=1, ANSWER_TOKENS=8)
     assert "The run is interrupted, at step 2." in text and "Resumed from step 2." in text
     last = int(re.search(r"The run is complete, at step (\d+)", text)[1])
     assert "At step 0: " in text and f"At step {last}: " in text and "tok/s" not in text
+    assert "⟦It is " in text and re.search(r"exact_match: [\d.]+ before, [\d.]+ after", text)
+    assert "> How do I reverse a list?" in text
     shown = [output["data"] for output in outputs if "data" in output]
     assert sum("image/png" in data for data in shown) == 2
     bars = [data["text/html"] for data in shown if "text/html" in data]

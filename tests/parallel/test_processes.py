@@ -69,6 +69,17 @@ def test_the_launch_script_gives_the_one_device_run(one_device_run, tmp_path):
     assert validated[0] == pytest.approx(validated[1], abs=1e-5)
 
 
+def test_two_processes_give_the_answers_and_scores_of_one(make_config, tmp_path):
+    (tmp_path / "own.py").write_text("def total(completion_ids): return [sum(ids) for ids in completion_ids]")
+    changes = {"evaluation__metrics": f"{tmp_path}/own.py:total", "evaluation__best": "total", "training__max_steps": 1}
+    changes |= {"generation__temperature": 1, "generation__max_new_tokens": 5, "generation__batch_size": 4}
+    jtrain.fit(reference := make_config(data__val_fraction=0.6, **changes))
+    config = support.variant(reference, tmp_path / "two", sharding__zero_stage=3)
+    assert run_both(config, config)[0] == [0, 0]
+    metrics = [[event["metrics"] for event in events(run, "eval")] for run in (config, reference)]
+    assert metrics[0] == metrics[1] and metrics[0][1]["total"]["count"] > 4
+
+
 def test_a_stop_of_one_stops_both_and_one_process_resumes(one_device_run, tmp_path):
     reference = one_device_run("full")
     config = support.variant(reference, tmp_path, data__val=None, sharding__zero_stage=2)

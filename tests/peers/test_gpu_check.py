@@ -51,7 +51,7 @@ def test_the_parts_run_small_in_a_bare_checkout_and_leave_the_users_caches_alone
     quickly = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     # `job:offload` is `job:full` with two more keys.
     only = ["job:qlora", "job:offload", "attention:xla", "attention:cudnn", "nf4", "rates", "peer", "step", "profile"]
-    flags = ["--small", "--minutes=30", "--only", *only]  # a busy machine must not run into the limits
+    flags = ["--small", "--minutes=30", "--only", *only, "sampling"]  # a busy machine must not run into the limits
     ended = run(python, tmp_path, *flags, TMPDIR=str(temporary), **caches, **quickly)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "tensorboardX is not installed" in ended.stderr
@@ -64,6 +64,7 @@ def test_the_parts_run_small_in_a_bare_checkout_and_leave_the_users_caches_alone
         assert job["final/: validation loss in transformers"] == pytest.approx(job["validation loss after"], abs=5e-3)
         assert job["first start: peak host memory, GiB"] > 0.1 and job["resumed: tokens/s, median"] > 0
     assert report["step"]["tokens/s"] > 0 < report["torch_step"]["tokens/s"]
+    assert report["generate"]["speed over transformers"] > 0
     assert sum(row["%"] for row in report["profile"]["slowest kernels"]) == pytest.approx(100)
     assert "| 128 x 64, 32 tokens, fused, ms |" in (tmp_path / "out" / "report.md").read_text()
     log = (tmp_path / "out" / "report.log").read_text()

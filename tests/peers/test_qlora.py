@@ -11,10 +11,8 @@ import transformers
 from support import chat, logged, read_jsonl, write_jsonl
 
 import jtrain
-from jtrain.jobs.source import folder_model
 from jtrain.kernels.nf4.format import dequantise, quantise
 from jtrain.main import main
-from jtrain.sampling.sampler import Sampler, Sampling
 
 
 def through_bitsandbytes(weight, double):
@@ -99,17 +97,3 @@ def test_peft_loads_rslora_with_trained_and_added_rows(tied, make_config, tmp_pa
     ids = tokenizer.apply_chat_template(chat("hi", "<yes>")["messages"], return_dict=False)[:-1]
     record = {"input_ids": ids, "labels": [-100] * (len(ids) - 2) + [259, 258]}
     assert peer.loss(peer.load(tmp_path / "run/final"), [record]).item() == pytest.approx(result.val_loss, abs=1e-5)
-
-
-def test_greedy_generation_equals_transformers_on_smollm2():
-    question = "Explain in detail how a rainbow forms."
-    prompt = peer.smol_tokenizer().apply_chat_template(
-        chat(question)["messages"], add_generation_prompt=True, return_tensors="pt"
-    )
-    output = peer.load(Path(peer.smol_folder())).generate(**prompt, max_new_tokens=64, do_sample=False)
-    model = folder_model(peer.SMOL, {})
-    layout = model.local_layout()
-    ids = model.files.tokenizer.encode_prompt(question, chat=True)
-    generator = Sampler(model.spec, layout, np.dtype("float32"), model.files.tokenizer.size)
-    tokens = list(generator.continuation(model.load(layout), ids, (), Sampling(64)))
-    assert ids + tokens == output[0].tolist()

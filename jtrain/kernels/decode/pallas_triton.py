@@ -36,8 +36,6 @@ class TritonDecode:
 
     def __call__(self, q_sgrd: Array, k_lsgcd: Array, v_lsgcd: Array, layer: Array, lengths_s: Array) -> Array:
         slots, groups, repeats, head_dim = q_sgrd.shape
-        rows = max(_SMALLEST_TILE, pl.next_power_of_2(repeats))
-        padded_sgrd = jnp.pad(q_sgrd, ((0, 0), (0, 0), (0, rows - repeats), (0, 0)))
         layers, _, _, capacity, _ = k_lsgcd.shape
         block = max(_SMALLEST_TILE, min(_LARGEST_BLOCK, _BLOCK_BYTES // (head_dim * q_sgrd.dtype.itemsize)))
         parts = min(pl.cdiv(_ENOUGH_PROGRAMS, slots * groups), pl.cdiv(capacity, _LEAST_BLOCKS_IN_A_PART * block))
@@ -47,28 +45,28 @@ class TritonDecode:
             name="decode_attention",
             grid=(slots, groups, parts),
             in_specs=[
-                pl.BlockSpec((None, None, rows, head_dim), lambda s, g, p: (s, g, 0, 0)),
+                pl.BlockSpec((None, None, repeats, head_dim), lambda s, g, p: (s, g, 0, 0)),
                 cache,
                 cache,
                 pl.BlockSpec((None,), lambda s, g, p: (0,)),
                 pl.BlockSpec((None,), lambda s, g, p: (s,)),
             ],
             out_specs=[
-                pl.BlockSpec((None, None, None, rows, head_dim), lambda s, g, p: (s, g, p, 0, 0)),
-                pl.BlockSpec((None, None, None, rows), lambda s, g, p: (s, g, p, 0)),
+                pl.BlockSpec((None, None, None, repeats, head_dim), lambda s, g, p: (s, g, p, 0, 0)),
+                pl.BlockSpec((None, None, None, repeats), lambda s, g, p: (s, g, p, 0)),
             ],
             out_shape=[
-                jax.ShapeDtypeStruct((slots, groups, parts, rows, head_dim), jnp.float32),
-                jax.ShapeDtypeStruct((slots, groups, parts, rows), jnp.float32),
+                jax.ShapeDtypeStruct((slots, groups, parts, repeats, head_dim), jnp.float32),
+                jax.ShapeDtypeStruct((slots, groups, parts, repeats), jnp.float32),
             ],
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
             interpret=self.interpret,
         )
         with hints.flops(4 * q_sgrd.size * capacity):
-            out_sgprd, lse_sgpr = call(padded_sgrd, k_lsgcd, v_lsgcd, layer[None], lengths_s)
+            out_sgprd, lse_sgpr = call(q_sgrd, k_lsgcd, v_lsgcd, layer[None], lengths_s)
         weights_sgpr = jnp.exp2(lse_sgpr - lse_sgpr.max(2, keepdims=True))
         shares_sgpr = weights_sgpr / weights_sgpr.sum(2, keepdims=True)
-        return (shares_sgpr[..., None] * out_sgprd).sum(2)[:, :, :repeats].astype(q_sgrd.dtype)
+        return (shares_sgpr[..., None] * out_sgprd).sum(2).astype(q_sgrd.dtype)
 
 
 def _kernel(
@@ -82,8 +80,11 @@ def _kernel(
     block: int,
     parts: int,
 ) -> None:
-    rows, head_dim = q_ref.shape
-    q_rd, layer, length = q_ref[...], layer_ref[...], length_ref[...]
+    repeats, head_dim = q_ref.shape
+    rows = max(_SMALLEST_TILE, pl.next_power_of_2(repeats))  # of a tile, which masks keep within the arrays
+    tile, is_query = (jnp.arange(rows)[:, None], jnp.arange(head_dim)[None, :]), jnp.arange(rows) < repeats
+    q_rd = triton.load(q_ref.at[tile], mask=is_query[:, None], other=0)
+    layer, length = layer_ref[...], length_ref[...]
 
     def visit(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, maximum, total = carry
@@ -101,4 +102,5 @@ def _kernel(
     start = jnp.zeros((rows, head_dim), jnp.float32), zeros + MASKED_MAXIMUM, zeros
     out, maximum, total = lax.fori_loop(first, stop, visit, start)
     total = jnp.maximum(total, 1)  # only that of a part with no block is below 1
-    out_ref[...], lse_ref[...] = out / total[:, None], maximum + jnp.log2(total)
+    triton.store(out_ref.at[tile], out / total[:, None], mask=is_query[:, None])
+    triton.store(lse_ref.at[jnp.arange(rows)], maximum + jnp.log2(total), mask=is_query)

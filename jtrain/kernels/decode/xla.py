@@ -1,11 +1,16 @@
-"""Decode attention in plain XLA, for any device. It reads the cache in blocks, as far as the longest sequence goes.
+"""Decode attention in plain XLA, for any device.
 
-Axes: l layer, s slot, g key heads, r query heads of one key head, c capacity, k keys of a block, d head size.
+It lists the filled blocks of all slots, and reads as many at a time as there are slots. So its work follows the
+sequences' mean length, not the longest.
+
+Axes: l layer, s slot, g key heads, r query heads of one key head, c capacity, b blocks read at once, k keys of a block,
+d head size.
 """
 
 import functools
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,22 +26,41 @@ class XlaDecode:
     """It divides the capacity."""
 
     def __call__(self, q_sgrd: Array, k_lsgcd: Array, v_lsgcd: Array, layer: Array, lengths_s: Array) -> Array:
-        slots, groups, _, head_dim = q_sgrd.shape
+        (slots, groups, _, head_dim), block = q_sgrd.shape, self.block
+        counts_s = (lengths_s + block - 1) // block
+        stops_s = jnp.cumsum(counts_s)
 
-        def visit(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, maximum, total = carry
-            start, size = (layer, 0, 0, j * self.block, 0), (1, slots, groups, self.block, head_dim)
-            k_sgkd, v_sgkd = (lax.dynamic_slice(x, start, size)[0] for x in (k_lsgcd, v_lsgcd))
-            filled_sk = j * self.block + jnp.arange(self.block) < lengths_s[:, None]
-            scores = _einsum("sgrd,sgkd->sgrk", q_sgrd, k_sgkd) * head_dim**-0.5
-            scores = jnp.where(filled_sk[:, None, None], scores, -jnp.inf)
-            new_maximum = jnp.maximum(maximum, scores.max(-1))
-            weights, decay = jnp.exp(scores - new_maximum[..., None]), jnp.exp(maximum - new_maximum)
-            values = _einsum("sgrk,sgkd->sgrd", weights.astype(v_sgkd.dtype), v_sgkd)
-            return out * decay[..., None] + values, new_maximum, total * decay + weights.sum(-1)
+        def visit(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out_sgrd, maximum_sgr, total_sgr = carry
+            # Past the end of the list are blocks beyond the last slot's length, which are masked like any others.
+            numbers_b = turn * slots + jnp.arange(slots)
+            slots_b = jnp.sum(numbers_b[:, None] >= stops_s[:-1], axis=1)
+            starts_b = (numbers_b - (stops_s - counts_s)[slots_b]) * block
+
+            def read(cache_lsgcd: Array) -> Array:
+                def one(slot: Array, start: Array) -> Array:
+                    return lax.dynamic_slice(cache_lsgcd, (layer, slot, 0, start, 0), (1, 1, groups, block, head_dim))
+
+                return jax.vmap(one)(slots_b, starts_b)[:, 0, 0]
+
+            filled_bk = starts_b[:, None] + jnp.arange(block) < lengths_s[slots_b, None]
+            scores = _einsum("bgrd,bgkd->bgrk", q_sgrd[slots_b], read(k_lsgcd)) * head_dim**-0.5
+            scores = jnp.where(filled_bk[:, None, None], scores, -jnp.inf)
+            is_own_sb = slots_b == jnp.arange(slots)[:, None]
+            largest_sgr = jnp.where(is_own_sb[:, :, None, None], scores.max(-1), -jnp.inf).max(1)
+            new_maximum_sgr = jnp.maximum(maximum_sgr, largest_sgr)
+            weights, decay = (
+                jnp.exp(scores - new_maximum_sgr[slots_b][..., None]),
+                jnp.exp(maximum_sgr - new_maximum_sgr),
+            )
+            values_bgrd = _einsum("bgrk,bgkd->bgrd", weights.astype(v_lsgcd.dtype), read(v_lsgcd))
+            # A product, since a scatter would add in any order on a GPU.
+            by_slot = functools.partial(jnp.tensordot, is_own_sb.astype(jnp.float32), axes=1, precision="highest")
+            out_sgrd = out_sgrd * decay[..., None] + by_slot(values_bgrd)
+            return out_sgrd, new_maximum_sgr, total_sgr * decay + by_slot(weights.sum(-1))
 
         zeros = jnp.zeros(q_sgrd.shape, jnp.float32)
         start = (zeros, zeros[..., 0] + MASKED_MAXIMUM, zeros[..., 0])
-        with hints.trips(k_lsgcd.shape[3] // self.block):
-            out, _, total = lax.fori_loop(0, (lengths_s.max() + self.block - 1) // self.block, visit, start)
+        with hints.trips(k_lsgcd.shape[3] // block):
+            out, _, total = lax.fori_loop(0, (stops_s[-1] + slots - 1) // slots, visit, start)
         return (out / jnp.maximum(total, 1)[..., None]).astype(q_sgrd.dtype)  # only an empty slot's total is below 1

@@ -167,7 +167,7 @@ def make_job(
     # Paths may differ between hosts; what they hold may not.
     keys = {name: value for name, value in flatten(job.resolved) if not KEYS[name].rules.is_path}
     processes.require_same(
-        keys | job.fingerprints._asdict() | {"metrics": list(job.metric_names)},
+        keys | job.fingerprints._asdict() | {"metrics": list(job.scorers)},
         "Give all processes the same config and files.",
     )
     if settings.training.patience and not job.has_validation:
@@ -198,7 +198,8 @@ def _starting_point(
                 f"{directory.path} has a finished model but no checkpoint, so training would start anew and replace "
                 "it. Choose another training.output_dir, or move final/ away."
             )
-        progress = Progress(val_data=job.fingerprints.validation_data, scoring=job.scoring, best_by=job.best_by)
+        progress = Progress(val_data=job.fingerprints.validation_data, best_by=job.best_by)
+        progress.scoring, progress.scorers = job.scoring, dict(job.scorers)
         return _StartingPoint(progress, length, has_ended=False)
 
     changed = resume.changed_inputs(checkpoint, identity)

@@ -76,6 +76,7 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--against", metavar="SOURCE", help="another model, for the paired difference of each metric")
     _add_generation_flags(parser)
+    parser.add_argument("--seed", type=int, metavar="N", help="for sampling; default: training.seed")
     add_json_flag(parser, "loss, perplexity, targets, token_accuracy, metrics, difference, against")
 
 
@@ -86,6 +87,8 @@ def run_eval(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     if not arguments.source and (arguments.best or arguments.step is not None):
         raise UserError("--best and --step need a run directory.")
     overrides = _with_generation_flags(arguments, overrides)
+    if arguments.seed is not None:
+        overrides["training.seed"] = KEYS["training.seed"].parse(arguments.seed)
     if arguments.metrics is not None:
         named = (KEYS["evaluation.metrics"].parse(names) for names in arguments.metrics)
         overrides["evaluation.metrics"] = sum(named, overrides.get("evaluation.metrics", ()))
@@ -149,7 +152,7 @@ def run_generate(arguments: argparse.Namespace, overrides: dict[str, Any]) -> in
     from jtrain.commands.generate import answer_file, stream_answers
     from jtrain.jobs.answers import Loaded, changed_generation
 
-    loaded = Loaded(source.model(overrides))
+    loaded = Loaded(source.model_for_generating(overrides))
     generation = changed_generation(loaded.model.settings, {}, arguments.seed)
     if samples > 1 and not generation.temperature:
         messages.warn("Greedy decoding gives all --samples of a prompt the same answer. Set --temperature above 0.")

@@ -23,6 +23,7 @@ from jtrain.sampling.scorers import Scorer, find_scorers
 from jtrain.train.metrics import Evaluation, Scored
 
 _NO_DATA = "There is nothing to evaluate on. Pass --config.data.val=FILE."
+_FOR_METRICS = ("generation.", "evaluation.max_records")
 _PROMPTING_KEYS = ("data.system", "data.template_vars", "data.chat_template")
 _RUNNING_KEYS = ("training.mixed_precision", "kernels.", "sharding.")
 
@@ -64,7 +65,7 @@ def evaluate(
     if not data.has_validation:
         raise UserError(_NO_DATA)
     if not scorers:
-        idle = [name for name in overrides if name.startswith(("generation.", "evaluation.max_records"))]
+        idle = [name for name in overrides if name.startswith(_FOR_METRICS)]
         if against or idle:
             raise UserError(
                 f"{idle[0] if idle else '--against'} is for metrics. Name some, as in --metrics=exact_match."
@@ -75,7 +76,7 @@ def evaluate(
     changed_generation(settings, {})  # warns of what has no effect
     reader = Answerer(model, model.is_for_chat).reader()
     prompts = prompts_to_score(data.val_prompts(reader), scorers, settings.evaluation.max_records)
-    rival = Loaded(_rival(against, settings, overrides)) if against else None
+    rival = Loaded(_rival(against, model, overrides)) if against else None
     try:
         sequences = data.val
     except UserError as error:  # prompts alone, or long records, can still be answered
@@ -93,21 +94,28 @@ def evaluate(
     return dataclasses.replace(result, difference=scored.difference(theirs.scores), against=theirs.metrics())
 
 
-def _score(loaded: Loaded, prompts: Sequence[Prompt], scorers: Sequence[Scorer], settings: Settings) -> Scored:
+def _score(
+    loaded: Loaded, prompts: Sequence[Prompt], scorers: Sequence[Scorer], settings: Settings, whose: str = ""
+) -> Scored:
     scored = loaded.answerer.score(loaded.weights, prompts, scorers, settings)
     if scored.cut_short:
-        name = loaded.model.settings.model.path if loaded.model.checkpoint is None else "the run"
-        messages.note(f"{scored.cut_short:,} answers of {name} were cut short by generation.max_new_tokens.")
+        messages.note(f"{scored.cut_short:,} answers{whose} were cut short by generation.max_new_tokens.")
     return scored
 
 
-def _rival(against: Source, settings: Settings, overrides: Mapping[str, Any]) -> Model:
+def _rival(against: Source, first: Model, overrides: Mapping[str, Any]) -> Model:
     """A run is prompted as it was trained. Any other model is prompted as the first is, so that only weights differ."""
     values = {name: value for name, value in overrides.items() if name.startswith((*_RUNNING_KEYS, *_PROMPTING_KEYS))}
     if against.directory is None:
-        own = dict(flatten(dataclasses.asdict(settings)))
+        own = dict(flatten(dataclasses.asdict(first.settings)))
         values |= {name: own[name] for name in _PROMPTING_KEYS if own[name]}
-    model = against.model(values)
+    elif (
+        against.checkpoint
+        and first.base
+        and against.checkpoint.metadata["identity"]["base"] == first.base.files.fingerprint()
+    ):
+        values |= {name: value for name, value in overrides.items() if name.startswith("model.")}  # the base has moved
+    model = against.model_for_generating(values)
     _ = model.base  # a fault in its files shows before the first model's work
     return model
 
@@ -119,7 +127,7 @@ def _score_of_rival(rival: Loaded, prompts: Sequence[Prompt], scorers: Sequence[
         next(dataclasses.replace(reader, columns=prompt.columns).read([Record(prompt.place, prompt.fields)]))
         for prompt in prompts
     ]
-    scored = _score(rival, prompts_to_score(own, scorers, None), scorers, settings)
+    scored = _score(rival, prompts_to_score(own, scorers, None), scorers, settings, " of the other model")
     each = {name: iter(scores) for name, scores in scored.scores.items()}
     aligned = {name: [None if prompt.error else next(scores) for prompt in own] for name, scores in each.items()}
     return dataclasses.replace(scored, scores=aligned)

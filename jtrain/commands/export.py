@@ -47,6 +47,10 @@ class Export:
         self._source, self._model = source, source.model(overrides)
         # `best/` is stored in the base's type, and the run says what that is without reading the base.
         self._run = source._replace(best=None).model(overrides) if source.best else self._model
+        if not self._model.spec.lora and any(name.startswith("lora.") for name in overrides):
+            raise UserError(
+                "An export is never quantised to NF4. The lora keys only say what an adapter was trained on."
+            )
         if checkpoint:
             self._of_checkpoint(checkpoint)
         else:

@@ -58,7 +58,11 @@ def answer_file(
 ) -> None:
     """Writes `samples` lines for each record. With no `output`, they go to standard output."""
     answerer, started = loaded.answerer, time.perf_counter()
-    prompts = list(reader.read_files(find_files(name, "val", "--prompts"), loaded.model.settings.data.encoding))
+    files = find_files(name, "val", "--prompts")
+    others = [path for path in files if not output or path.resolve() != Path(output).expanduser().resolve()]
+    if not others:
+        raise UserError("--output is the file of prompts itself. Choose another.")
+    prompts = list(reader.read_files(others, loaded.model.settings.data.encoding))
     _check(prompts, name, samples)
     lines = [(prompt, sample) for prompt in prompts for sample in range(samples)]
     with _Output(output) as out:
@@ -119,7 +123,13 @@ def _fingerprint(loaded: Loaded, reader: PromptReader, generation: GenerationSet
         reader.columns.input,
         reader.columns.output,
     )
-    return {"model": digest(weights), "way of prompting": digest(prompting), "samples": samples, **settings}
+    return {
+        "model": digest(weights),
+        "way of prompting": digest(prompting),
+        "precision": model.settings.training.mixed_precision,
+        "samples": samples,
+        **settings,
+    }
 
 
 class _Output:

@@ -38,7 +38,7 @@ class LoadedModel:
 
     def __init__(self, source: Source, overrides: Mapping[str, Any]) -> None:
         self._source, self._overrides = source, overrides
-        self._loaded = Loaded(source.model(overrides))
+        self._loaded = Loaded(source.model_for_generating(overrides))
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """A list with the answer to each prompt: a text, a list of messages, or a record. For one text, one answer.
@@ -52,7 +52,8 @@ class LoadedModel:
         records: Records | None = None,
         metrics: Sequence[Metric] | None = None,
         *,
-        against: SourceName | None = None,
+        against: "SourceName | LoadedModel | None" = None,
+        seed: int | None = None,
         **options: Any,
     ) -> Evaluation:
         """The loss and the metrics, by default on a run's own validation data. `options` are keys of `generation`."""
@@ -64,9 +65,12 @@ class LoadedModel:
         if metrics is None:
             is_given = "evaluation.metrics" in self._overrides
             metrics = settings.evaluation.metrics if is_given else evaluating.stored_metrics(settings)
-        scorers, rival = find_scorers(listed(metrics)), find_source(against) if against else None
+        if seed is not None:
+            settings = with_values(settings, {"training.seed": find_key("training.seed").parse(seed)})
+        rival = against._source if isinstance(against, LoadedModel) else find_source(against) if against else None
+        scorers = find_scorers(listed(metrics))
         given = {name: value for name, value in self._overrides.items() if not name.startswith("generation.")}
-        given |= {f"generation.{name}": value for name, value in options.items()}
+        given |= {f"generation.{name}": value for name, value in options.items() if value is not None}
         return evaluating.evaluate(self._loaded, dataclasses.replace(model, settings=settings), scorers, rival, given)
 
     def export(

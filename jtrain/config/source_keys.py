@@ -15,7 +15,14 @@ _RUNNING = (
     *(name for name in KEYS if name.startswith("generation.")),
 )
 _BY_USE = {
-    "eval": (*_RUNNING, *_VALIDATION, "data.batch_size", "evaluation.metrics", "evaluation.max_records"),
+    "eval": (
+        *_RUNNING,
+        *_VALIDATION,
+        "data.batch_size",
+        "evaluation.metrics",
+        "evaluation.max_records",
+        "training.seed",
+    ),
     "generate": _RUNNING,
     "generate from a file": (*_RUNNING, *_RECORDS),
     "export": _BASE,

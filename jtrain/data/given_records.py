@@ -43,6 +43,8 @@ def as_path(records: Records, name: str) -> str:
 
 def rows_of(items: Any, name: str) -> Iterable[Any]:
     """What the items are one by one. A table would give its columns."""
+    if hasattr(items, "with_format") and not isinstance(items, Mapping):  # a Dataset may be set to give tensors
+        return items.with_format(None)
     if hasattr(items, "iter_rows"):  # Polars
         return items.iter_rows(named=True)
     if hasattr(items, "to_pylist"):  # Arrow

@@ -1,5 +1,6 @@
 """From records in any form to prompts: each with its last reply withheld, and otherwise as training would see it."""
 
+import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,10 @@ from jtrain.data.chat_sandbox import TemplateLimitError
 from jtrain.data.chat_turns import ChatOptions, ChatRenderer
 from jtrain.data.conversations import Conversation, Message
 from jtrain.data.preprocess import RECORD_FAULTS, Transform, describe_fault, record_key, transformed
-from jtrain.data.readers import Fields, PlainText, Record
+from jtrain.data.readers import Fields, PlainText, Record, plain_name
 from jtrain.data.readers.binary import Vocabulary
 from jtrain.data.readers.formats import Reader
-from jtrain.data.record_forms import Columns, Completion, LeftOut, Text, Tokens, recognise_prompt
+from jtrain.data.record_forms import Columns, Completion, LeftOut, Text, Tokens, is_flagged, recognise_prompt
 from jtrain.data.tokenizer import MOST_AT_ONCE, Tokenizer
 from jtrain.errors import UserError
 
@@ -32,9 +33,9 @@ class Prompt(NamedTuple):
     written: str | list[Message] = ""
     """As the record has it: text, or the messages before the reply."""
     reference: str | None = None
-    """The reply that is withheld, as the model would write it."""
+    """The reply that is withheld, as the model would write it. One that is flagged as bad is none."""
     is_chat: bool = False
-    """Whether it went through the chat template."""
+    """Whether its answer is a turn, which stops where the chat template ends one."""
     error: str | None = None
     """Why it cannot be answered."""
 
@@ -70,6 +71,7 @@ class PromptReader:
                 yield from prompts if keys is None else (prompt for prompt in prompts if prompt.written)
 
     def read(self, records: Iterable[Record], keys: Container[int] | None = None) -> Iterator[Prompt]:
+        reply_name = plain_name(self.columns.output or "")
         for place, content in records:
             assert not isinstance(content, PlainText)
             if isinstance(content, UserError):
@@ -80,7 +82,10 @@ class PromptReader:
                     example, has_messages = recognise_prompt(fields, self.columns)
                     assert not isinstance(example, LeftOut)
                     if keys is None or record_key(example) in keys:
-                        yield self._prompt(Prompt(place, fields, self.columns), example, has_messages)
+                        prompt = self._prompt(Prompt(place, fields, self.columns), example, has_messages)
+                        # A label may itself be the reply.
+                        labels = {name: value for name, value in fields.items() if plain_name(name) != reply_name}
+                        yield prompt._replace(reference=None) if is_flagged(labels) else prompt
                 except TemplateLimitError as error:
                     raise UserError(f"{place}: {error}") from None
                 except RECORD_FAULTS as error:
@@ -108,7 +113,7 @@ class PromptReader:
         history, reply = list(conversation.messages), None
         if history and history[-1]["role"] == "assistant":
             last = history.pop()
-            reply = last if has_text(last) else None
+            reply = last if has_text(last) and len(history) not in conversation.flagged else None
         if not history:
             raise UserError("the conversation has nothing to answer. Mend or remove the record.")
         prompt = prompt._replace(written=history if has_messages else history[-1]["content"], is_chat=True)
@@ -133,8 +138,10 @@ class PromptReader:
         if len(context):
             ids, reply = ids[: context[-1] + 1], ids[context[-1] + 1 : targets[-1] + 1]
             ends = [self.tokenizer.eos_id, *self.tokenizer.end_of_turn_ids()]
-            prompt = prompt._replace(reference=self.tokenizer.decode(reply[:-1] if reply[-1] in ends else reply))
-        prompt = prompt._replace(written=self.tokenizer.decode(ids))
+            prompt = prompt._replace(
+                reference=self.tokenizer.decode([*itertools.takewhile(lambda x: x not in ends, reply)])
+            )
+        prompt = prompt._replace(written=self.tokenizer.decode(ids), is_chat=bool(self.tokenizer.templates))
         return prompt._replace(ids=ids) if len(ids) < self.max_positions else self._too_long(prompt)
 
     def _encoded(self, prompt: Prompt, text: str) -> Prompt:

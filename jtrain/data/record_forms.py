@@ -146,10 +146,10 @@ def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
     present = [form for form in _forms_among(tuple(fields), columns) if not is_blank(fields[form.required[0]])]
     alone = [form for form in columns.prompts_alone if not is_blank(fields.get(form.required[0]))]
     # A column that is named alone holds text to train on. Here it holds what is asked.
-    whole = [form for form in present if form.name != "text" or not alone]
+    whole = [form for form in present if form.name != "text" or not columns.input]
     if not whole and not alone:
         known = [*columns.forms, *columns.prompts_alone]
-        if any(form.required[0] in fields for form in known):
+        if not fields or any(form.required[0] in fields for form in known):
             raise UserError("the record's prompt is empty. Mend or remove the record.")
         raise _unrecognised(written, fields, columns)
     form = (whole or alone)[0]
@@ -209,11 +209,18 @@ def _is_good_example(form: Form, fields: Fields, others: Fields) -> bool:
     # The supervised part of a preference data set repeats the chosen reply in a usual form.
     if form.optional and "chosen" in others and not isinstance(others["chosen"], bool) and others["chosen"] != reply:
         raise _preference_error(fields)
-    verdicts = {name: str(others[name]).strip().lower() for name in _VERDICTS if name in others}
-    for name, verdict in verdicts.items():
-        if verdict in ("true", "false"):
+    is_good = not is_flagged(others)
+    for name in _VERDICTS:
+        if str(others.get(name)).strip().lower() in ("true", "false"):
             del others[name]
-    return "false" not in verdicts.values() and str(others.get("weight")) not in ("0", "0.0")
+    return is_good
+
+
+def is_flagged(fields: Fields) -> bool:
+    """Whether a label or a weight says that the record's reply is a bad one."""
+    values = {plain_name(name): value for name, value in fields.items()}
+    has_verdict = any(str(values.get(name)).strip().lower() == "false" for name in _VERDICTS)
+    return has_verdict or str(values.get("weight")) in ("0", "0.0")
 
 
 def _preference_error(fields: Fields) -> UserError:

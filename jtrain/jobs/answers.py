@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import numbers
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -144,10 +145,15 @@ class Answerer:
         """The seed is the run's, so that two models, or two steps of one, get the same draws."""
         requests = self.requests(prompts, settings.generation, settings.training.seed)
         completions = list(self.in_order(weights, requests, settings.generation))
+        return self.score_completions(prompts, completions, scorers)
+
+    def score_completions(
+        self, prompts: Sequence[Prompt], completions: Sequence[Completion], scorers: Sequence[Scorer]
+    ) -> Scored:
         texts, ids = list(map(self.text_of, completions)), [completion.ids for completion in completions]
         scores = processes.on_primary(lambda: {scorer.name: scorer(prompts, texts, ids) for scorer in scorers})
-        cut_short = sum(completion.finish_reason == "length" for completion in completions)
-        return Scored(scores, _wrong_answers(prompts, texts, scores), cut_short)
+        answers = [[completion.ids, completion.finish_reason] for completion in completions]
+        return Scored(scores, _wrong_answers(prompts, texts, scores), answers)
 
 
 @dataclass
@@ -178,7 +184,7 @@ def changed_generation(
     """The config's section with these keys changed. None changes nothing."""
     keys = {find_key(f"generation.{name}").name: value for name, value in options.items() if value is not None}
     generation = with_values(settings, {name: find_key(name).parse(value) for name, value in keys.items()}).generation
-    if seed is not None and (not isinstance(seed, int) or seed < 0):
+    if seed is not None and (not isinstance(seed, numbers.Integral) or seed < 0):
         raise UserError(f"The seed must be a whole number, 0 or more, not {seed!r}.")
     idle = {"top_p": generation.top_p < 1, "top_k": generation.top_k, "the seed": seed is not None}
     names = [name for name, is_set in idle.items() if is_set]

@@ -35,7 +35,7 @@ from jtrain.parallel.layout import Layout
 from jtrain.parameters import count
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
-from jtrain.sampling.scheduler import NotFiniteError
+from jtrain.sampling.scheduler import Completion, NotFiniteError
 from jtrain.sampling.scorers import Metric, Scorer, find_scorers, listed
 from jtrain.train.job import Fingerprints, Job, StepResult, compiler_options
 from jtrain.train.metrics import Evaluation, Scored
@@ -56,7 +56,8 @@ class LanguageJob(Job):
         metrics: Metric | Sequence[Metric] = (),
     ) -> None:
         self._scorers = find_scorers([*settings.evaluation.metrics, *listed(metrics)])
-        self.metric_names, self.best_by = [scorer.name for scorer in self._scorers], _best_by(settings, self._scorers)
+        self.scorers = {scorer.name: scorer.version for scorer in self._scorers}
+        self.best_by = _best_by(settings, self._scorers)
         self._objective = make_objective(settings, loss)
         self._objective.zero_statistics(settings.data.seq_len)  # tries a user's loss before any data is read
         self.loss_is_cross_entropy = self._objective.identity is None
@@ -84,8 +85,10 @@ class LanguageJob(Job):
     def _read_prompts(self) -> None:
         """Those that each validation answers: the samples, and the records to score."""
         settings, evaluation = self.settings, self.settings.evaluation
-        self._answerer = answerer = Answerer(self._model, self._is_chat, shows_progress=False)
-        self._samples = [answerer.text_prompt(text, answerer.reader()) for text in settings.tracking.sample_prompts]
+        is_for_chat = self._is_chat or settings.model.init != "random"  # as for `eval` of this run
+        self._answerer = answerer = Answerer(self._model, is_for_chat, shows_progress=False)
+        as_trained = answerer.reader(raw=not self._is_chat)
+        self._samples = [answerer.text_prompt(text, as_trained) for text in settings.tracking.sample_prompts]
         if self._samples and self._val is None:
             messages.warn("tracking.sample_prompts are answered at each validation, and there is none. Set data.val.")
         if self._val is None and (self._scorers or evaluation.best != "loss"):
@@ -211,6 +214,11 @@ class LanguageJob(Job):
             messages.warn("This validation has no metrics, because the model's logits are not finite.")
             return None
 
+    def score_again(self, answers: list[list], names: Collection[str]) -> Scored:
+        completions = [Completion(number, ids, finish_reason=reason) for number, (ids, reason) in enumerate(answers)]
+        scorers = [scorer for scorer in self._scorers if scorer.name in names]
+        return self._answerer.score_completions(self._scored, completions, scorers)
+
     def generate(self, state: TrainState, prompts: Any, options: dict[str, Any]) -> Any:
         return self._answerer.generate(lambda: state.weights | self._frozen, prompts, **options)
 
@@ -250,11 +258,7 @@ class LanguageJob(Job):
             "Data": f"{source}: {_describe_data(train)}, {train.tokens / len(train) / train.seq_len:.0%} full",
             "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
             "Validation": _describe_data(self._val) if self._val else "none (set data.val)",
-            **(
-                {"Metrics": f"{', '.join(self.metric_names)}, on {len(self._scored):,} records"}
-                if self._scorers
-                else {}
-            ),
+            **({"Metrics": f"{', '.join(self.scorers)}, on {len(self._scored):,} records"} if self._scorers else {}),
             "Steps": f"{self.total_steps:,} of {batch_size} sequences x {settings.training.gradient_accumulation} "
             f"micro-batches; {on_device} on a device, {in_process} in a process",
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "

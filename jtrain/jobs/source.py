@@ -36,6 +36,10 @@ class Source(NamedTuple):
     best: dict[str, Any] | None = None
     """The manifest of `best/`, if the weights are those. The checkpoint then only says what they mean."""
 
+    def model_for_generating(self, overrides: Mapping[str, Any]) -> Model:
+        """The attention backend that a run was told to train with may not exist on this machine."""
+        return self.model({"kernels.attention": "auto", **overrides})
+
     def model(self, overrides: Mapping[str, Any]) -> Model:
         if self.directory is None:
             return folder_model(self.name, overrides)
@@ -154,6 +158,7 @@ def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Map
     saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
     moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
     moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
+    moved["generation.batch_size"] = None  # it suited the machine that trained
     return _settings(saved | moved | dict(overrides))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,6 +76,12 @@ class Progress:
     """The `step`, `token_accuracy`, `metrics` and `difference` of each validation."""
     first_scores: Annotated[dict[str, list], StoredAs("first_scores")] = field(default_factory=dict)
     """Each scorer's for each record before training, to pair later ones with."""
+    first_answers: Annotated[list[list], StoredAs("first_answers")] = field(default_factory=list)
+    """The ids and the finish reason of each, for a scorer that is added or mended later."""
+    scorers: Annotated[dict[str, str | None], StoredAs("scorers")] = field(default_factory=dict)
+    """The version of each."""
+    owes_validation: Annotated[bool, StoredAs("owes_validation")] = False
+    """That of this step has failed."""
     best_by: Annotated[str, StoredAs("best_by")] = "loss"
     """`evaluation.best`."""
 
@@ -103,6 +109,7 @@ class Progress:
         """Of the present step, in the place of an earlier one."""
         self.validations = [entry for entry in self.validations if entry[0] != self.step]
         self.validations.append([self.step, self.tokens, loss])
+        self.owes_validation = False
         self.scored = [entry for entry in self.scored if entry["step"] != self.step]
         self.scored += [{**scored, "step": self.step}] if scored else []
 
@@ -111,7 +118,19 @@ class Progress:
         self.val_data, self.scoring, self.best_by = later.val_data, later.scoring, later.best_by
         self.validations = [entry for entry in later.validations if entry[0] <= self.step]
         self.scored = [entry for entry in later.scored if entry["step"] <= self.step]
-        self.first_scores = later.first_scores
+        self.first_scores, self.first_answers, self.scorers = later.first_scores, later.first_answers, later.scorers
+
+    def forget_scores(self, names: Collection[str]) -> None:
+        def without(by_name: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in by_name.items() if name not in names}
+
+        self.first_scores = without(self.first_scores)
+        self.scored = [each | {part: without(each[part]) for part in ("metrics", "difference")} for each in self.scored]
+
+    def add_first_scores(self, scores: dict[str, list], metrics: dict[str, Any]) -> None:
+        self.first_scores = self.first_scores | scores
+        first = self.scored_at(0) | {"step": 0, "metrics": self.scored_at(0)["metrics"] | metrics}
+        self.scored = [first, *(entry for entry in self.scored if entry["step"])]
 
     def cost_at(self, step: int) -> float | None:
         """What `evaluation.best` names, with the sign that makes lower better."""
@@ -126,7 +145,7 @@ class Progress:
         """For a checkpoint and for `best/`, unless the loss decides. Only costs of one `criterion` compare."""
         if self.best_by == "loss":
             return {}
-        scoring = None if self.best_by == "token_accuracy" else self.scoring
+        scoring = None if self.best_by == "token_accuracy" else [self.scoring, self.scorers.get(self.best_by)]
         return {"criterion": [self.best_by, scoring], "cost": self.cost_at(self.step)}
 
     def validations_since_best(self) -> int:

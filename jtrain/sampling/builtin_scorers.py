@@ -6,7 +6,10 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?[$€£]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100}|(?=\.\d))(?:\.\d{1,100})?")
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100}|(?<![.\w])(?=\.\d))(?:\.\d{1,100})?"
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-−])?[$€£]?{_DECIMAL}(?:/[1-9]\d{{0,100}}(?![.,]?\d))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LETTER = r"[^\W_\u0e00-\u0eff\u2e80-\ud7ff]"  # or digit, of a script that has spaces between its words
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _NOT_JSON = object()
 
@@ -17,9 +20,10 @@ def exact_match(answer: str, reference: str) -> bool:
 
 def contains(answer: str, reference: str) -> bool:
     """Whatever the case, but not inside a longer word or number: `14` does not contain `4`."""
-    before = r"(?<![a-z0-9])(?<!\d[.,](?=\d))" if re.match("[a-z0-9]", reference.casefold()) else ""
-    after = r"(?![a-z0-9])(?!(?<=\d)[.,]\d)" if re.search(r"[a-z0-9]\Z", reference.casefold()) else ""
-    return bool(re.search(before + re.escape(reference.casefold()) + after, answer.casefold()))
+    wanted = reference.casefold()
+    before = rf"(?<!{_LETTER})(?<!\d[.,](?=\d))(?<!(?<!\w)[-−](?=\d))" if re.match(_LETTER, wanted) else ""
+    after = rf"(?!{_LETTER})(?!(?<=\d)[.,]\d)" if re.search(rf"{_LETTER}\Z", wanted) else ""
+    return bool(re.search(before + re.escape(wanted) + after, answer.casefold()))
 
 
 def final_number(answer: str, reference: str) -> bool | None:
@@ -59,11 +63,15 @@ def _answer(reply: str | list[dict[str, Any]] | None) -> str:
 
 def _final_number(text: str) -> Fraction | None:
     """The first after GSM8K's `####`, else the last in a `\\boxed{}`, else the last of all."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", text)
     _, mark, tail = text.rpartition("####")
     marked = _NUMBER.findall(tail)[:1] if mark and tail.strip().count("\n") == 0 else []
     boxed = [number for box in _BOXED.findall(text) for number in _NUMBER.findall(box.replace("{,}", ","))]
     numbers = marked or boxed or _NUMBER.findall(text)
-    return Fraction(re.sub("[$€£,]", "", numbers[-1]).replace("−", "-")[:200]) if numbers else None
+    if not numbers:
+        return None
+    numerator, _, denominator = re.sub("[$€£,]", "", numbers[-1]).replace("−", "-").partition("/")
+    return Fraction(numerator) / int(denominator or 1)
 
 
 def _parsed(text: str) -> Any:

@@ -1,6 +1,7 @@
 """Scorers: functions with the signature of TRL's reward functions. Finding them by name, and calling them safely."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -16,7 +17,7 @@ from typing import Any
 
 from jtrain.data.prompts import Prompt
 from jtrain.errors import UserError, first_line, suggest
-from jtrain.files import digest
+from jtrain.files import digest, file_digest
 from jtrain.sampling.builtin_scorers import BUILT_IN, WITHOUT_REFERENCE, built_in_scorer
 
 Metric = str | Callable[..., Any]
@@ -32,7 +33,8 @@ _TAKEN_NAMES = ("loss", "token_accuracy")
 class Scorer:
     name: str
     function: Callable[..., Any]
-    is_built_in: bool = False
+    version: str | None = None
+    """A hash of its source, so that a resumed run does not compare the scores of two. None if it is built in."""
 
     def require_suited(self, prompts: Sequence[Prompt]) -> None:
         """Refuses what is sure to fail or to score nothing, before any answer is generated."""
@@ -44,7 +46,7 @@ class Scorer:
                     f"The scorer {self.name} takes {name}, which it will not get. It is given, by keyword: "
                     f"{', '.join([*_GIVEN, *columns])}."
                 )
-        if self.is_built_in and self.name not in WITHOUT_REFERENCE:
+        if self.version is None and self.name not in WITHOUT_REFERENCE:
             references = [prompt.reference for prompt in prompts]
             if all(score is None for score in self.function(completions=references, references=references)):
                 kind = {"final_number": " with a number", "json_match": " in JSON"}.get(self.name, "")
@@ -114,7 +116,9 @@ class Scorer:
         )
 
 
-def listed(metrics: Metric | Iterable[Metric]) -> list[Metric]:
+def listed(metrics: Metric | Iterable[Metric] | None) -> list[Metric]:
+    if metrics is None:
+        return []
     return [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else list(metrics)
 
 
@@ -131,11 +135,14 @@ def find_scorers(metrics: Sequence[Metric]) -> list[Scorer]:
 def _find(metric: Metric) -> Scorer:
     if callable(metric):
         named = metric.func if isinstance(metric, functools.partial) and not hasattr(metric, "__name__") else metric
-        return Scorer(getattr(named, "__name__", type(named).__name__), metric)
+        source = ""
+        with contextlib.suppress(OSError, TypeError):  # as for a function that was typed into the interpreter
+            source = inspect.getsource(named if inspect.isroutine(named) else type(named))
+        return Scorer(getattr(named, "__name__", type(named).__name__), metric, digest(source))
     if not isinstance(metric, str):
         raise UserError(f"A metric must be a name or a function, not {metric!r}.")
     if metric in BUILT_IN:
-        return Scorer(metric, built_in_scorer(metric), is_built_in=True)
+        return Scorer(metric, built_in_scorer(metric))
     file, _, name = metric.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"There is no metric {metric}. {suggest(metric, BUILT_IN)} Name your own as FILE.py:function.")
@@ -143,7 +150,7 @@ def _find(metric: Metric) -> Scorer:
     if name not in functions:
         own = [name for name in functions if not name.startswith("_")]
         raise UserError(f"{file} has no function {name}. {suggest(name, own) if own else 'It has none at all.'}")
-    return Scorer(name, functions[name])
+    return Scorer(name, functions[name], file_digest(Path(file).expanduser()))
 
 
 def _run_file(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextlib
 import importlib.metadata
 import json
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +48,8 @@ class Job(abc.ABC):
     batches: BatchSource
     loss_is_cross_entropy = False
     """Whether the loss has a perplexity."""
-    metric_names: Sequence[str] = ()
+    scorers: Mapping[str, str | None] = {}
+    """The version of each, by name."""
     scoring: str | None = None
     """The fingerprint of what the metrics are taken on."""
     best_by = "loss"
@@ -145,6 +146,10 @@ class Job(abc.ABC):
     def score(self, state: TrainState) -> Scored | None:
         """None without metrics, or if the model can give no answers."""
         return None
+
+    def score_again(self, answers: list[list], names: Collection[str]) -> Scored:
+        """What these scorers make of an earlier `Scored`'s answers."""
+        raise NotImplementedError
 
     def generate(self, state: TrainState, prompts: Any, options: dict[str, Any]) -> Any:
         raise UserError("Only a language model can generate text.")

@@ -65,8 +65,13 @@ class Scored:
     scores: dict[str, list[float | None]]
     """Each scorer's, for each record."""
     wrong_answers: list[dict[str, Any]]
-    cut_short: int
-    """How many answers reached the limit of new tokens."""
+    answers: list[list]
+    """Each one's ids and finish reason."""
+
+    @property
+    def cut_short(self) -> int:
+        """How many answers reached the limit of new tokens."""
+        return sum(reason == "length" for _, reason in self.answers)
 
     def metrics(self) -> dict[str, Estimate]:
         return {name: estimate(scores) for name, scores in self.scores.items()}
@@ -110,7 +115,7 @@ def perplexity(loss: float) -> float:
 def record_validation(progress: Progress, evaluation: Evaluation, scored: Scored | None) -> Evaluation:
     """Adds it to `progress`, and returns it with its metrics."""
     if scored and progress.step == 0:
-        progress.first_scores = scored.scores
+        progress.first_scores, progress.first_answers = scored.scores, scored.answers
     if scored:
         difference = scored.difference(progress.first_scores) if progress.step else {}
         evaluation = replace(evaluation, metrics=scored.metrics(), difference=difference)

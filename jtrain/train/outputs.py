@@ -119,7 +119,8 @@ class Outputs:
     def write_final(self, state: TrainState, progress: Progress, by_hook: bool) -> None:
         facts = progress.facts() | {"val_data": progress.val_data, "train_loss": progress.loss}
         if progress.scoring:
-            facts |= {"scoring": progress.scoring, "scored": progress.scored_at(progress.step)}
+            facts |= {"scoring": [progress.scoring, progress.scorers], "scored": progress.scored_at(progress.step)}
+            facts["initial_metrics"] = progress.scored_at(0)["metrics"]
         facts |= {"stopped_short_of": self.job.total_steps} if by_hook else {}
         if processes.is_primary():
             self.directory.note_unsaved_end(self.job.resolved, self.identity)
@@ -198,14 +199,27 @@ def settle_validations(progress: Progress, job: Job, final: dict[str, Any]) -> N
     val_data, progress.best_by = job.fingerprints.validation_data, job.best_by
     if progress.val_data != val_data:
         progress.val_data, progress.validations, progress.scored = val_data, [], []
-    if job.scoring and progress.scoring != job.scoring:
-        progress.scoring, progress.first_scores = job.scoring, {}
-        progress.scored = [entry | {"metrics": {}, "difference": {}} for entry in progress.scored]
+    is_asked_anew = job.scoring not in (None, progress.scoring)
+    outdated = [
+        name for name, version in progress.scorers.items() if is_asked_anew or job.scorers.get(name, version) != version
+    ]
+    progress.forget_scores(outdated)
+    progress.scorers = {name: progress.scorers[name] for name in progress.scorers if name not in outdated}
+    progress.scorers.update(job.scorers)
+    if is_asked_anew:
+        progress.scoring, progress.first_answers = job.scoring, []
+    is_in_final = job.scoring and final.get("scoring") == [progress.scoring, progress.scorers]
+    if outdated and not is_in_final:
+        cause = "The validation prompts or the generation keys have" if is_asked_anew else "A scorer's code has"
+        also = " best/ and training.patience start anew." if job.best_by in outdated else ""
+        messages.note(f"{cause} changed, so the earlier scores of {', '.join(outdated)} no longer count.{also}")
     if not val_data or final.get("val_data") != val_data:
         return
-    scored = final.get("scored") if job.scoring and final.get("scoring") == job.scoring else None
-    if scored or progress.val_loss_at(progress.step) is None:
-        progress.add_validation(final.get("val_loss"), scored)
+    if is_in_final:
+        progress.add_validation(final.get("val_loss"), final["scored"])
+        progress.add_first_scores({}, final["initial_metrics"])
+    elif progress.val_loss_at(progress.step) is None:
+        progress.add_validation(final.get("val_loss"), None)
 
 
 def require_unchanged(
@@ -241,7 +255,7 @@ def reopen(outputs: Outputs, checkpoint: Checkpoint, state: TrainState, progress
     if not final:
         messages.note(f"{directory.final} does not hold the model of step {progress.step}, so it is written now.")
         return
-    lacks_metrics = not progress.scored_at(progress.step)["metrics"].keys() >= set(outputs.job.metric_names)
+    lacks_metrics = not progress.scored_at(progress.step)["metrics"].keys() >= set(outputs.job.scorers)
     if progress.val_data and (progress.val_loss_at(progress.step) is None or lacks_metrics):
         if over:
             how = "scored by these metrics" if lacks_metrics else "validated on this data"

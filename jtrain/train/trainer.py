@@ -78,7 +78,7 @@ class Trainer:
         self.result = None
         with StopSignals(self._saves_on_signal) as signals, self._job.explaining_memory():
             self._begin()
-            if self._progress.step == 0 and self._job.has_validation:
+            if (self._progress.step == 0 or self._progress.owes_validation) and self._job.has_validation:
                 self.evaluate()
             self._act(signals)
             while self.result is None:
@@ -165,13 +165,19 @@ class Trainer:
 
     def _score(self) -> Scored | None:
         """A scorer's failure must not cost the steps so far."""
+        progress, job = self._progress, self._job
         try:
-            return self._job.score(self._state)
+            new = [name for name in job.scorers if name not in progress.first_scores]
+            if new and progress.first_answers:
+                first = job.score_again(progress.first_answers, new)
+                progress.add_first_scores(first.scores, first.metrics())
+            return job.score(self._state)
         except (UserError, TrainingError) as error:
-            if not self._progress.step:
+            if not progress.step:
                 raise
+            progress.owes_validation = True
             self.save()
-            saved = f"The run is saved at step {self._progress.step}. Mend that, and resume with the same command."
+            saved = f"The run is saved at step {progress.step}. Mend that, and resume with the same command."
             raise type(error)(f"{error}\n{saved}") from error
 
     def _step(self) -> StepReport:
@@ -369,7 +375,7 @@ class Trainer:
         first, last = at.scored_at(0), at.scored_at(at.validations[-1][0] if at.validations else 0)
 
         def asked_for(estimates: dict[str, Any]) -> dict[str, Any]:
-            return {name: estimates[name] for name in self._job.metric_names if name in estimates}
+            return {name: estimates[name] for name in self._job.scorers if name in estimates}
 
         return Result(
             status=status,

@@ -23,7 +23,7 @@ def test_the_model_card_spells_them_out(make_config, tmp_path):
     config, odd = resolved_config(to_settings(make_config())), f"潮{HIDDEN}\udcff"
     config["model"] |= {"path": odd, "revision": odd}
     config["data"]["train"] = config["training"]["output_dir"] = odd
-    write_model_card(tmp_path, config, {}, model_usage(), is_adapter=False)
+    write_model_card(tmp_path, config, {}, model_usage(), is_adapter=False, is_of_a_run=True)
     card = (tmp_path / "README.md").read_text(encoding="utf-8")
     _, header, body = card.split("---\n")
     assert is_printable(card) and is_printable(yaml.safe_load(header)["base_model"])

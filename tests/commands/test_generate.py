@@ -6,6 +6,7 @@ from support import chat, flags, write_jsonl
 import jtrain
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.files import read_cached
+from jtrain.kernels.dispatch import Backends
 from jtrain.main import main
 
 
@@ -105,3 +106,20 @@ def test_another_file_is_never_overwritten(text, base, tmp_path):
     (tmp_path / "out.jsonl").write_text(text)
     assert answer_file(base, tmp_path, records=[{"prompt": "a"}]) == 2
     assert (tmp_path / "out.jsonl").read_text() == text
+
+
+def test_a_run_generates_without_the_backend_that_it_trained_with(make_config, monkeypatch):
+    jtrain.fit(config := make_config(kernels__attention="xla", training__max_steps=1))
+    asked, choose = [], Backends.choose
+    monkeypatch.setattr(Backends, "choose", lambda self, name, *more: asked.append(name) or choose(self, name, *more))
+    assert main(["generate", config.training.output_dir, "--prompt=a", "--max-new-tokens=1"]) == 0
+    assert asked[0] == "auto"
+
+
+def test_an_output_beside_the_prompts_is_not_read_as_prompts(base, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}])
+    for _ in range(2):
+        assert (
+            main(["generate", str(base), f"--prompts={tmp_path}", f"-o={tmp_path}/b.jsonl", "--max-new-tokens=6"]) == 0
+        )
+    assert len(support.read_jsonl(tmp_path / "b.jsonl")) == 1

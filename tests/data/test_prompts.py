@@ -29,11 +29,12 @@ def read(record, tokenizer=TOKENIZER, **options):
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, QUESTION, "A"),
         ({"prompt": QUESTION, "completion": [{"role": "assistant", "content": "A"}]}, QUESTION, "A"),
         ({"prompt": QUESTION}, QUESTION, None),
-        ({"Question": "Q", "Answer": "A", "label": False}, "Q", "A"),
+        ({"Question": "Q", "Answer": "A", "label": True}, "Q", "A"),
+        ({"Question": "Q", "Answer": "A", "label": False}, "Q", None),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": "A", "weight": 0}]}, QUESTION, None),
         ({"instruction": "Q", "input": "", "output": "A"}, "Q", "A"),
         ({"prompt": "Q", "completion": None}, "Q", None),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", None),
-        ({"prompt": "Q", "text": "a passage"}, "Q", None),
         *(({name: "Q"}, "Q", None) for name in ("prompt", "question", "instruction", "problem")),
     ],
 )
@@ -44,13 +45,19 @@ def test_each_form_gives_the_same_prompt(record, written, reference):
 
 def test_named_columns_text_and_token_ids():
     assert read({"a": "Q", "b": "A"}, columns=Columns("a", "b")).reference == "A"
+    assert read({"a": "Q", "label": "false"}, columns=Columns("a", "label")).reference == "false"
     for columns in (Columns("a", "b"), Columns("a")):
         assert TOKENIZER.decode(read({"a": "Q"}, columns=columns).ids) == ASKED
-    for record, options in (({"text": "Q"}, {}), ({"prompt": "Q", "completion": "A"}, {"is_raw": True})):
+    for record, options in (
+        ({"text": "Q", "prompt": "as in training, unused"}, {}),
+        ({"prompt": "Q", "completion": "A"}, {"is_raw": True}),
+    ):
         assert read(record, **options).ids == TOKENIZER.encode("Q")
-    ids = TOKENIZER.encode("ab-cd<|endoftext|>")
+    ids = TOKENIZER.encode("ab-cd<|im_end|>\n")
     prompt = read({"input_ids": ids, "labels": [-100, ids[1], -100, *ids[3:]]})
-    assert (prompt.ids, prompt.reference) == (ids[:3], "cd") and read({"input_ids": ids}).ids == ids
+    assert (prompt.ids, prompt.reference, prompt.is_chat) == (ids[:3], "cd", True) and read(
+        {"input_ids": ids}
+    ).ids == ids
 
 
 def test_a_prompt_is_what_training_saw_before_the_last_reply(tmp_path):

@@ -40,7 +40,9 @@ class Compiler:
 
     def decode(self, choice):
         slots = Slots(*[self.own(SLOTS)] * 3, self.own(SLOTS, 2, dtype=jnp.uint32), self.own(SLOTS, 2))
-        return self.compile(self.programs.decode, self.sampler._for_decoding(self.weights, SLOTS, 0), self.cache, slots, choice, 32, 8)
+        return self.compile(
+            self.programs.decode, self.sampler._for_decoding(self.weights, SLOTS, 0), self.cache, slots, choice, 32, 8
+        )
 
     def assert_in_place(self, compiled):
         """The cache is written over itself, and nothing but an update in place makes even one layer of it."""

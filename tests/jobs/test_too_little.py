@@ -95,6 +95,7 @@ def test_no_shipped_config_is_warned_with_enough_data(path, base, tmp_path, befo
     config = jtrain.load_config(str(path))
     records = [{"input_ids": [index % 256] * 500} for index in range(700)]
     changes = {"data__train": support.write_jsonl(tmp_path / "train.jsonl", records), "data__tokenizer": None}
+    changes["evaluation__metrics"] = ""  # there is no validation data here
     if config.model.init == "pretrained":
         changes["model__path"] = base
     else:

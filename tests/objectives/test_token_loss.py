@@ -14,7 +14,7 @@ from support import events, logged
 
 import jtrain
 from jtrain.data.packing import NO_TARGET
-from jtrain.jobs.model import newest_checkpoint
+from jtrain.jobs.source import newest_checkpoint
 from jtrain.main import main
 from jtrain.parallel.layout import Layout
 from jtrain.run.directory import RunDirectory

@@ -186,7 +186,13 @@ def test_a_scorer_that_fails_costs_no_step(trained, tmp_path):
     assert not events(config, "step") and "saved" not in str(failure.value)
     with pytest.raises(jtrain.UserError, match=r"returned nan for .*v.jsonl, line 1(.|\n)*saved at step 4"):
         jtrain.fit(config, metrics=[scripted(0, float("nan"))])
-    assert jtrain.fit(config, metrics=[scripted(*[1] * 7)]).difference["planned"]["mean"] == 1
+
+    def planned(completions):  # mended, and on another scale
+        return [10 + (completion == "ok") for completion in completions]
+
+    result = jtrain.fit(config, metrics=[planned])
+    assert (result.initial_metrics["planned"]["mean"], result.difference["planned"]["mean"]) == (10, 1)
+    assert [event["step"] for event in events(config, "eval")][:3] == [0, 4, 8]
     assert len(events(config, "step")) == 30
     support.assert_same_tensors(support.final_tensors(config), support.final_tensors(trained))
 
@@ -197,8 +203,12 @@ def test_a_finished_run_is_scored_once_by_a_new_metric(trained, tmp_path, capsys
     config = variant(trained, tmp_path / "run", evaluation__metrics="contains", evaluation__best="loss")
     for _ in range(2):
         assert main(flags(config)) == 0
-        assert "contains on 12 held-out records: 0.833 (0.552 to 0.953). It was not taken" in capsys.readouterr().out
+        assert "contains on 12 held-out records: 0.000 (0.000 to 0.242) before, 0.833" in capsys.readouterr().out
     assert len(events(config, "eval")) == 4 and (tmp_path / "run/best.earlier").is_dir()
+    assert main([*flags(config), "--config.evaluation.max_records=4"]) == 0
+    shown = capsys.readouterr()
+    assert "contains on 4 held-out records: 1.000 (0.510 to 1.000). It was not taken" in shown.out
+    assert "no longer count" in shown.err
 
 
 @pytest.mark.slow
@@ -239,3 +249,13 @@ def test_mistakes_show_before_anything_is_written(changes, cause, trained, tmp_p
     with pytest.raises(jtrain.UserError, match=cause):
         jtrain.fit(variant(trained, tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_validation_and_eval_prompt_alike_after_training_on_token_ids(make_config):
+    def total(completion_ids):
+        return [sum(ids) for ids in completion_ids]
+
+    config = make_config(training__max_steps=1, generation__max_new_tokens=4)
+    result = jtrain.fit(config, val=RECORDS, metrics=[total])
+    assert jtrain.load(result.output_dir).evaluate(metrics=[total]).metrics == result.metrics

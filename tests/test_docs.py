@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import support
@@ -47,6 +49,18 @@ def test_a_walk_through_runs_on_a_tiny_model(page, result, base, tmp_path, monke
         if arguments != ["doctor"]:  # it has its own test, and would find fault with a GPU that tests leave alone
             assert main([*arguments, *["--config.training.max_steps=2"] * arguments[0].startswith("--")]) == 0
     assert (tmp_path / result).is_file()
+
+
+@pytest.mark.slow
+def test_the_page_on_measuring_a_gain_runs_on_a_tiny_model(base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    subprocess.run([sys.executable, ROOT / "scripts/tickets.py", "tickets.jsonl", "--records=20"], check=True)
+    (tmp_path / "tickets.yaml").write_text(blocks("measuring-a-gain", "yaml")[0])
+    (tmp_path / "new.txt").write_text("My lamp is late.\n")
+    assert [main(arguments) for arguments in commands("measuring-a-gain")] == [0] * 5
+    assert "Paired difference: +0.000 (+0.000 to +0.000), within the noise." in capsys.readouterr().out
+    assert len(support.read_jsonl("answers.jsonl")) == 1 and (tmp_path / "tickets-gguf/model.gguf").is_file()
 
 
 @EACH_PAGE

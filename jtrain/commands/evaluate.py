@@ -46,6 +46,9 @@ def evaluate_source(source: Source | Settings, overrides: Mapping[str, Any], aga
     model = untrained_model(source) if isinstance(source, Settings) else source.model(overrides)
     is_stored = checkpoint is not None and "evaluation.metrics" not in overrides
     metrics = stored_metrics(model.settings) if is_stored else model.settings.evaluation.metrics
+    is_sampled = metrics and model.settings.generation.temperature
+    if isinstance(source, Source) and "training.seed" in overrides and not is_sampled:
+        messages.warn("The seed has no effect, because no answer is sampled. Set --metrics, and --temperature above 0.")
     return evaluate(Loaded(model), model, find_scorers(metrics), against, overrides)
 
 

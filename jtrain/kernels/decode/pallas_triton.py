@@ -56,7 +56,7 @@ class TritonDecode:
                 pl.BlockSpec((None, None, None, repeats), lambda s, g, p: (s, g, p, 0)),
             ],
             out_shape=[
-                jax.ShapeDtypeStruct((slots, groups, parts, repeats, head_dim), jnp.float32),
+                jax.ShapeDtypeStruct((slots, groups, parts, repeats, head_dim), q_sgrd.dtype),
                 jax.ShapeDtypeStruct((slots, groups, parts, repeats), jnp.float32),
             ],
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
@@ -102,5 +102,5 @@ def _kernel(
     start = jnp.zeros((rows, head_dim), jnp.float32), zeros + MASKED_MAXIMUM, zeros
     out, maximum, total = lax.fori_loop(first, stop, visit, start)
     total = jnp.maximum(total, 1)  # only that of a part with no block is below 1
-    triton.store(out_ref.at[tile], out / total[:, None], mask=is_query[:, None])
+    triton.store(out_ref.at[tile], (out / total[:, None]).astype(out_ref.dtype), mask=is_query[:, None])
     triton.store(lse_ref.at[jnp.arange(rows)], maximum + jnp.log2(total), mask=is_query)

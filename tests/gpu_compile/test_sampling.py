@@ -73,7 +73,7 @@ def test_a_decode_step_moves_little_but_its_weights_and_its_filled_cache(gpu, ch
         needed = size_in_bytes(compiler.weights) + size_in_bytes(compiler.cache) * filled / CAPACITY
         ratio = bytes_of_a_step(compiler, compiled, filled) / needed
         print(f"{gpu}, {filled} tokens filled: {ratio:.3f}")
-        # An H100 misses the goal of 1.3 while the cache is nearly empty: docs/performance.md says why.
+        # An H100 misses the goal of 1.3 until the cache is almost half full: docs/performance.md says why.
         assert 1 <= ratio <= (1.4 if gpu == "h100" and filled < 512 else 1.3)
 
 

@@ -14,11 +14,12 @@ from jtrain.memory.hlo import memory_use
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
 
-def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS):
+def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS, shares_prompts=False):
     attention = load_attention("pallas", absent.gpus(gpu).hardware)
 
     def differentiate(positions, q, k, v):
-        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
+        segments = Segments.from_positions(positions, shares_prompts)
+        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, segments), q, k, v)
         return pull_back(out)
 
     qkv = [jax.ShapeDtypeStruct((2, 1000, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)]
@@ -29,6 +30,13 @@ def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_S
 @pytest.mark.parametrize("shape", [(14, 2, 64, "float16"), (28, 4, 128, "bfloat16"), (12, 2, 128, "float16")], ids=str)
 def test_attention_spills_no_registers(gpu, shape):
     text = compile_attention(gpu, *shape).as_text()
+    assert all(name in text for name in ATTENTION_KERNELS)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
+@pytest.mark.parametrize("shape", [(14, 2, 64, "bfloat16"), (28, 4, 128, "bfloat16")], ids=str)
+def test_attention_with_shared_prompts_spills_no_registers(gpu, shape):
+    text = compile_attention(gpu, *shape, shares_prompts=True).as_text()
     assert all(name in text for name in ATTENTION_KERNELS)
 
 

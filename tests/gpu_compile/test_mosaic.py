@@ -83,17 +83,18 @@ def race_detector(monkeypatch):
     interpreter.reset_gpu_interpret_mode_state()
 
 
-def differentiate(attention, positions, *arrays):
+def differentiate(attention, positions, *arrays, shares_prompts=False):
     @jax.jit
     def run(positions, q, k, v, d_out):
-        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
+        segments = Segments.from_positions(positions, shares_prompts)
+        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, segments), q, k, v)
         return out, *pull_back(d_out)
 
     return [np.asarray(x, np.float32) for x in run(positions, *arrays)]
 
 
-def expected_from(positions, arrays):
-    return differentiate(reference.attention, positions, *(x.astype(np.float32) for x in arrays))
+def expected_from(positions, arrays, **options):
+    return differentiate(reference.attention, positions, *(x.astype(np.float32) for x in arrays), **options)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,28 @@ def test_blocks_of_other_documents_are_never_read(race_detector):
         np.testing.assert_allclose(ours[:, middle], theirs[:, middle], atol=TOLERANCES["float16"])
 
 
+@pytest.mark.parametrize(
+    ("documents", "head_dim"), [([5, (140, 250, 100), (3, 7, 7)], 64), ([(70, 100, 90, 3, 38), (0, 9, 9), 1], 128)]
+)
+def test_shared_prompts_match_the_reference_without_a_race(documents, head_dim, race_detector):
+    positions = positions_of(documents)
+    arrays = inputs(positions, 1, 1, head_dim, "float16")
+    actual = differentiate(INTERPRETED, positions, *arrays, shares_prompts=True)
+    assert not interpreter.get_races().races_found
+    for ours, theirs in zip(actual, expected_from(positions, arrays, shares_prompts=True), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=TOLERANCES["float16"], rtol=TOLERANCES["float16"])
+
+
+def test_blocks_of_other_replies_are_never_read(race_detector):
+    positions = positions_of([(128, 128, 128)])
+    arrays = inputs(positions, 1, 1, 64, "float16")
+    expected = expected_from(positions, arrays, shares_prompts=True)
+    for array in arrays:
+        array[:, 128:256] = np.nan
+    for ours, theirs in zip(differentiate(INTERPRETED, positions, *arrays, shares_prompts=True), expected, strict=True):
+        np.testing.assert_allclose(ours[:, 256:], theirs[:, 256:], atol=TOLERANCES["float16"])
+
+
 def test_a_stage_released_before_its_wgmma_would_be_noticed(race_detector, monkeypatch):
     acquire, release = mosaic_pipeline.Ring.acquire, mosaic_pipeline.Ring.release
     monkeypatch.setattr(
@@ -151,8 +174,9 @@ def test_what_the_kernels_cannot_take_is_refused(head_dim, dtype, cause):
     ("length", "heads", "kv_heads", "head_dim", "dtype"),
     [pytest.param(1000, 14, 2, 64, "float16", id="0.5B"), pytest.param(131072, 28, 4, 128, "bfloat16", id="7B")],
 )
+@pytest.mark.parametrize("shares_prompts", [False, True])
 def test_scanned_and_recomputed_layers_compile_without_spills(
-    length, heads, kv_heads, head_dim, dtype, tmp_path, monkeypatch
+    length, heads, kv_heads, head_dim, dtype, shares_prompts, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
@@ -162,7 +186,7 @@ def test_scanned_and_recomputed_layers_compile_without_spills(
     def gradients(qkv, positions):
         @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(flash.SAVED_NAME))
         def layer(q, _):
-            return COMPILED(q, *qkv[1:], Segments.from_positions(positions)), None
+            return COMPILED(q, *qkv[1:], Segments.from_positions(positions, shares_prompts)), None
 
         return jax.lax.scan(layer, qkv[0], length=2)[0].astype(jnp.float32).sum()
 

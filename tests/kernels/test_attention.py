@@ -20,7 +20,12 @@ SMALL = AttentionShape(1, 64, 2, 1, 16, jnp.dtype("float32"))
 
 
 def positions_of(*sequences):
-    return np.array([np.concatenate([np.arange(length) for length in sequence]) for sequence in sequences], np.int32)
+    """A document is a length, or a tuple of the lengths of a prompt and its replies."""
+
+    def of_document(prompt, *replies):
+        return np.concatenate([np.arange(prompt), *(prompt + np.arange(length) for length in replies)])
+
+    return np.array([np.concatenate([of_document(*np.ravel(x)) for x in row]) for row in sequences], np.int32)
 
 
 def inputs(positions, heads, kv_heads, head_dim, dtype):
@@ -29,9 +34,9 @@ def inputs(positions, heads, kv_heads, head_dim, dtype):
     return [random.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def differentiate(attention, positions, q, k, v, d_out):
-    out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions)), q, k, v)
+@functools.partial(jax.jit, static_argnums=0, static_argnames="shares_prompts")
+def differentiate(attention, positions, q, k, v, d_out, shares_prompts=False):
+    out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions, shares_prompts)), q, k, v)
     return [x.astype(jnp.float32) for x in (out, *pull_back(d_out.astype(out.dtype)))]
 
 
@@ -73,6 +78,64 @@ def test_blocks_of_other_documents_are_never_read(backend):
         array[:, :128] = np.nan
     for poisoned, expected in zip(differentiate(attention, positions, *arrays), clean, strict=True):
         np.testing.assert_array_equal(poisoned[:, 128:], expected[:, 128:])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reply_sees_its_prompt_and_itself(seed):
+    random = np.random.default_rng(seed)
+    documents = [(random.integers(4), *random.integers(1, 4, random.integers(1, 4))) for _ in range(5)]
+    owners = [(number, part) for number, sizes in enumerate(documents) for part in np.repeat(range(len(sizes)), sizes)]
+    document, part = np.array(owners).T
+    index = np.arange(len(owners))
+    is_causal = index <= index[:, None]
+    expected = is_causal & (document == document[:, None]) & ((part == 0) | (part == part[:, None]))
+    segments = jax.jit(Segments.from_positions, static_argnums=1)(positions_of(documents), True)
+    np.testing.assert_array_equal(segments.visible(0, len(index), index)[0], expected)
+    np.testing.assert_array_equal(is_causal & (index[:, None] < segments.ends), expected)
+    assert all((np.diff(bounds) >= 0).all() for bounds in segments.query_bounds)
+
+
+SHARED_PROMPTS = [[(70, 100, 90, 3, 38)], [7, (150, 1, 60), (0, 20, 20), (2, 20, 20), 1]]
+
+
+def cudnn_mask_in_xla(q, k, v, segments):
+    with pytest.MonkeyPatch.context() as patch:
+        attend = jax.nn.dot_product_attention
+        patch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **named: attend(*x, **named))
+        return cudnn.masked_attention(q, k, v, segments)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas", "cudnn"])
+@pytest.mark.parametrize("sequences", [SHARED_PROMPTS, SHARED_PROMPTS[:1]], ids=["two sequences", "one"])
+def test_shared_prompts_match_the_reference(backend, sequences):
+    positions = positions_of(*sequences)
+    arrays = inputs(positions, 4, 2, 16, "float32")
+    attention = cudnn_mask_in_xla if backend == "cudnn" else load_attention(backend, CPU)
+    actual, expected = (
+        differentiate(each, positions, *arrays, shares_prompts=True) for each in (attention, reference.attention)
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=2e-5)
+
+
+@BACKENDS
+def test_blocks_of_other_replies_are_never_read(backend):
+    positions, attention = positions_of([(64, 64, 64)]), load_attention(backend, CPU)
+    arrays = inputs(positions, 2, 1, 16, "float32")
+    clean = differentiate(attention, positions, *arrays, shares_prompts=True)
+    for array in arrays:
+        array[:, 64:128] = np.nan
+    for poisoned, expected in zip(
+        differentiate(attention, positions, *arrays, shares_prompts=True), clean, strict=True
+    ):
+        np.testing.assert_array_equal(poisoned[:, 128:], expected[:, 128:])
+
+
+def test_the_start_up_check_notices_a_kernel_that_ignores_shared_prompts():
+    shape = SMALL._replace(shares_prompts=True)
+    dispatch.check_attention(load_attention("xla", CPU), shape)
+    with pytest.raises(KernelMismatch):
+        dispatch.check_attention(lambda *x: reference.attention(*x[:3], x[3]._replace(prompts=None)), shape)
 
 
 @BACKENDS

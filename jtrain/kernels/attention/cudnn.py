@@ -28,8 +28,8 @@ def masked_attention(q: Array, k: Array, v: Array, segments: Segments) -> Array:
         raise ValueError(
             f"cuDNN attention takes sequences of {LONGEST_MASKED_SEQUENCE:,} tokens at most, not {length:,}."
         )
-    same_document_b1qk = segments.starts[:, None, :, None] <= jnp.arange(length)
-    return jax.nn.dot_product_attention(q, k, v, mask=same_document_b1qk, is_causal=True, implementation="cudnn")
+    visible_b1qk = segments.visible(0, length, jnp.arange(length))[:, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=visible_b1qk, is_causal=True, implementation="cudnn")
 
 
 def packed_attention(documents: int, q: Array, k: Array, v: Array, segments: Segments) -> Array:
@@ -37,6 +37,7 @@ def packed_attention(documents: int, q: Array, k: Array, v: Array, segments: Seg
 
     The padding goes in as one more document, because cuDNN does not write the results of tokens that are in none.
     """
+    assert segments.prompts is None, "offsets cannot describe a shared prompt"
     # No public function takes offsets. Imported late, so that `auto` falls back if this one moves.
     from jax._src.cudnn import fused_attention_stablehlo as fused
 

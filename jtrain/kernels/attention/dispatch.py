@@ -37,6 +37,7 @@ class AttentionShape(NamedTuple):
     dtype: jnp.dtype
     documents: int | None = None
     """The most that any sequence will hold, if that is known."""
+    shares_prompts: bool = False
 
 
 def load_attention(name: str, hardware: Hardware, documents: int | None = None) -> Attention:
@@ -83,7 +84,7 @@ def fastest_attention(
 
 
 def attention_seconds(attention: Attention, shape: AttentionShape, positions: np.ndarray, passes: Passes) -> float:
-    run = jax.jit(functools.partial(run_passes, attention, passes))
+    run = jax.jit(functools.partial(run_passes, attention, passes, shares_prompts=shape.shares_prompts))
     inputs = [
         jax.random.normal(jax.random.key(seed), (shape.batch, shape.length, heads, shape.head_dim), shape.dtype)
         for seed, heads in enumerate((shape.heads, shape.heads, shape.kv_heads, shape.kv_heads))
@@ -92,10 +93,15 @@ def attention_seconds(attention: Attention, shape: AttentionShape, positions: np
 
 
 def run_passes(
-    attention: Attention, passes: Passes, positions: jax.Array, d_out: jax.Array, *qkv: jax.Array
+    attention: Attention,
+    passes: Passes,
+    positions: jax.Array,
+    d_out: jax.Array,
+    *qkv: jax.Array,
+    shares_prompts: bool = False,
 ) -> tuple[jax.Array, ...]:
     """What a step asks of one layer's attention. cuDNN's output has no checkpoint name, so it is recomputed."""
-    segments = Segments.from_positions(positions)
+    segments = Segments.from_positions(positions, shares_prompts)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return attention(q, k, v, segments)
@@ -120,11 +126,15 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
     lengths = [shape.length - window, window // 7, window * 2 // 3, window // 9]
     positions = np.zeros((shape.batch, shape.length), np.int32)
     positions[:, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
+    if shape.shares_prompts:  # the long one becomes a prompt and three replies
+        first, part = sum(lengths[:2]), max(lengths[2] // 4, 1)
+        positions[:, first + part : first + lengths[2]] = part + np.arange(lengths[2] - part) % part
     is_text = (np.arange(shape.length) < sum(lengths))[-window:, None, None].astype(shape.dtype)
 
     def differentiate(function: Attention, positions: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
         *qkv, d_out = inputs
-        out, pull_back = jax.vjp(lambda q, k, v: function(q, k, v, Segments.from_positions(positions)), *qkv)
+        segments = Segments.from_positions(positions, shape.shares_prompts)
+        out, pull_back = jax.vjp(lambda q, k, v: function(q, k, v, segments), *qkv)
         return [out[-1, -window:] * is_text, *(x[-1, -window:] for x in pull_back(d_out))]
 
     @jax.jit
@@ -148,7 +158,7 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
 
 def _documents_for_cudnn(hardware: Hardware, shape: AttentionShape) -> int | None:
     """The most documents whose offsets cuDNN gets; None if it must be given a mask."""
-    if shape.documents is None:
+    if shape.documents is None or shape.shares_prompts:
         return None
     documents = max(shape.documents, _CHECKED_DOCUMENTS)
     query_size = shape.batch * shape.length * shape.heads * shape.head_dim

@@ -23,23 +23,58 @@ MATMULS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4}
 _ENOUGH_PROGRAMS = 512  # about four waves on an H100, whose multiprocessors hold one Mosaic program each
 
 
-class Segments(NamedTuple):
-    """Where the documents of packed sequences begin and end.
-
-    Query `q` sees key `k` when `starts[q] <= k <= q`, which is the same as `k <= q < ends[k]`. Both arrays are
-    `[batch, length]` and never fall along a sequence, so a block's first and last token bound the blocks that it meets.
-    """
+class SharedPrompts(NamedTuple):
+    """Query `q` also sees the keys from `starts[q]` up to `ends[q]`, which is at most its own segment's start."""
 
     starts: Array
     ends: Array
 
+
+class Segments(NamedTuple):
+    """Where the documents of packed sequences begin and end.
+
+    Query `q` sees key `k` when `starts[q] <= k <= q`, which is the same as `k <= q < ends[k]`. All arrays are
+    `[batch, length]` and never fall along a sequence, so a block's first and last token bound the blocks that it meets.
+
+    With `prompts`, a document may be a prompt and then several replies, each of which sees only the prompt and itself.
+    The rule by `ends` still holds, but `ends` then falls after each prompt.
+    """
+
+    starts: Array
+    ends: Array
+    prompts: SharedPrompts | None = None
+
     @classmethod
-    def from_positions(cls, positions_bt: Array) -> "Segments":
-        """A document begins wherever the position is 0. Padding is a run of one-token documents."""
-        length = positions_bt.shape[1]
-        index = jnp.arange(length, dtype=jnp.int32)
-        is_last = jnp.roll(positions_bt == 0, -1, axis=1)
-        return cls(index - positions_bt, jax.lax.cummin(jnp.where(is_last, index + 1, length), axis=1, reverse=True))
+    def from_positions(cls, positions_bt: Array, shares_prompts: bool = False) -> "Segments":
+        """A document begins wherever the position is 0. Padding is a run of one-token documents.
+
+        With `shares_prompts`, a further reply begins wherever the position falls back to the prompt's length.
+        """
+        index = jnp.arange(positions_bt.shape[1], dtype=jnp.int32)
+        if not shares_prompts:
+            return cls(index - positions_bt, _next_beginning(positions_bt == 0))
+        begins = (positions_bt != jnp.roll(positions_bt, 1, axis=1) + 1) | (index == 0)
+        starts, first = (jax.lax.cummax(jnp.where(x, index, 0), axis=1) for x in (begins, positions_bt == 0))
+        ends = _next_beginning(begins)
+        at_start, at_end = (jnp.take_along_axis(positions_bt, x, 1, mode="fill", fill_value=0) for x in (starts, ends))
+        ends = jnp.where(positions_bt < at_end, _next_beginning(positions_bt == 0), ends)
+        return cls(starts, ends, SharedPrompts(first, first + at_start))
+
+    @property
+    def query_bounds(self) -> list[Array]:
+        """What a kernel needs to know of each query."""
+        return [self.starts, *(self.prompts or ())]
+
+    def visible(self, first_query: Array | int, queries: int, keys_k: Array) -> Array:
+        """`[batch, query, key]`: whether each of so many consecutive queries sees each of these keys."""
+
+        def of_queries(bounds_bt: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(bounds_bt, first_query, queries, axis=1)[:, :, None]
+
+        visible_bqk = (of_queries(self.starts) <= keys_k) & (keys_k <= first_query + jnp.arange(queries)[:, None])
+        if self.prompts is None:
+            return visible_bqk
+        return visible_bqk | (of_queries(self.prompts.starts) <= keys_k) & (keys_k < of_queries(self.prompts.ends))
 
     def offsets(self, count: int) -> tuple[Array, Array]:
         """Where each sequence's documents begin, and their lengths: both `[batch, count]`, and filled up with -1.
@@ -58,7 +93,14 @@ class Segments(NamedTuple):
     def padded(self, length: int) -> "Segments":
         batch, present = self.starts.shape
         index = jnp.broadcast_to(jnp.arange(present, length, dtype=jnp.int32), (batch, length - present))
-        return Segments(jnp.concatenate([self.starts, index], 1), jnp.concatenate([self.ends, index + 1], 1))
+        starts, prompts = jax.tree.map(lambda x: jnp.concatenate([x, index], 1), (self.starts, self.prompts))
+        return Segments(starts, jnp.concatenate([self.ends, index + 1], 1), prompts)
+
+
+def _next_beginning(begins_bt: Array) -> Array:
+    length = begins_bt.shape[1]
+    after = jnp.where(jnp.roll(begins_bt, -1, axis=1), jnp.arange(1, length + 1, dtype=jnp.int32), length)
+    return jax.lax.cummin(after, axis=1, reverse=True)
 
 
 class Backend(Protocol):

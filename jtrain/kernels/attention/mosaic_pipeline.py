@@ -103,19 +103,32 @@ class Walk(NamedTuple):
     first: Array
     blocks: Array
     size: int
+    gap: tuple[Array, Array] | None = None
+    """The first token and the length of a stretch that is passed over."""
 
     @classmethod
-    def over_keys(cls, starts_ref: Ref, first_query: Array, size: int) -> "Walk":
-        first = lax.div(jnp.clip(starts_ref[first_query], 0, first_query), size) * size
-        return cls(first, lax.div(first_query + OWNED - first, size), size)
+    def over_keys(cls, bounds_refs: Sequence[Ref], first_query: Array, size: int) -> "Walk":
+        """`bounds_refs` are the segments' starts, and then the starts and ends of any shared prompts."""
+
+        def block_of(starts_ref: Ref) -> Array:
+            return lax.div(jnp.clip(starts_ref[first_query], 0, first_query), size) * size
+
+        own = block_of(bounds_refs[0])
+        if len(bounds_refs) == 1:
+            return cls(own, lax.div(first_query + OWNED - own, size), size)
+        first = jnp.minimum(block_of(bounds_refs[1]), own)
+        gap = jnp.clip(lax.div(bounds_refs[2][first_query + OWNED - 1] + size - 1, size) * size, first, own)
+        return cls(first, lax.div(first_query + OWNED - own + gap - first, size), size, (gap, own - gap))
 
     @classmethod
-    def over_queries(cls, ends_ref: Ref, first_key: Array, size: int) -> "Walk":
-        end = jnp.clip(ends_ref[first_key + OWNED - 1], first_key + OWNED, ends_ref.shape[0])
+    def over_queries(cls, most_ends_ref: Ref, first_key: Array, size: int) -> "Walk":
+        """At the last of a program's keys, `most_ends_ref` has the largest of their ends."""
+        end = jnp.clip(most_ends_ref[first_key + OWNED - 1], first_key + OWNED, most_ends_ref.shape[0])
         return cls(first_key, lax.div(end - first_key + size - 1, size), size)
 
     def start(self, block: Array) -> Array:
-        return self.first + block * self.size
+        start = self.first + block * self.size
+        return start if self.gap is None else start + jnp.where(start >= self.gap[0], self.gap[1], 0)
 
     def window(self, block: Array) -> pl.Slice | slice:
         return pl.ds(self.start(block), self.size)
@@ -128,28 +141,42 @@ class Visible(NamedTuple):
     high: Array
     shared_low: Array
     shared_high: Array
+    gap_refs: Sequence[Ref] = ()
+    """The bounds of what each row does not see after all: the other replies between its prompt and its own."""
 
     @classmethod
-    def keys(cls, own_starts_ref: Ref, first_query: Array) -> "Visible":
-        first_end = first_query + 1
-        return cls(as_rows(own_starts_ref[...]), _count_from(first_end), own_starts_ref[ROWS - 1], first_end)
+    def keys(cls, own_bounds_refs: Sequence[Ref], first_query: Array) -> "Visible":
+        (starts_ref, *prompt_refs), first_end = own_bounds_refs, first_query + 1
+        low_ref, gap_refs = (prompt_refs[0], (prompt_refs[1], starts_ref)) if prompt_refs else (starts_ref, ())
+        return cls(as_rows(low_ref[...]), _count_from(first_end), low_ref[ROWS - 1], first_end, gap_refs)
 
     @classmethod
-    def queries(cls, own_ends_ref: Ref, first_key: Array) -> "Visible":
-        return cls(_count_from(first_key), as_rows(own_ends_ref[...]), first_key + ROWS - 1, own_ends_ref[0])
+    def queries(cls, own_ends_ref: Ref, first_key: Array, least_end: Array) -> "Visible":
+        return cls(_count_from(first_key), as_rows(own_ends_ref[...]), first_key + ROWS - 1, least_end)
 
     def mask(self, block: Array, first_column: Array, hidden: float) -> Array:
-        def masked() -> Array:
+        def is_within(low: Array, high: Array) -> Array:
             columns = plgpu.broadcasted_iota(jnp.int32, block.shape, 1, layout=plgpu.Layout.WGMMA)
             # With the thread's part of a column moved to the bounds, the rest is a constant and needs no register.
             # The barrier keeps LLVM from putting the parts together again.
-            bounds = lax.optimization_barrier((self.low - first_column, self.high - first_column))
+            bounds = lax.optimization_barrier((low - first_column, high - first_column))
             of_thread, constant = columns & _THREAD_BITS, columns & ~_THREAD_BITS
             low, high = (per_row(bound, block) - of_thread for bound in bounds)
-            return jnp.where((low <= constant) & (constant < high), block, hidden)
+            return (low <= constant) & (constant < high)
 
-        all_visible = (self.shared_low <= first_column) & (first_column + block.shape[1] <= self.shared_high)
-        return lax.cond(all_visible, lambda: block, masked)
+        stop = first_column + block.shape[1]
+        all_visible = (self.shared_low <= first_column) & (stop <= self.shared_high)
+        masked = lax.cond(all_visible, lambda: block, lambda: jnp.where(is_within(self.low, self.high), block, hidden))
+        if not self.gap_refs:
+            return masked
+        # In a branch of its own: together, the two masks would spill registers.
+        gap_low, gap_high = self.gap_refs
+        meets_no_gap = (stop <= gap_low[0]) | (gap_high[ROWS - 1] <= first_column)
+        return lax.cond(
+            meets_no_gap,
+            lambda: masked,
+            lambda: jnp.where(is_within(as_rows(gap_low[...]), as_rows(gap_high[...])), hidden, masked),
+        )
 
 
 def write_out(*results: tuple[Array, Ref, Ref]) -> None:

@@ -43,15 +43,23 @@ class MosaicAttention:
 
     def forward(self, q: Array, k: Array, v: Array, segments: Segments, scale: float) -> tuple[Array, Array]:
         with counting_flops("attention_forward", q, OWNED):
-            return _forward(q, k, v, segments.starts, scale, self.interpret)
+            return _forward(q, k, v, segments.query_bounds, scale, self.interpret)
 
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
         with counting_flops("attention_dq", q, OWNED):
-            dq = _query_gradient(q, k, v, segments.starts, lse, d_out, delta, scale, self.interpret)
+            dq = _query_gradient(q, k, v, segments.query_bounds, lse, d_out, delta, scale, self.interpret)
         with counting_flops("attention_dkv", q, OWNED):
-            return dq, *_key_value_gradients(q, k, v, segments.ends, lse, d_out, delta, scale, self.interpret)
+            return dq, *_key_value_gradients(q, k, v, _key_bounds(segments), lse, d_out, delta, scale, self.interpret)
+
+
+def _key_bounds(segments: Segments) -> list[Array]:
+    """The ends. If they fall, also the least among each consumer's keys, and the largest among each program's."""
+    if segments.prompts is None:
+        return [segments.ends]
+    least, most = (segments.ends.reshape(len(segments.ends), -1, size) for size in (ROWS, OWNED))
+    return [segments.ends, jnp.repeat(least.min(2), ROWS, axis=1), jnp.repeat(most.max(2), OWNED, axis=1)]
 
 
 class _Softmax(NamedTuple):
@@ -61,7 +69,7 @@ class _Softmax(NamedTuple):
     """Of the latest block, whose values are yet to be added."""
 
 
-def _forward(q: Array, k: Array, v: Array, starts: Array, scale: float, interpret: bool) -> tuple[Array, Array]:
+def _forward(q: Array, k: Array, v: Array, bounds: list[Array], scale: float, interpret: bool) -> tuple[Array, Array]:
     batch, length, heads, head_dim = q.shape
     walked, stages = _FORWARD_TILINGS[head_dim]
     ring = Ring.of(stages, Slot((walked, head_dim), k.dtype))
@@ -71,21 +79,21 @@ def _forward(q: Array, k: Array, v: Array, starts: Array, scale: float, interpre
         grid={"block": length // OWNED, "seq": batch, "head": heads},
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)),
         scratch=(
-            Owned.of(Slot((ROWS, head_dim), q.dtype), Slot((ROWS,), starts.dtype)),
+            Owned.of(Slot((ROWS, head_dim), q.dtype), *(Slot((ROWS,), x.dtype) for x in bounds)),
             ring,
             ring,
             Slot((ROWS,), jnp.float32).times(CONSUMERS),
             plgpu.Barrier(num_barriers=CONSUMERS),
         ),
         interpret=interpret,
-    )(q, k, v, starts)
+    )(q, k, v, bounds)
 
 
 def _forward_kernel(*refs: Ref, walked: int, scale: float) -> None:
-    q_ref, k_ref, v_ref, starts_ref, out_ref, lse_ref, owned, keys, values, lse_buffers, turns = refs
+    q_ref, k_ref, v_ref, bounds_refs, out_ref, lse_ref, owned, keys, values, lse_buffers, turns = refs
     _, length, heads, head_dim = q_ref.shape
     seq, head, first_query = lax.axis_index("seq"), lax.axis_index("head"), pipeline.latest_queries_first(length)
-    walk = pipeline.Walk.over_keys(starts_ref.at[seq], first_query, walked)
+    walk = pipeline.Walk.over_keys([ref.at[seq] for ref in bounds_refs], first_query, walked)
 
     def produce(step: Array) -> None:
         source = (seq, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
@@ -95,8 +103,8 @@ def _forward_kernel(*refs: Ref, walked: int, scale: float) -> None:
     def consume(consumer: Array) -> None:
         first_own = first_query + consumer * ROWS
         own = pl.ds(first_own, ROWS)
-        q, starts = owned.fetch(consumer, q_ref.at[seq, own, head], starts_ref.at[seq, own])
-        visible = pipeline.Visible.keys(starts, first_own)
+        q, *bounds = owned.fetch(consumer, q_ref.at[seq, own, head], *(ref.at[seq, own] for ref in bounds_refs))
+        visible = pipeline.Visible.keys(bounds, first_own)
 
         def multiply_in_turn(step: Array, *other_terms: pipeline.Term) -> list[Array]:
             """The scores of block `step`, and the other terms' sums."""
@@ -142,7 +150,15 @@ def _forward_kernel(*refs: Ref, walked: int, scale: float) -> None:
 
 
 def _query_gradient(
-    q: Array, k: Array, v: Array, starts: Array, lse: Array, d_out: Array, delta: Array, scale: float, interpret: bool
+    q: Array,
+    k: Array,
+    v: Array,
+    bounds: list[Array],
+    lse: Array,
+    d_out: Array,
+    delta: Array,
+    scale: float,
+    interpret: bool,
 ) -> Array:
     batch, length, heads, head_dim = q.shape
     walked, stages = _DQ_TILINGS[head_dim]
@@ -154,18 +170,18 @@ def _query_gradient(
         grid={"block": length // OWNED, "seq": batch, "head": heads},
         outputs=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch=(
-            Owned.of(queries, queries, statistics, statistics, Slot((ROWS,), starts.dtype)),
+            Owned.of(queries, queries, statistics, statistics, *(Slot((ROWS,), x.dtype) for x in bounds)),
             Ring.of(stages, keys, keys),
         ),
         interpret=interpret,
-    )(q, k, v, starts, lse, d_out, delta)
+    )(q, k, v, bounds, lse, d_out, delta)
 
 
 def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
-    q_ref, k_ref, v_ref, starts_ref, lse_ref, d_out_ref, delta_ref, dq_ref, owned, ring = refs
+    q_ref, k_ref, v_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dq_ref, owned, ring = refs
     _, length, heads, head_dim = q_ref.shape
     seq, head, first_query = lax.axis_index("seq"), lax.axis_index("head"), pipeline.latest_queries_first(length)
-    walk = pipeline.Walk.over_keys(starts_ref.at[seq], first_query, walked)
+    walk = pipeline.Walk.over_keys([ref.at[seq] for ref in bounds_refs], first_query, walked)
 
     def produce(step: Array) -> None:
         source = (seq, walk.window(step), lax.div(head, heads // k_ref.shape[2]))
@@ -174,14 +190,14 @@ def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
     def consume(consumer: Array) -> None:
         first_own = first_query + consumer * ROWS
         own = pl.ds(first_own, ROWS)
-        q, d_out, *statistics, starts = owned.fetch(
+        q, d_out, lse_buffer, delta_buffer, *bounds = owned.fetch(
             consumer,
             *(ref.at[seq, own, head] for ref in (q_ref, d_out_ref)),
             *(ref.at[seq, head, own] for ref in (lse_ref, delta_ref)),
-            starts_ref.at[seq, own],
+            *(ref.at[seq, own] for ref in bounds_refs),
         )
-        lse, delta = (pipeline.as_rows(ref[...]) for ref in statistics)
-        visible = pipeline.Visible.keys(starts, first_own)
+        lse, delta = (pipeline.as_rows(ref[...]) for ref in (lse_buffer, delta_buffer))
+        visible = pipeline.Visible.keys(bounds, first_own)
 
         def visit(step: Array, dq: Array) -> Array:
             k, v = ring.acquire(step)
@@ -207,7 +223,15 @@ def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
 
 
 def _key_value_gradients(
-    q: Array, k: Array, v: Array, ends: Array, lse: Array, d_out: Array, delta: Array, scale: float, interpret: bool
+    q: Array,
+    k: Array,
+    v: Array,
+    bounds: list[Array],
+    lse: Array,
+    d_out: Array,
+    delta: Array,
+    scale: float,
+    interpret: bool,
 ) -> tuple[Array, Array]:
     batch, length, groups, head_dim = k.shape
     walked, stages = _DKV_TILINGS[head_dim]
@@ -220,21 +244,21 @@ def _key_value_gradients(
         grid={"block": length // OWNED, "seq": batch, "share": groups * shares},
         outputs=[jax.ShapeDtypeStruct((batch, length, groups * shares, head_dim), k.dtype)] * 2,
         scratch=(
-            Owned.of(keys, keys, Slot((ROWS,), ends.dtype)),
+            Owned.of(keys, keys, Slot((ROWS,), bounds[0].dtype)),
             Ring.of(stages, queries, queries, statistics, statistics),
         ),
         interpret=interpret,
-    )(q, k, v, ends, lse, d_out, delta)
+    )(q, k, v, bounds, lse, d_out, delta)
     dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3, jnp.float32).astype(k.dtype) for x in dkv)
     return dk, dv
 
 
 def _dkv_kernel(*refs: Ref, walked: int, scale: float) -> None:
     """Scores are transposed here, keys by queries, because `wgmma` takes only its left side from registers."""
-    q_ref, k_ref, v_ref, ends_ref, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref, owned, ring = refs
+    q_ref, k_ref, v_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref, owned, ring = refs
     _, _, all_shares, head_dim = dk_ref.shape
     seq, share, first_key = lax.axis_index("seq"), lax.axis_index("share"), lax.axis_index("block") * OWNED
-    walk = pipeline.Walk.over_queries(ends_ref.at[seq], first_key, walked)
+    walk = pipeline.Walk.over_queries(bounds_refs[-1].at[seq], first_key, walked)
     heads_in_share = q_ref.shape[2] // all_shares
     steps = walk.blocks * heads_in_share
 
@@ -250,8 +274,10 @@ def _dkv_kernel(*refs: Ref, walked: int, scale: float) -> None:
     def consume(consumer: Array) -> None:
         first_own = first_key + consumer * ROWS
         own, group = pl.ds(first_own, ROWS), lax.div(share, all_shares // k_ref.shape[2])
-        k, v, ends = owned.fetch(consumer, k_ref.at[seq, own, group], v_ref.at[seq, own, group], ends_ref.at[seq, own])
-        visible = pipeline.Visible.queries(ends, first_own)
+        sources = k_ref.at[seq, own, group], v_ref.at[seq, own, group], bounds_refs[0].at[seq, own]
+        k, v, ends = owned.fetch(consumer, *sources)
+        least_end = ends[0] if len(bounds_refs) == 1 else bounds_refs[1][seq, first_own]
+        visible = pipeline.Visible.queries(ends, first_own, least_end)
 
         def visit(step: Array, carry: list[Array]) -> list[Array]:
             dk, dv = carry

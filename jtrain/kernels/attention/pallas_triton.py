@@ -50,13 +50,13 @@ class TritonAttention:
             tiling,
             scale,
             grid=(heads, batch, length // tiling.own),
-            in_specs=[queries, keys, keys, bounds],
+            in_specs=[queries, keys, keys, [bounds] * len(segments.query_bounds)],
             out_specs=[queries, statistics],
             out_shape=[
                 jax.ShapeDtypeStruct(q.shape, q.dtype),
                 jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
             ],
-        )(q, k, v, segments.starts)
+        )(q, k, v, segments.query_bounds)
 
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
@@ -70,10 +70,10 @@ class TritonAttention:
             dq_tiling,
             scale,
             grid=(heads, batch, length // dq_tiling.own),
-            in_specs=[queries, keys, keys, bounds, statistics, queries, statistics],
+            in_specs=[queries, keys, keys, [bounds] * len(segments.query_bounds), statistics, queries, statistics],
             out_specs=queries,
             out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        )(q, k, v, segments.starts, lse, d_out, delta)
+        )(q, k, v, segments.query_bounds, lse, d_out, delta)
 
         repeats, shares = heads // groups, query_head_shares(q, k, tiling.own)
         queries = pl.BlockSpec((None, length, repeats // shares, head_dim), lambda s, b, j: (b, 0, s, 0))
@@ -85,6 +85,7 @@ class TritonAttention:
             _dkv_kernel,
             tiling,
             scale,
+            options={"ends_fall": segments.prompts is not None},
             grid=(groups * shares, batch, length // tiling.own),
             in_specs=[queries, keys, keys, bounds, statistics, queries, statistics],
             out_specs=[share, share],
@@ -93,17 +94,19 @@ class TritonAttention:
         dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3).astype(k.dtype) for x in dkv)
         return dq, dk, dv
 
-    def _call(self, kernel: Callable[..., None], tiling: Tiling, scale: float, **layout: Any) -> Callable[..., Any]:
+    def _call(
+        self, kernel: Callable[..., None], tiling: Tiling, scale: float, options: dict | None = None, **layout: Any
+    ) -> Callable[..., Any]:
         name = f"attention{kernel.__name__.removesuffix('_kernel')}"
         call = pl.pallas_call(
-            functools.partial(kernel, tiling=tiling, scale=scale),
+            functools.partial(kernel, tiling=tiling, scale=scale, **options or {}),
             name=name,
             compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
             interpret=self.interpret,
             **layout,
         )
 
-        def counted(q: Array, *others: Array) -> Any:
+        def counted(q: Array, *others: Any) -> Any:
             with counting_flops(name, q, tiling.own):
                 return call(q, *others)
 
@@ -147,12 +150,13 @@ def _walk_keys(
     carry: Carry,
     q: Array,
     k_ref: Ref,
-    starts_ref: Ref,
+    bounds_refs: list[Ref],
     tiling: Tiling,
     scale: float,
 ) -> Carry:
     """Calls `visit(window, k, scores, carry)` for each block of keys that this program's queries see."""
     first_query = (pl.num_programs(2) - 1 - pl.program_id(2)) * tiling.own
+    starts_ref, *prompt_refs = bounds_refs
     queries, starts = first_query + jnp.arange(tiling.own), starts_ref[...]
 
     def visit_block(j: Array, carry: Carry, masked: bool) -> Carry:
@@ -161,15 +165,22 @@ def _walk_keys(
         scores = dot(q, k.T) * (scale * LOG2_E)
         if masked:
             keys = (j * tiling.walked + jnp.arange(tiling.walked))[None, :]
-            scores = jnp.where((starts[:, None] <= keys) & (keys <= queries[:, None]), scores, -jnp.inf)
+            is_visible = (starts[:, None] <= keys) & (keys <= queries[:, None])
+            if prompt_refs:
+                is_visible |= (prompt_refs[0][...][:, None] <= keys) & (keys < prompt_refs[1][...][:, None])
+            scores = jnp.where(is_visible, scores, -jnp.inf)
         return visit(window, k, scores, carry)
 
+    if prompt_refs:  # the blocks of a prompt that come before those of the queries' own reply
+        (first_ref, end_ref), last = prompt_refs, tiling.own - 1
+        end = jnp.minimum(end_ref[last], lax.div(starts_ref[0], tiling.walked) * tiling.walked)
+        carry = _walk(visit_block, carry, tiling.walked, (first_ref[0], end), (first_ref[last], end_ref[0]))
     reach, visible = (starts_ref[0], first_query + tiling.own), (starts_ref[tiling.own - 1], first_query)
     return _walk(visit_block, carry, tiling.walked, reach, visible)
 
 
 def _forward_kernel(
-    q_ref: Ref, k_ref: Ref, v_ref: Ref, starts_ref: Ref, out_ref: Ref, lse_ref: Ref, *, tiling: Tiling, scale: float
+    q_ref: Ref, k_ref: Ref, v_ref: Ref, bounds_refs: Ref, out_ref: Ref, lse_ref: Ref, *, tiling: Tiling, scale: float
 ) -> None:
     def visit(window: Any, k: Array, scores: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, maximum, total = carry
@@ -180,29 +191,30 @@ def _forward_kernel(
 
     zeros = jnp.zeros(tiling.own, jnp.float32)
     start = (jnp.zeros(q_ref.shape, jnp.float32), zeros + MASKED_MAXIMUM, zeros)
-    out, maximum, total = _walk_keys(visit, start, q_ref[...], k_ref, starts_ref, tiling, scale)
+    out, maximum, total = _walk_keys(visit, start, q_ref[...], k_ref, bounds_refs, tiling, scale)
     out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
     lse_ref[...] = maximum + jnp.log(total) * LOG2_E
 
 
 def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
-    q_ref, k_ref, v_ref, starts_ref, lse_ref, d_out_ref, delta_ref, dq_ref = refs
+    q_ref, k_ref, v_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dq_ref = refs
     d_out, lse, delta = d_out_ref[...], lse_ref[...], delta_ref[...]
 
     def visit(window: Any, k: Array, scores: Array, dq: Array) -> Array:
         d_scores = jnp.exp2(scores - lse[:, None]) * (dot(d_out, v_ref[window, :].T) - delta[:, None])
         return dq + dot(d_scores.astype(k.dtype), k)
 
-    dq = _walk_keys(visit, jnp.zeros(q_ref.shape, jnp.float32), q_ref[...], k_ref, starts_ref, tiling, scale)
+    dq = _walk_keys(visit, jnp.zeros(q_ref.shape, jnp.float32), q_ref[...], k_ref, bounds_refs, tiling, scale)
     dq_ref[...] = (dq * scale).astype(dq_ref.dtype)
 
 
-def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
+def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float, ends_fall: bool) -> None:
     """Scores are transposed here, keys by queries, so that no computed block needs transposing."""
     q_ref, k_ref, v_ref, ends_ref, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref = refs
     first_key = pl.program_id(2) * tiling.own
     k, v, keys, ends = k_ref[...], v_ref[...], first_key + jnp.arange(tiling.own), ends_ref[...]
-    reach, visible = (first_key, ends_ref[tiling.own - 1]), (first_key + tiling.own, ends_ref[0])
+    least_end, most_end = (ends.min(), ends.max()) if ends_fall else (ends_ref[0], ends_ref[tiling.own - 1])
+    reach, visible = (first_key, most_end), (first_key + tiling.own, least_end)
 
     def visit(head: Array, i: Array, carry: tuple[Array, Array], masked: bool) -> tuple[Array, Array]:
         dk, dv = carry

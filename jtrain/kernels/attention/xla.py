@@ -96,13 +96,17 @@ def _join(x: Array) -> Array:
 def _walk_keys(visit: Callable[[Array, Any], Any], carry: Any, segments: Segments, i: Array, blocks: int) -> Any:
     """Visits the key blocks that any sequence of the batch sees from query block `i`."""
     size = segments.starts.shape[1] // blocks
+    first = segments.starts[:, i * size].min() // size
     with hints.trips((blocks + 1) / 2):
-        return lax.fori_loop(segments.starts[:, i * size].min() // size, i + 1, visit, carry)
+        if segments.prompts is None:
+            return lax.fori_loop(first, i + 1, visit, carry)
+        # The blocks between a prompt and the queries' own reply hold other replies.
+        gap = jnp.minimum((segments.prompts.ends[:, (i + 1) * size - 1].max() + size - 1) // size, first)
+        start, skipped = segments.prompts.starts[:, i * size].min() // size, first - gap
+        return lax.fori_loop(start, i + 1 - skipped, lambda j, carry: visit(j + (j >= gap) * skipped, carry), carry)
 
 
 def _scores(q_bgrqd: Array, k_bgkd: Array, segments: Segments, i: Array, j: Array, scale: float) -> Array:
     size = k_bgkd.shape[2]
-    queries, keys = i * size + jnp.arange(size), j * size + jnp.arange(size)
-    starts_bq = lax.dynamic_slice_in_dim(segments.starts, i * size, size, axis=1)
-    visible_bqk = (starts_bq[:, :, None] <= keys) & (keys <= queries[:, None])
+    visible_bqk = segments.visible(i * size, size, j * size + jnp.arange(size))
     return jnp.where(visible_bqk[:, None, None], _einsum("bgrqd,bgkd->bgrqk", q_bgrqd, k_bgkd) * scale, -jnp.inf)

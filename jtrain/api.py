@@ -20,6 +20,8 @@ from jtrain.events import Action, Hook, Tracker, TrainingLog
 from jtrain.files import require_run_path
 from jtrain.jobs.language import LanguageJob
 from jtrain.jobs.memory_checks import saves_in_background
+from jtrain.jobs.objective import guards_in_use
+from jtrain.jobs.on_policy import OnPolicyJob
 from jtrain.jobs.tabular import tabular_task
 from jtrain.jobs.task import Task
 from jtrain.jobs.task_job import TaskJob
@@ -50,6 +52,7 @@ def fit(
     train: Records | None = None,
     val: Records | None = None,
     metrics: Sequence[Metric] = (),
+    rewards: Sequence[Metric] = (),
     task: Task | None = None,
     transform: Transform | None = None,
     loss: LossFunction | None = None,
@@ -57,7 +60,7 @@ def fit(
     trackers: Sequence[Tracker] = (),
 ) -> Result:
     """Trains to the end, resuming the run in `training.output_dir` if there is one."""
-    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics)
+    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics, rewards)
     with _build(job, task, hooks, trackers, owns_loop=True) as trainer:
         for _ in trainer.steps():
             pass
@@ -71,6 +74,7 @@ def build(
     train: Records | None = None,
     val: Records | None = None,
     metrics: Sequence[Metric] = (),
+    rewards: Sequence[Metric] = (),
     task: Task | None = None,
     transform: Transform | None = None,
     loss: LossFunction | None = None,
@@ -78,7 +82,7 @@ def build(
     trackers: Sequence[Tracker] = (),
 ) -> Trainer:
     """A trainer that is ready for its next step, for a caller who wants to own the loop."""
-    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics)
+    job = make_job(settings_with(config, train, val, task), task, transform, loss, metrics, rewards)
     return _build(job, task, hooks, trackers, owns_loop=False)
 
 
@@ -144,6 +148,7 @@ def make_job(
     transform: Transform | None = None,
     loss: LossFunction | None = None,
     metrics: Sequence[Metric] = (),
+    rewards: Sequence[Metric] = (),
 ) -> Job:
     """Starts JAX, and checks all that the run will read."""
     is_tabular = task is None and settings.model.mode == "tabular"
@@ -153,6 +158,8 @@ def make_job(
         raise UserError("loss is for a language model's log-probabilities. A Task has a loss of its own.")
     if metrics and (task is not None or is_tabular):
         raise UserError("metrics are for a language model's answers. A Task's evaluate returns its own.")
+    if (rewards or settings.objective.name != "sft") and (task is not None or is_tabular):
+        raise UserError("objective and rewards are for a language model. A Task or a tabular model has its own loss.")
     require_run_path(settings.training.output_dir)
     launch.start(settings.training.distributed)
     devices = Layout.local()
@@ -161,7 +168,8 @@ def make_job(
     def read_inputs() -> Job:
         if task is not None or is_tabular:
             return TaskJob(settings, devices, task or tabular_task(settings), is_tabular=is_tabular)
-        return LanguageJob(settings, devices, datetime.date.fromisoformat(day), transform, loss, metrics)
+        kind = OnPolicyJob if settings.objective.samples else LanguageJob
+        return kind(settings, devices, datetime.date.fromisoformat(day), transform, loss, metrics, rewards)
 
     job = processes.primary_first(read_inputs)
     # Paths may differ between hosts; what they hold may not.
@@ -241,7 +249,7 @@ def make_listeners(
     settings: Settings, hooks: Sequence[Hook], trackers: Sequence[Tracker]
 ) -> tuple[Listeners, Rollbacks]:
     """The built-in hooks and the user's, and the rollbacks that two of the built-in ones ask for."""
-    training, spikes = settings.training, SpikeGuard(settings.guards.spike_factor)
+    training, spikes = settings.training, SpikeGuard(guards_in_use(settings).spike_factor)
     non_finite = EndWhenNotFinite(settings.guards.max_non_finite)
     own: list[Hook] = [
         every(training.eval_interval or training.save_interval, Action.EVALUATE),

@@ -29,6 +29,14 @@ POSITIONS_IN_A_BUCKET = 512
 METRIC_PREFIX = "metrics/"
 """Before a scorer's name, in the name of its curve."""
 
+HEADLINES = {
+    "reward": "reward",
+    "completions/mean_length": "length",
+    "rewards/accuracies": "preference accuracy",
+    "rewards/margins": "margin",
+}
+"""The scalars that say more of their objective than its loss does, and their labels."""
+
 _METRIC_FIELDS = {
     "step": ("loss", "lr", "grad_norm", "tok_s", "mfu"),
     "eval": ("val_loss", "val_ppl", "predicted_final_loss"),

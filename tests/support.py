@@ -19,7 +19,8 @@ from jtrain.data.packing import NO_TARGET, Batch, Sequences, SourceSequences
 from jtrain.data.preprocess import Preprocessor
 from jtrain.data.record_forms import Columns
 from jtrain.data.tokenizer import byte_tokenizer
-from jtrain.jobs.language_step import StepBuilder, make_objective
+from jtrain.jobs.language_step import StepBuilder
+from jtrain.jobs.objective import make_objective
 from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.gpus import Hardware
 from jtrain.memory.policy import MemoryPolicy
@@ -274,3 +275,36 @@ def assert_same_run(config, reference):
     for field in ("loss", "grad_norm", "targets", "tokens"):
         assert logged(config, field) == pytest.approx(logged(reference, field), abs=1e-5)
     assert_same_tensors(final_tensors(config), final_tensors(reference), atol=1e-5)
+
+
+def token_pairs(count, seed=0, longest=9):
+    """Preference pairs of token ids, whose parts all differ in length."""
+    random = np.random.default_rng(seed)
+    names = ("prompt_ids", "chosen_ids", "rejected_ids")
+    return [{name: random.integers(0, 256, random.integers(1, longest)).tolist() for name in names} for _ in range(count)]
+
+
+def questions(count):
+    return [{"prompt": f"Say {'a' * (number % 4)}{number}"} for number in range(count)]
+
+
+def low_tokens(completion_ids):
+    """A reward that a random model's completions differ in."""
+    return [sum(token < 128 for token in ids) / 4 for ids in completion_ids]
+
+
+def objective_config(name, base, folder, **changes):
+    """A tiny run of an objective, with validation. `on_policy` stands for that kind of distillation."""
+    folder.mkdir(exist_ok=True)
+    records = token_pairs if name in ("dpo", "simpo", "orpo") else ragged_records if name == "distill" else questions
+    train, val = write_jsonl(folder / "train.jsonl", records(14)[4:]), write_jsonl(folder / "val.jsonl", records(4))
+    usual = {"objective__name": name, "data__val": val, "data__packing": True, "training__max_steps": 3}
+    usual |= {"data__batch_size": 2, "optimizer__eps": 1e-5, "data__chat_template": "none"}
+    if name in ("distill", "on_policy"):
+        teacher = write_model(folder / "teacher", seed=1, hidden_size=128, num_hidden_layers=1, vocab_size=288)
+        usual |= {"objective__name": "distill", "objective__teacher": teacher, "objective__on_policy": name != "distill"}
+    if name in ("grpo", "on_policy"):
+        usual |= {"generation__max_new_tokens": 6}
+    if name == "grpo":
+        usual |= {"objective__rewards": [f"{__file__}:low_tokens"], "objective__generations": 4}
+    return make_config(base, train, folder / "run", **usual | changes)

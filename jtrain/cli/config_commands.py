@@ -67,20 +67,28 @@ def _describe_prepared(prepared: dict[str, Any]) -> Iterator[RenderableType]:
         for number, example in enumerate(source["examples"], 1):
             title = f"Example {number} of {source['name']}, {example['tokens']:,} tokens; targets are in ⟦ ⟧"
             yield plain(f"\n{title}", "bold")
-            parts = (
-                plain(f"⟦{part['text']}⟧", "green") if part["is_target"] else plain(part["text"], "dim")
-                for part in example["parts"]
-            )
-            yield Text.assemble(*parts, " …" if example["is_cut"] else "")
+            yield _marked(example)
+            if "rejected" in example:
+                yield plain("Rejected in its place:", "bold")
+                yield _marked(example["rejected"])
+
+
+def _marked(example: dict[str, Any]) -> Text:
+    parts = (
+        plain(f"⟦{part['text']}⟧", "green") if part["is_target"] else plain(part["text"], "dim")
+        for part in example["parts"]
+    )
+    return Text.assemble(*parts, " …" if example["is_cut"] else "")
 
 
 def _data_facts(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for source in part["sources"]:
         yield "Source", source["name"]
-        yield "  files", _list_counts(source["formats"])
-        yield "  forms", _list_counts(source["forms"])
-        yield "  unused columns", _list_counts(source["unused_columns"])
-        yield "  dropped", _list_counts(source["dropped"])
+        labels = {"formats": "files", "forms": "forms", "unused_columns": "unused columns", "dropped": "dropped"}
+        yield from ((f"  {label}", _list_counts(source[name])) for name, label in labels.items() if name in source)
+    if not part["targets"]:
+        yield "Kept", f"{part['records']:,} prompts, {part['tokens']:,} tokens"
+        return
     yield "Kept", f"{part['records']:,} records, {part['tokens']:,} tokens, {part['targets']:,} targets"
     yield "Sequences", f"{part['rows']:,} of {part['width']:,} tokens, {part['packing_efficiency']:.1%} full"
 
@@ -125,6 +133,10 @@ def _print_plan(plan: dict[str, Any], devices: int, hosts: int) -> None:
     exposed = f"; {plan['exposed_collective_share']:.0%} of their bytes have no matmul beside them"
     offloaded = f", {gib(plan['offloaded_bytes'])} on the host for each device" if plan["offloaded_bytes"] else ""
     busiest = max(("loading", "saving", "exporting"), key=host.get)
+    sampling, turns = plan.get("sampling"), {}
+    if sampling:
+        turns["  in the step"] = gib(plan["step_peak_bytes"])
+        turns["  while sampling"] = f"{gib(sampling['peak_bytes'])}, for {sampling['batch_size']} sequences at once"
     room = f"{gib(plan['usable_bytes'])} of the GPU's {gib(plan['card_bytes'])} are left after the runtime's share"
     print_table(
         {
@@ -135,7 +147,8 @@ def _print_plan(plan: dict[str, Any], devices: int, hosts: int) -> None:
             "Peak": f"{gib(plan['peak_bytes'])} on each device (compiled, not measured)",
             "  weights": gib(plan["weights_bytes"]),
             "  optimiser": gib(plan["optimizer_bytes"]),
-            "  gradients and activations": gib(plan["other_bytes"]),
+            "  gradients and activations" + (", or KV cache" if sampling else ""): gib(plan["other_bytes"]),
+            **turns,
             "Offload": plan["offload"] + offloaded,
             "Fits": f"{'yes' if plan['fits'] else 'no'}: {room}",
             "Host": f"{gib(plan['host_peak_bytes'])} of its memory, while {busiest} (estimated)",

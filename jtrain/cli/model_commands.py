@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jtrain.jobs.source import Source
 
 _SOURCE_HELP = "a run directory, one of its checkpoints, an adapter or model folder, or a Hub id"
+_OF_OBJECTIVES = ("reward", "logps/", "completions/", "divergence", "entropy")
 _GENERATION_FLAGS = ("max_new_tokens", "temperature", "top_p", "top_k", "batch_size")
 _MOST_SAMPLES = 10_000
 
@@ -103,16 +104,17 @@ def run_eval(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # a scorer may print
         result = evaluate_source(source, overrides, find_source(arguments.against) if arguments.against else None)
     accuracy = result.scalars.get("token_accuracy")
+    figures = {name: value for name, value in result.scalars.items() if name.startswith(_OF_OBJECTIVES)}
     if arguments.json:
         shown: dict[str, Any] = {"loss": result.loss, "perplexity": result.perplexity, "targets": result.targets}
-        shown |= {"token_accuracy": accuracy, "metrics": result.metrics}
+        shown |= {"token_accuracy": accuracy, "metrics": result.metrics} | ({"scalars": figures} if figures else {})
         print(to_json(shown | ({"difference": result.difference, "against": result.against} if result.against else {})))
         return 0
     if result.targets:
         parts = [f"loss {result.loss:.4f}", f"targets {result.targets:,}"]
         if result.perplexity is not None:
             parts[1:1] = f"perplexity {result.perplexity:.2f}", f"token accuracy {accuracy:.1%}"
-        print("  ".join(parts))
+        print("  ".join([*parts, *(f"{name} {value:.4g}" for name, value in figures.items())]))
     for name, estimate in result.metrics.items():
         print(printable(f"{name} {describe_estimate(estimate)} on {estimate['count']:,} records"))
         if result.against:

@@ -2,25 +2,39 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jtrain import messages
 from jtrain.config.keys import flatten
 from jtrain.config.schema import Settings
+from jtrain.data.packing import Batch, Sequences
 from jtrain.data.prompts import Prompt
 from jtrain.data.readers import Record
 from jtrain.errors import TrainingError, UserError
 from jtrain.jobs.answers import Answerer, Loaded, changed_generation, prompts_to_score
+from jtrain.jobs.dataset import DataSet
+from jtrain.jobs.kernel_choice import KernelChooser
+from jtrain.jobs.language_step import MicroBatch, OtherModel, make_forward, make_reference
 from jtrain.jobs.model import Model, untrained_model
+from jtrain.jobs.objective import make_objective
+from jtrain.jobs.on_policy import sampled_batches
+from jtrain.jobs.prompt_set import PromptSet
+from jtrain.jobs.reference import ReferenceModel
+from jtrain.jobs.rewards import Rewards
 from jtrain.jobs.source import Source, run_settings
 from jtrain.jobs.tabular import tabular_task
 from jtrain.jobs.task_job import TaskJob
+from jtrain.models.remat import NO_GRADIENT
+from jtrain.objectives.token_loss import TokenLoss
 from jtrain.parallel.layout import Layout
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.sampling.builtin_scorers import BUILT_IN
+from jtrain.sampling.rollouts import RolloutShape
 from jtrain.sampling.scorers import Scorer, find_scorers
+from jtrain.train.job import compiler_options
 from jtrain.train.metrics import Evaluation, Scored
+from jtrain.train.validation import Validator, validation_batches
 
 _NO_DATA = "There is nothing to evaluate on. Pass --config.data.val=FILE."
 _FOR_METRICS = ("generation.", "evaluation.max_records")
@@ -41,7 +55,7 @@ def evaluate_source(source: Source | Settings, overrides: Mapping[str, Any], aga
         return _finite(_of_tabular(settings, checkpoint))
 
     objective = checkpoint and checkpoint.metadata["identity"].get("objective")
-    if objective:
+    if objective == TokenLoss.identity:
         messages.warn(f"This run was trained with {objective}. The loss here is the cross-entropy.")
     model = untrained_model(source) if isinstance(source, Settings) else source.model(overrides)
     is_stored = checkpoint is not None and "evaluation.metrics" not in overrides
@@ -64,19 +78,23 @@ def evaluate(
     loaded: Loaded, model: Model, scorers: Sequence[Scorer], against: Source | None, overrides: Mapping[str, Any]
 ) -> Evaluation:
     """`model` is that of `loaded`, with the settings that name the data and say how to generate."""
-    settings, data = model.settings, model.data()
+    settings, data = model.settings, _data_of(model)
     if not data.has_validation:
         raise UserError(_NO_DATA)
+    rewards = None
+    if settings.objective.name == "grpo":
+        scorers, rewards = _with_rewards(
+            settings, scorers, is_named="objective.rewards" in overrides or model.is_untrained
+        )
     if not scorers:
-        idle = [name for name in overrides if name.startswith(_FOR_METRICS)]
+        idle = [name for name in overrides if name.startswith(_FOR_METRICS) and not settings.objective.samples]
         if against or idle:
             raise UserError(
                 f"{idle[0] if idle else '--against'} is for metrics. Name some, as in --metrics=exact_match."
             )
-        assert data.val is not None
-        return _finite(model.evaluate(data.val, settings.data.batch_size, loaded.weights))
+        return _finite(own_loss(loaded, model, data))
 
-    changed_generation(settings, {})  # warns of what has no effect
+    changed_generation(settings, {}, warns=not settings.objective.samples)  # warns of what has no effect
     reader = Answerer(model, model.is_for_chat).reader()
     prompts = prompts_to_score(data.val_prompts(reader), scorers, settings.evaluation.max_records)
     rival = Loaded(_rival(against, model, overrides)) if against else None
@@ -86,15 +104,76 @@ def evaluate(
         messages.note(f"There is no loss, only metrics. {error}")
         sequences = None
     result = Evaluation(math.nan, 0, None, {})
-    if sequences:
-        result = _finite(model.evaluate(sequences, settings.data.batch_size, loaded.weights))
+    if sequences and settings.objective.name != "grpo":
+        result = _finite(own_loss(loaded, model, data))
     scored = _score(loaded, prompts, scorers, settings)
-    result = dataclasses.replace(result, metrics=scored.metrics())
+    result = dataclasses.replace(rewards.evaluation(scored) if rewards else result, metrics=scored.metrics())
     if rival is None:
         return result
     loaded.unload()  # the device may have room for only one
     theirs = _score_of_rival(rival, prompts, scorers, settings)
     return dataclasses.replace(result, difference=scored.difference(theirs.scores), against=theirs.metrics())
+
+
+def _data_of(model: Model) -> DataSet | PromptSet:
+    data = model.data()
+    return PromptSet(data.settings, data.model, date=data.date) if model.settings.objective.samples else data
+
+
+def _with_rewards(settings: Settings, metrics: Sequence[Scorer], is_named: bool) -> tuple[list[Scorer], Rewards | None]:
+    """GRPO's loss is minus its reward. Unless the user has named the rewards, each must be built in or a metric."""
+    known = {scorer.name: scorer for scorer in metrics}
+    names = [name.rpartition(":")[2] for name in settings.objective.rewards]
+    allowed = [name for name in settings.objective.rewards if is_named or name in BUILT_IN]
+    known |= {scorer.name: scorer for scorer in find_scorers([], allowed)}
+    scorers = [dataclasses.replace(scorer, is_reward=True) for scorer in known.values()]
+    if names and known.keys() >= {*names} and len(settings.objective.reward_weights) in (0, len(names)):
+        return scorers, Rewards(settings, names)
+    advice = "A run's own rewards are run only if you name them: pass --config.objective.rewards=FILE.py:function."
+    if not scorers:
+        raise UserError(advice)
+    messages.note(f"There is no loss, only metrics. {advice}")
+    return scorers, None
+
+
+def own_loss(loaded: Loaded, model: Model, data: DataSet | PromptSet) -> Evaluation:
+    """That of the model's objective, as a validation in its run takes it."""
+    settings, layout, val = model.settings, model.local_layout(), data.val
+    assert val is not None
+    if isinstance(val, Sequences) and settings.objective.name == "sft":
+        return model.evaluate(val, settings.data.batch_size, loaded.weights)
+    objective = make_objective(settings, vocabulary=model.files.tokenizer.size)
+    if isinstance(val, Sequences):
+        steps = validation_batches(val, layout, settings.data.batch_size)
+        shape, chooser = (
+            MicroBatch(steps.sequences_per_step, val.seq_len, val.shares_prompts),
+            KernelChooser(steps, [val]),
+        )
+        batches: Iterable[Batch] = (step.batch for step in steps.one_epoch())
+    else:
+        rollouts, chooser = RolloutShape(settings, int(val.lengths.max()), layout), KernelChooser()
+        batches = sampled_batches(loaded.answerer, loaded.weights, val.all[: settings.evaluation.max_records], rollouts)
+        shape = MicroBatch(rollouts.batch_size, rollouts.seq_len)
+    forward = make_forward(settings, model.spec, layout, shape, NO_GRADIENT, chooser)[0]
+    reference, theirs = None, None
+    if objective.needs_reference:
+        source = _reference_of(model)
+        start = OtherModel(source.model.settings, source.model.spec, source.model.dtype)
+        reference = make_reference(start, source.other, layout, forward, shape, chooser)
+        theirs = source.weights(reference.weights, layout.placed(source.model.spec.parameters))
+    validator = Validator(model.spec, layout, forward, objective, compiler_options(settings, layout), reference)
+    return validator.evaluate(loaded.weights, batches, theirs)
+
+
+def _reference_of(model: Model) -> ReferenceModel:
+    settings, start = model.settings, model
+    if not (settings.objective.teacher or settings.objective.reference or model.is_untrained):
+        start = dataclasses.replace(untrained_model(model.began_as or settings), token_ids=model.token_ids)
+    source = ReferenceModel.of(settings, start)
+    stored = model.checkpoint.metadata["identity"].get("reference") if model.checkpoint else None
+    if stored not in (None, source.fingerprint):
+        messages.warn("The reference model or the teacher has other weights than this run was trained with.")
+    return source
 
 
 def _score(

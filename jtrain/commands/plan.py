@@ -1,6 +1,7 @@
 """The step that a config would run on GPUs that are not here, from its `config.json` alone: its memory and speed."""
 
 import functools
+import math
 from collections import Counter
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError
-from jtrain.jobs.language_step import StepBuilder, fastest_that_fits, make_objective
+from jtrain.jobs.language_step import StepBuilder, fastest_that_fits
 from jtrain.jobs.memory_checks import advise, host_memory_needed
 from jtrain.jobs.model_files import config_dtype, read_outline, require_positions, require_trainable, settle_lora
+from jtrain.jobs.objective import make_objective
+from jtrain.jobs.reference import outline_of_other
 from jtrain.kernels import gpus
 from jtrain.kernels.gpus import GPUS, Gpu
 from jtrain.memory.cost import Matmul, Rates, exposed_collective_share, kernel_costs
@@ -27,6 +30,10 @@ _ATTENTION, _MEMORY = 330, 2650
 _LAUNCH_SECONDS = 2e-6
 
 _KERNELS_SHOWN = 10
+_SAMPLING_ADVICE = (
+    "The step fits, but sampling does not. Unset or lower generation.batch_size, or lower generation.max_new_tokens "
+    "and data.seq_len."
+)
 
 
 def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[str, Any]:
@@ -45,7 +52,9 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
         assumptions.append(f"The run has {_SOME_STEPS:,} steps. That of a short one compiles sooner and runs slower.")
     layout, objective = Layout.absent(GPUS[gpu], devices, hosts), make_objective(settings)
     sizes = settings.data.seq_len, settings.training.max_steps or _SOME_STEPS, config_dtype(outline.config)
-    built = fastest_that_fits(StepBuilder(settings, outline.arch, token_ids, objective, layout, *sizes))
+    built = fastest_that_fits(
+        StepBuilder(settings, outline.arch, token_ids, objective, layout, *sizes, other=outline_of_other(settings))
+    )
     built.warn_of_whole_matrices()
     step, memory = built.step, built.settings.memory
     if set(step.kernels.values()) != {"xla"}:
@@ -59,16 +68,32 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
     assumptions.append("There is no autotuning here, so a real run may pick matmuls with other workspaces.")
     assumptions.append("The speeds leave out the time of traffic between devices, and to the host.")
     assumptions.append("Each host runs one process, and saves in groups. With memory to spare, it saves all at once.")
-    host = host_memory_needed(built)
-    weights, optimizer = device_bytes((step.state.weights, step.frozen)), device_bytes(step.state.optimizer)
-    return {
-        "peak_bytes": built.peak_bytes,
-        "fits": built.fits,
+    host, peak, sampling, advice = (
+        host_memory_needed(built),
+        built.peak_bytes,
+        {},
+        None if built.fits else advise(built),
+    )
+    if built.rollouts:
+        slots, while_sampling = built.sampling
+        sampling = {"step_peak_bytes": peak, "sampling": {"peak_bytes": while_sampling, "batch_size": slots * devices}}
+        peak = max(peak, while_sampling)
+        assumptions[0] = (
+            f"Prompts have {built.rollouts.longest_prompt:,} tokens, and every completion reaches its limit. With "
+            "shorter ones the sampler may decode more at once, in up to four fifths of the free memory."
+        )
+        assumptions.append("The speeds are of the training step alone, without sampling.")
+        advice = advice or (None if peak <= built.budget else _SAMPLING_ADVICE)
+    reference = step.reference.weights if step.reference else {}
+    weights, optimizer = device_bytes((step.state.weights, step.frozen, reference)), device_bytes(step.state.optimizer)
+    return sampling | {
+        "peak_bytes": peak,
+        "fits": peak <= built.budget,
         "kernels": step.kernels,
         "collectives": dict(Counter(collective.kind for collective in collectives(built.compiled))),
         "weights_bytes": weights,
         "optimizer_bytes": optimizer,
-        "other_bytes": built.peak_bytes - weights - optimizer,
+        "other_bytes": peak - weights - optimizer,
         "usable_bytes": built.budget,
         "card_bytes": GPUS[gpu].memory_bytes,
         "card": layout.hardware.kind,
@@ -84,7 +109,7 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
         "exposed_collective_share": exposed_collective_share(built.compiled),
         "expected": expected(built, GPUS[gpu]),
         "best_case": best_case(built, GPUS[gpu]),
-        "advice": None if built.fits else advise(built),
+        "advice": advice,
         "assumptions": assumptions,
     }
 
@@ -121,10 +146,10 @@ def _bandwidth(gpu: Gpu, on_h100: float) -> float:
 
 def _estimate(built: StepBuilder, rates: Rates) -> dict[str, Any]:
     """For a step whose sequences are each one document, all targets."""
-    settings, seq_len = built.settings, built.seq_len
+    settings, seq_len = built.settings, built.batch_shape[2]
     kernels = kernel_costs(built.compiled, rates)
     seconds = sum(kernel.seconds for kernel in kernels)
-    tokens = settings.data.batch_size * settings.training.gradient_accumulation * seq_len
+    tokens = math.prod(built.batch_shape)
     return {
         "step_seconds": seconds,
         "tokens_per_second": tokens / seconds,

@@ -90,12 +90,26 @@ _PEERS_NAMES = {
     "evaluation.metrics": "compute_metrics metric",
     "evaluation.best": "metric_for_best_model",
     "evaluation.max_records": "max_eval_samples",
+    "objective.name": "stage rl rlhf_type",
+    "objective.beta": "pref_beta rl_beta dpo_beta kl_coef orpo_alpha",
+    "objective.loss": "loss_type pref_loss",
+    "objective.gamma": "simpo_gamma",
+    "objective.sft_weight": "cpo_alpha rpo_alpha pref_ftx",
+    "objective.reference": "ref_model ref_model_name_or_path",
+    "objective.teacher": "teacher_model teacher_model_name_or_path",
+    "objective.on_policy": "lmbda",
+    "objective.rewards": "reward_funcs",
+    "objective.prompts_per_step": "generation_batch_size",
+    "objective.generations": "num_generations",
+    "objective.iterations": "num_iterations",
+    "objective.ratio": "importance_sampling_level",
 }
 # Their options that no key of ours stands for.
 _PEERS_FEATURES = {
     "min_lr min_lr_rate min_lr_ratio lr_min cosine_min_lr_ratio": (
         "The learning rate has no floor: it falls to zero, unless training.lr_scheduler is constant."
     ),
+    "use_vllm vllm_mode": "jtrain samples with the weights that train, and needs no server.",
     "warmup_ratio": "Give the warm-up in steps, with training.warmup_steps. Unset, it is 3% of the run.",
     "resume_from_checkpoint resume": "A run in training.output_dir is resumed without it.",
     "save_strategy eval_strategy evaluation_strategy": (
@@ -119,6 +133,8 @@ class Key:
     rules: Rules
     entry: Any = None
     """For a list of sections, their dataclass."""
+    holds_numbers: bool = False
+    """Whether it is a list of numbers."""
 
     def parse(self, value: Any) -> Any:
         """Returns the checked value. Text is converted, since flags and YAML give numbers and booleans as text."""
@@ -131,7 +147,8 @@ class Key:
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from None
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, yaml.YAMLError):
-            raise UserError(f"{self.name} must be {_KIND_NAMES[self.kind]}, not {value!r}.") from None
+            kind = "a list of numbers" if self.holds_numbers else _KIND_NAMES[self.kind]
+            raise UserError(f"{self.name} must be {kind}, not {value!r}.") from None
         rules = self.rules
         if rules.choices and parsed not in rules.choices:
             raise UserError(f"{self.name} cannot be {value!r}. Choose from: {', '.join(rules.choices)}.")
@@ -171,6 +188,15 @@ class Key:
             return _BOOLEANS[str(value).strip().lower()]
         if self.kind is dict:
             return _json_mapping(yaml.load(value, LimitedLoader) if isinstance(value, str) else value)
+        if self.holds_numbers:
+            items = (
+                filter(str.strip, str(value).strip("[]() ").split(","))
+                if isinstance(value, str | float | int)
+                else value
+            )
+            return tuple(map(dataclasses.replace(self, kind=float, holds_numbers=False)._convert, items))
+        if self.rules.booleans and str(value).strip().lower() in ("false", "true"):
+            return self.rules.booleans[_BOOLEANS[str(value).strip().lower()]]
         if self.kind is tuple:
             return tuple(filter(str.strip, self._split(value) if isinstance(value, str) else value))
         if self.kind is str:
@@ -204,7 +230,8 @@ def _keys_of(section: Any, prefix: str) -> Iterator[Key]:
         kind: Any = arguments[0] if optional else field.type
         kind = typing.get_origin(kind) or kind
         entry = arguments[0] if kind is tuple and dataclasses.is_dataclass(arguments[0]) else None
-        yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"], entry)
+        holds_numbers = kind is tuple and arguments[0] is float
+        yield Key(prefix + field.name, kind, optional, field.default, field.metadata["rules"], entry, holds_numbers)
 
 
 KEYS = {key.name: key for key in _keys_of(Settings, "")}

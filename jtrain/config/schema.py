@@ -9,7 +9,7 @@ from jtrain.errors import UserError
 SAMPLE_DATA = "jtrain:sample"
 BYTE_TOKENIZER = "jtrain:bytes"
 MUON_MOMENTUM = 0.95
-NEW_TOKENS = 256
+NEW_TOKENS, ROLLOUT_TOKENS, GENERATIONS = 256, 512, 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Rules:
     is_path: bool = False
     separator: str | None = ","
     """Between the items of a list that is given as one text."""
+    booleans: tuple[str, str] | None = None
+    """The choices that false and true stand for."""
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
@@ -178,6 +180,108 @@ class OptimizerSettings:
                 raise UserError(f"optimizer.{name} has no effect on {self.name}. Leave it at {default}.")
 
 
+_DPO_LOSSES, _GRPO_LOSSES = ("sigmoid", "hinge", "ipo", "robust"), ("dapo", "grpo", "dr_grpo")
+_OBJECTIVE_KEYS = {
+    "sft": (),
+    "dpo": ("beta", "loss", "label_smoothing", "sft_weight", "reference"),
+    "simpo": ("beta", "gamma", "label_smoothing", "sft_weight"),
+    "orpo": ("beta", "sft_weight"),
+    "distill": ("teacher", "quantize_teacher", "beta", "temperature", "on_policy", "sft_weight"),
+    "grpo": (
+        *("rewards", "reward_weights", "prompts_per_step", "generations", "iterations", "beta", "loss"),
+        *("epsilon", "epsilon_high", "scale_rewards", "ratio", "reference"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ObjectiveSettings:
+    """Each objective takes only its own keys. The defaults of those that are unset are in `jtrain/objectives/`."""
+
+    name: str = key("sft", "What to train for. Each takes only its own keys.", choices=tuple(_OBJECTIVE_KEYS))
+    beta: float | None = key(
+        None,
+        "Preferences: the scale of the margin; unset, 0.1. `grpo`: the weight of the KL penalty; unset, 0. `distill`: "
+        "from 0, the forward KL, to 1, the reverse; unset, 0, or 1 on policy.",
+        at_least=0,
+    )
+    loss: str | None = key(
+        None, "`dpo`: unset, `sigmoid`. `grpo`: the divisor; unset, `dapo`.", choices=(*_DPO_LOSSES, *_GRPO_LOSSES)
+    )
+    label_smoothing: float | None = key(
+        None, "`robust` DPO and `simpo`: the share of pairs that are mislabelled. Unset: 0.", at_least=0, below=0.5
+    )
+    gamma: float | None = key(None, "`simpo`: the target margin. Unset: 0.5.", at_least=0)
+    sft_weight: float | None = key(
+        None, "Weight of an added cross-entropy, on the chosen replies or the data. Unset: 0; `orpo`, 1.", at_least=0
+    )
+    reference: str | None = key(
+        None, "`dpo`, `grpo`: a run, model, adapter or Hub id to stay near. Unset: the model at step 0.", is_path=True
+    )
+    teacher: str | None = key(None, "`distill`: a run, model, adapter or Hub id.", is_path=True)
+    quantize_teacher: bool | None = key(None, "Hold a dense teacher in double quantised NF4. Unset: as it is stored.")
+    temperature: float | None = key(None, "`distill`: divides both models' logits. Unset: 1.", above=0)
+    on_policy: bool | None = key(None, "`distill`: train on the student's own samples. Unset: on the data's replies.")
+    rewards: tuple[str, ...] = key((), "`grpo`: scorers, named as in `evaluation.metrics`.")
+    reward_weights: tuple[float, ...] = key((), "One for each reward. Unset: 1 each.")
+    prompts_per_step: int | None = key(
+        None, "`grpo`. Unset: `data.batch_size` times `training.gradient_accumulation`.", at_least=1
+    )
+    generations: int | None = key(None, f"Completions of each prompt: the group. Unset: {GENERATIONS}.", at_least=2)
+    iterations: int | None = key(None, "Steps on each rollout. Unset: 1.", at_least=1)
+    epsilon: float | None = key(None, "The ratio is clipped this far from 1. Unset: 0.2.", above=0, below=1)
+    epsilon_high: float | None = key(None, "The same, above 1. Unset: `epsilon`.", above=0)
+    scale_rewards: str | None = key(
+        None,
+        "Whose standard deviation divides the advantages. Unset: `group`.",
+        choices=("group", "batch", "none"),
+        booleans=("none", "group"),
+    )
+    ratio: str | None = key(
+        None,
+        "An importance ratio for each token, or each sequence (GSPO). Unset: `token`.",
+        choices=("token", "sequence"),
+    )
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys that are set, besides the name."""
+        return {name: value for name, value in vars(self).items() if name != "name" and value not in (None, ())}
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.name in ("dpo", "simpo", "orpo")
+
+    @property
+    def samples(self) -> bool:
+        """Whether it trains on the model's own completions."""
+        return self.name == "grpo" or bool(self.on_policy)
+
+    def __post_init__(self) -> None:
+        own = _OBJECTIVE_KEYS[self.name]
+        for name in (name for name in self.given if name not in own):
+            owners = " and ".join(objective for objective, names in _OBJECTIVE_KEYS.items() if name in names)
+            raise UserError(
+                f"objective.{name} is a key of {owners}, and objective.name is {self.name}. Unset it, or change the "
+                f"name. {self.name} takes {', '.join(own) or 'no key'}."
+            )
+        losses = _GRPO_LOSSES if self.name == "grpo" else _DPO_LOSSES
+        if self.loss not in (None, *losses):
+            raise UserError(
+                f"objective.loss cannot be {self.loss} under {self.name}. Choose from: {', '.join(losses)}."
+            )
+        if self.name == "dpo" and self.label_smoothing and self.loss != "robust":
+            raise UserError("objective.label_smoothing has an effect on dpo only with objective.loss=robust. Set that.")
+        if self.takes_pairs and self.beta == 0:
+            raise UserError(f"objective.beta must be above 0 under {self.name}, or no preference would be learnt.")
+        if self.name == "distill" and (self.beta or 0) > 1:
+            raise UserError(f"objective.beta must be at most 1 under distill, not {self.beta}.")
+        if self.on_policy and self.sft_weight:
+            raise UserError("objective.sft_weight needs the data's replies, which on_policy replaces. Unset one.")
+        if self.name == "grpo" and self.reference and not self.beta:
+            raise UserError("objective.reference has no effect on grpo without a KL penalty. Set objective.beta.")
+
+
 @dataclass(frozen=True)
 class DistributedSettings:
     world_size: int | None = key(None, "Number of processes. Unset: the launcher's, or one.", at_least=1)
@@ -305,8 +409,12 @@ class GuardSettings:
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    max_new_tokens: int | None = key(None, f"The most tokens in an answer. Unset: {NEW_TOKENS}.", at_least=1)
-    temperature: float | None = key(None, "Above 0, answers are sampled. Unset or 0: greedy decoding.", at_least=0)
+    max_new_tokens: int | None = key(
+        None, f"The most tokens in an answer. Unset: {NEW_TOKENS}; {ROLLOUT_TOKENS} in a run with rollouts.", at_least=1
+    )
+    temperature: float | None = key(
+        None, "Above 0, answers are sampled. Unset or 0: greedy decoding. Rollouts take 1 if it is unset.", at_least=0
+    )
     top_p: float = key(1.0, "Sample from the likeliest tokens that have this probability together.", above=0)
     top_k: int = key(0, "Sample from so many of the likeliest tokens; 0 means all.", at_least=0)
     batch_size: int | None = key(
@@ -355,6 +463,11 @@ class Settings:
     tracking: TrackingSettings = TrackingSettings()
     generation: GenerationSettings = GenerationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.generation.max_new_tokens or (ROLLOUT_TOKENS if self.objective.samples else NEW_TOKENS)
 
     def __post_init__(self) -> None:
         if self.data.mixture and self.training.curriculum:

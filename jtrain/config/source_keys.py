@@ -30,10 +30,13 @@ _BY_USE = {
 }
 _OF_A_FOLDER = ("lora.quantize_base", "lora.double_quantize", "training.allow_changed_inputs")
 """A run has settled these."""
+_OF_THE_LOSS = tuple(f"objective.{name}" for name in ("name", "reference", "teacher", "rewards", "reward_weights"))
 
 
 def keys_for(use: str, is_run: bool) -> tuple[str, ...]:
-    return _BY_USE[use] if is_run else (*_BY_USE[use], *_OF_A_FOLDER)
+    if not is_run:
+        return (*_BY_USE[use], *_OF_A_FOLDER)
+    return (*_BY_USE[use], *_OF_THE_LOSS) if use == "eval" else _BY_USE[use]
 
 
 def require_only(overrides: Mapping[str, Any], allowed: Sequence[str], purpose: str) -> None:

@@ -30,6 +30,13 @@ class StepShape(NamedTuple):
     devices: int = 1
     own: range = range(1)
 
+    def slots(self, count: int) -> np.ndarray:
+        """`[micro-batch, sequence]` of this process's devices: which of a step's sequences each holds."""
+        per_device = math.ceil(self.batch_size / self.devices)
+        slots = np.full((self.accumulation, self.devices * per_device), NO_SEQUENCE)
+        slots[np.divmod(np.arange(count), self.batch_size)] = np.arange(count)
+        return slots[:, self.own.start * per_device : self.own.stop * per_device]
+
 
 class StepData(NamedTuple):
     batch: Any
@@ -114,23 +121,19 @@ class EpochBatches:
     """A `BatchSource` that goes through one epoch after another. Its cursor is the number of sequences consumed."""
 
     def __init__(self, sequences: SequenceSource, order: EachOnce | Mixture, shape: StepShape) -> None:
-        self._sequences, self._batch_size, self.epoch_length = sequences, shape.batch_size, order.length
+        self._sequences, self._shape, self.epoch_length = sequences, shape, order.length
         self.sequences_per_step = shape.batch_size * shape.accumulation
         self.steps_per_epoch = math.ceil(self.epoch_length / self.sequences_per_step)
-        per_device = math.ceil(shape.batch_size / shape.devices)
-        self._shape = (shape.accumulation, shape.devices * per_device)
-        self._own = np.s_[:, shape.own.start * per_device : shape.own.stop * per_device]
         self._order = functools.lru_cache(maxsize=1)(order.sequences)
 
     def at(self, cursor: int) -> StepData:
         """A step never reaches into the next epoch, so an epoch's last one may be short."""
         epoch, first = divmod(cursor, self.epoch_length)
         chosen = self._order(epoch)[first : first + self.sequences_per_step]
-        layout, serials = np.full(self._shape, NO_SEQUENCE), np.zeros(self._shape, np.int64)
-        slots = np.divmod(np.arange(len(chosen)), self._batch_size)
-        layout[slots], serials[slots] = chosen, cursor + np.arange(len(chosen))
-        batch, work = self._sequences.gather(layout[self._own], serials[self._own]), self._sequences.work(chosen)
-        return StepData(batch, math.ceil(len(chosen) / self._batch_size), work, epoch + 1, cursor + len(chosen))
+        slots = self._shape.slots(len(chosen))
+        is_used, micro_batches = slots != NO_SEQUENCE, math.ceil(len(chosen) / self._shape.batch_size)
+        batch = self._sequences.gather(np.where(is_used, chosen[slots], NO_SEQUENCE), is_used * (cursor + slots))
+        return StepData(batch, micro_batches, self._sequences.work(chosen), epoch + 1, cursor + len(chosen))
 
     def after(self, cursor: int) -> int:
         return min(cursor + self.sequences_per_step, (cursor // self.epoch_length + 1) * self.epoch_length)
@@ -172,3 +175,33 @@ class CurriculumBatches:
 
     def steps_until(self, epochs: int, cursor: int = 0) -> int:
         return max(self._starts[-1] + epochs * self.steps_per_epoch - cursor, 0)
+
+
+class Repeat(NamedTuple):
+    batch: Any
+    cursor: int
+    """Of the source that is repeated."""
+    iteration: int
+    """From 0."""
+
+
+class RepeatedBatches:
+    """A `BatchSource` that takes so many steps on each batch of another. Its batches are `Repeat`s."""
+
+    def __init__(self, source: BatchSource, times: int) -> None:
+        self._source, self._times = source, times
+        self.epoch_length, self.steps_per_epoch = times * source.epoch_length, times * source.steps_per_epoch
+        self.sequences_per_step = source.sequences_per_step
+
+    def at(self, cursor: int) -> StepData:
+        own, iteration = divmod(cursor, self._times)
+        data = self._source.at(own)
+        data = data._replace(batch=Repeat(data.batch, own, iteration), next_cursor=self.after(cursor))
+        return data._replace(new_stage=None) if iteration else data
+
+    def after(self, cursor: int) -> int:
+        return cursor + 1 if (cursor + 1) % self._times else self._times * self._source.after(cursor // self._times)
+
+    def steps_until(self, epochs: int, cursor: int = 0) -> int:
+        own, iteration = divmod(cursor, self._times)
+        return max(self._times * self._source.steps_until(epochs, own) - iteration, 0)

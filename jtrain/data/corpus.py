@@ -1,6 +1,7 @@
 """A corpus: the tokens of some files, memory-mapped from a cache, and its validation split."""
 
 import array
+import functools
 import hashlib
 import itertools
 import json
@@ -16,11 +17,12 @@ import rich.console
 import rich.progress
 
 from jtrain import messages
-from jtrain.data.preprocess import Document, Kind, Preprocessor, RecordCounts, encode
+from jtrain.data.documents import Document, Kind, RecordCounts
+from jtrain.data.preprocess import Preprocessor
 from jtrain.data.readers import Record
 from jtrain.data.readers.binary import Vocabulary
 from jtrain.data.readers.formats import Reader, format_suffix
-from jtrain.data.record_forms import NO_TARGET_REASON
+from jtrain.data.record_forms import NO_TARGET_REASON, PROMPTS_ADVICE
 from jtrain.errors import UserError
 from jtrain.files import (
     cache_folder,
@@ -35,10 +37,11 @@ from jtrain.files import (
     write_cached,
 )
 
-_CACHE_VERSION = 6  # raise it whenever the same input would give other files
+_CACHE_VERSION = 7  # raise it whenever the same input would give other files
 # A stored format, apart from `Corpus`'s field names: the cache's files and their types. Every checkpoint has a data
 # fingerprint made from the bytes of `_FINGERPRINTED`, in this order. Change either, and no existing run resumes.
 _ARRAYS = {"ids": np.uint32, "is_target": np.bool_, "lengths": np.int64, "kinds": np.uint8, "keys": np.uint32}
+_ARRAYS["splits"] = np.int32
 _FINGERPRINTED = ("ids", "is_target", "lengths", "kinds")
 _SUMMARY = "summary.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -54,6 +57,7 @@ class Corpus:
     lengths: np.ndarray
     kinds: np.ndarray
     keys: np.ndarray  # for each document, a hash of its record
+    splits: np.ndarray  # for each document, its `Document.splits`
     tallies: RecordCounts
     added_tokens: list[int]
     """The tokenizer's added tokens, special or not, that occur."""
@@ -63,6 +67,18 @@ class Corpus:
     @property
     def is_chat(self) -> bool:
         return bool((self.kinds == Kind.CONVERSATION).any())
+
+    @property
+    def holds_pairs(self) -> bool:
+        return bool(self.splits[0, 0])
+
+    def splits_at(self, start: int) -> list[int]:
+        """Those of the document that starts there."""
+        return self.splits[self._stops.searchsorted(start, "right")].tolist()
+
+    @functools.cached_property
+    def _stops(self) -> np.ndarray:
+        return np.cumsum(self.lengths)
 
 
 def load_corpus(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str | None = None) -> Corpus:
@@ -92,6 +108,7 @@ def load_corpus(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str
         lengths=arrays["lengths"],
         kinds=arrays["kinds"],
         keys=arrays["keys"],
+        splits=arrays["splits"].reshape(-1, 2),
         tallies=RecordCounts(**summary["tallies"]),
         added_tokens=summary["added_tokens"],
         fingerprint=summary["fingerprint"],
@@ -119,7 +136,7 @@ def _documents(paths: Sequence[Path], preprocessor: Preprocessor, encoding: str 
     console = rich.console.Console(stderr=True)
     with rich.progress.Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
         task, shown = bar.add_task("Tokenising", total=sum(sizes)), time.monotonic()
-        for document in encode(preprocessor.items(records()), preprocessor.tokenizer):
+        for document in preprocessor.documents(records()):
             yield document
             if time.monotonic() - shown > 0.2:
                 bar.update(task, completed=done + sum(reader.share_done() * size for reader, size in reading))
@@ -130,7 +147,7 @@ def _write(
     folder: Path, documents: Iterable[Document], preprocessor: Preprocessor, paths: Sequence[Path]
 ) -> dict[str, Any]:
     """Writes the arrays and their summary, and returns the summary."""
-    lengths, kinds, keys = array.array("q"), array.array("B"), array.array("I")
+    lengths, kinds, keys, splits = array.array("q"), array.array("B"), array.array("I"), array.array("i")
     length = 0
     with (folder / "ids").open("wb", 1 << 20) as ids, (folder / "is_target").open("wb", 1 << 20) as is_target:
         for document in documents:
@@ -147,14 +164,17 @@ def _write(
                 lengths.append(length)
                 kinds.append(document.kind)
                 keys.append(document.key)
+                splits.extend(document.splits)
             elif document.is_last:
                 preprocessor.tallies.dropped[NO_TARGET_REASON] += 1
     if not lengths:
         reasons = " or ".join(preprocessor.tallies.dropped) or NO_TARGET_REASON
         why = preprocessor.tallies.first_bad_record or f"its records are {reasons}."
+        if reasons == NO_TARGET_REASON and not preprocessor.reads_pairs:
+            why += f" {PROMPTS_ADVICE}"
         name = f"{paths[0]} and the rest" if len(paths) > 1 else str(paths[0])
         raise UserError(f"{name} has nothing to learn from: {why}")
-    for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys)):
+    for name, values in (("lengths", lengths), ("kinds", kinds), ("keys", keys), ("splits", splits)):
         (folder / name).write_bytes(values.tobytes())
     hashes = {name: file_digest(folder / name) for name in _ARRAYS}
     occurs = np.zeros(preprocessor.vocab_size, bool)
@@ -209,7 +229,8 @@ class Spans(NamedTuple):
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Spans":
-        return cls(np.cumsum(corpus.lengths) - corpus.lengths, corpus.lengths, corpus.kinds == Kind.DOCUMENT)
+        may_split = (corpus.kinds == Kind.DOCUMENT) & (not corpus.holds_pairs)
+        return cls(np.cumsum(corpus.lengths) - corpus.lengths, corpus.lengths, may_split)
 
     def where(self, chosen: np.ndarray) -> "Spans":
         return Spans(*(array[chosen] for array in self))

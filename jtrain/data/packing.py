@@ -4,9 +4,10 @@ import bisect
 import contextlib
 import copy
 import hashlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from jtrain.files import digest, replacing
 
 NO_TARGET = -1
 NO_SEQUENCE = -1
+NO_REPLY, SHARED_PROMPT = -1, -2
 
-_LENGTH_MULTIPLE = 64
+LENGTH_MULTIPLE = 64
 _CACHED_FROM_PIECES = 20_000
 
 Packer = Callable[[np.ndarray, int], np.ndarray]
@@ -38,6 +40,38 @@ class Batch(NamedTuple):
     """For each sequence, how many the run consumed before it. It has no position axis. Random keys derive from it."""
     looked_up: Any = None
     """The tokens' rows of an embedding table that is kept on the host, along a further axis."""
+    replies: Any = None
+    """Where prompts are shared: the number in its sequence of the reply that a token predicts.
+
+    A pair's chosen reply has an even number, and its rejected one the next. Padding has `NO_REPLY`, and a token that
+    predicts more of the prompt has `SHARED_PROMPT`.
+    """
+    extras: Any = None
+    """Floats for each token that an objective takes, by name."""
+
+    @classmethod
+    def empty(cls, serials: np.ndarray, seq_len: int, shares_prompts: bool) -> "Batch":
+        zeros = np.zeros((*serials.shape, seq_len), np.int32)
+        replies = zeros + NO_REPLY if shares_prompts else None
+        return cls(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32), replies=replies)
+
+    def write(
+        self, slot: tuple, column: int, ids: np.ndarray, is_target: np.ndarray, splits: Sequence[int] = ()
+    ) -> None:
+        """Puts a document into a sequence. With `splits`, it is a prompt and then replies that begin at those places.
+
+        A reply's last token predicts nothing, so the prompt's last takes its place, to predict the next reply's first.
+        """
+        tokens, positions, targets = (x[slot][column : column + len(ids)] for x in self[:3])
+        tokens[:], positions[:] = ids, np.arange(len(ids))
+        targets[:-1] = np.where(is_target[1:], tokens[1:], NO_TARGET)
+        if not splits:
+            return
+        first, replies = max(self.replies[slot].max() + 1, 0), self.replies[slot][column : column + len(ids)]
+        replies[: splits[0] - 1] = SHARED_PROMPT
+        for number, start in enumerate(splits):
+            tokens[start - 1], replies[start - 1 :] = ids[splits[0] - 1], first + number
+            positions[start - 1 :] = np.arange(splits[0] - 1, splits[0] + len(ids) - start)
 
 
 class Work(NamedTuple):
@@ -45,6 +79,16 @@ class Work(NamedTuple):
 
     tokens: int
     attended_pairs: int
+
+    @classmethod
+    def of(cls, documents: Iterable[tuple[int, Sequence[int]]]) -> "Work":
+        """From each document's length and splits."""
+        tokens = attended_pairs = 0
+        for length, splits in documents:
+            replies = [stop - start for start, stop in itertools.pairwise([*splits, length])]
+            unseen = (sum(replies) ** 2 - sum(size**2 for size in replies)) // 2
+            tokens, attended_pairs = tokens + length, attended_pairs + length * (length + 1) // 2 - unseen
+        return cls(tokens, attended_pairs)
 
 
 def _split_documents(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
@@ -149,7 +193,7 @@ class Sequences:
         self.records = sum(source.records for source in sources)
         self.tokens = sum(int(source.lengths.sum()) for source in sources)
         fullest = max(int(np.add.reduceat(source.lengths, source.first_piece[:-1]).max()) for source in sources)
-        self.seq_len = min(seq_len, math.ceil(fullest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+        self.seq_len = min(seq_len, math.ceil(fullest / LENGTH_MULTIPLE) * LENGTH_MULTIPLE)
         """`seq_len`, less the positions that would be padding in every sequence."""
         self.documents = max(int(np.diff(source.first_piece).max()) for source in sources)
         """The most documents in one sequence."""
@@ -161,6 +205,10 @@ class Sequences:
     @property
     def is_chat(self) -> bool:
         return any(source.corpus.is_chat for source in self.sources)
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.sources[0].corpus.holds_pairs
 
     @property
     def added_tokens(self) -> list[int]:
@@ -177,27 +225,23 @@ class Sequences:
 
     def gather(self, numbers: np.ndarray, serials: np.ndarray) -> Batch:
         """The sequences with these numbers, in an array of any shape. `NO_SEQUENCE` gives padding."""
-        zeros = np.zeros((*numbers.shape, self.seq_len), np.int32)
-        batch = Batch(zeros, zeros.copy(), zeros + NO_TARGET, serials.astype(np.int32))
+        batch = Batch.empty(serials, self.seq_len, self.shares_prompts)
         for slot, sequence in np.ndenumerate(numbers):
             column = 0
-            for corpus, start, length in self._pieces(sequence) if sequence != NO_SEQUENCE else ():
-                ids = corpus.ids[start : start + length].astype(np.int32)
-                is_target = corpus.is_target[start + 1 : start + length]
-                batch.tokens[slot][column : column + length] = ids
-                batch.positions[slot][column : column + length] = np.arange(length)
-                batch.targets[slot][column : column + length - 1] = np.where(is_target, ids[1:], NO_TARGET)
-                column += length
+            for corpus, piece, splits in self._pieces(sequence) if sequence != NO_SEQUENCE else ():
+                batch.write(slot, column, corpus.ids[piece], corpus.is_target[piece], splits)
+                column += piece.stop - piece.start
         return batch
 
     def work(self, numbers: np.ndarray) -> Work:
         """Computed from the lengths alone, so that no tokens are read."""
-        lengths = [length for sequence in numbers for _, _, length in self._pieces(sequence)]
-        return Work(sum(lengths), sum(length * (length + 1) // 2 for length in lengths))
+        pieces = (piece for sequence in numbers for piece in self._pieces(sequence))
+        return Work.of((piece.stop - piece.start, splits) for _, piece, splits in pieces)
 
-    def _pieces(self, sequence: int) -> Iterator[tuple[Corpus, int, int]]:
+    def _pieces(self, sequence: int) -> Iterator[tuple[Corpus, slice, Sequence[int]]]:
         index = int(self.first_sequence.searchsorted(sequence, "right")) - 1
         source, own = self.sources[index], sequence - self.first_sequence[index]
         pieces = slice(source.first_piece[own], source.first_piece[own + 1])
         for start, length in zip(source.starts[pieces].tolist(), source.lengths[pieces].tolist(), strict=True):
-            yield source.corpus, start, length
+            splits = source.corpus.splits_at(start) if source.corpus.holds_pairs else ()
+            yield source.corpus, slice(start, start + length), splits

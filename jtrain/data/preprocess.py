@@ -2,12 +2,11 @@
 
 import array
 import datetime
-import enum
 import itertools
 import os
 import re
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,12 +19,16 @@ from jtrain.data.chat_sandbox import TemplateLimitError
 from jtrain.data.chat_template import Span
 from jtrain.data.chat_turns import ChatOptions, ChatRenderer, candidate_turns, is_dated
 from jtrain.data.conversations import Conversation
+from jtrain.data.documents import Document, Kind, RecordCounts
+from jtrain.data.pairs import joined, recognise_pair
 from jtrain.data.readers import MOST_CHARACTERS, Fields, PlainText, Record, too_long
 from jtrain.data.record_forms import (
     FLAGGED_REASON,
     NO_TARGET_REASON,
     Columns,
     Completion,
+    Continuation,
+    Example,
     LeftOut,
     Text,
     Tokens,
@@ -49,14 +52,6 @@ RECORD_FAULTS = (UserError, UnicodeEncodeError, RecursionError, OverflowError)
 Transform = Callable[[Fields], Fields | list[Fields] | None]
 
 
-class Kind(enum.IntEnum):
-    """The numbers are stored, and are part of a run's data fingerprint."""
-
-    DOCUMENT = 0  # may be split over sequences
-    COMPLETION = 1
-    CONVERSATION = 2
-
-
 class Rendered(NamedTuple):
     text: str
     targets: list[Span] | None
@@ -67,34 +62,6 @@ class Rendered(NamedTuple):
     is_first: bool = True
     is_last: bool = True
     """A long document comes in pieces."""
-
-
-class Document(NamedTuple):
-    ids: np.ndarray
-    is_target: bytes | bytearray
-    """0 or 1 for each token."""
-    kind: Kind
-    key: int
-    is_first: bool = True
-    is_last: bool = True
-
-
-@dataclass
-class RecordCounts:
-    """What was read and left out. The field names are stored in the cache, and are keys of `prepare --json`."""
-
-    formats: Counter[str] = field(default_factory=Counter)
-    forms: Counter[str] = field(default_factory=Counter)
-    unused_columns: Counter[str] = field(default_factory=Counter)
-    """Also keys of messages and of their parts."""
-    dropped: Counter[str] = field(default_factory=Counter)
-    first_bad_record: str | None = None
-    quoting_special_tokens: int = 0
-    empty_prompts: int = 0
-    empty_replies: int = 0
-    """In conversations that have others to train on."""
-    starting_inside_token: int = 0
-    several_examples: int = 0
 
 
 @dataclass
@@ -108,6 +75,7 @@ class Preprocessor:
     transform: Transform | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     max_records: int | None = None
+    reads_pairs: bool = False
     tallies: RecordCounts = field(default_factory=RecordCounts)
 
     def __post_init__(self) -> None:
@@ -118,7 +86,11 @@ class Preprocessor:
         date = str(self.chat.date or datetime.date.today()) if is_dated(self.tokenizer) else None
         chat = self.chat._replace(date=None), date
         records = self.columns.input, self.columns.output, self.skip_bad_records, self.max_records, MOST_AT_ONCE
-        return [records, chat, self.vocab_size, self.tokenizer.fingerprint()]
+        return [records, chat, self.vocab_size, self.tokenizer.fingerprint(), self.reads_pairs]
+
+    def documents(self, records: Iterable[Record]) -> Iterator[Document]:
+        documents = encode(self.items(records), self.tokenizer)
+        return joined(documents, self.tallies) if self.reads_pairs else documents
 
     def items(self, records: Iterable[Record]) -> Iterator[Rendered | Document]:
         for items in itertools.islice(filter(None, self._items_by_record(records)), self.max_records):
@@ -158,33 +130,54 @@ class Preprocessor:
         return results
 
     def _plain_text(self, place: str, content: PlainText) -> Iterator[Rendered]:
+        if self.reads_pairs:
+            raise UserError(f"{place} is plain text, with no preference pairs. Such data suits objective.name=sft.")
         if self.columns.output or self.columns.input not in (None, "text"):
             raise UserError(f"{place} is plain text, which has no field {self.columns.input}. Unset data.input_column.")
         self.tallies.forms["text"] += 1
         return pieces_of(content.stretches, self.tokenizer)
 
     def _render(self, fields: Fields) -> Iterable[Rendered | Document]:
-        form, example, unused = recognise(fields, self.columns)
         items: Iterable[Rendered | Document]
-        if isinstance(example, Completion) and self.tokenizer.templates:
-            turns = [{"role": "user", "content": example.prompt}, {"role": "assistant", "content": example.reply}]
-            example = Conversation(turns)
-        if isinstance(example, LeftOut):
-            self.tallies.dropped[example.reason] += 1
-            items = ()
-        elif isinstance(example, Conversation):
-            items = self._conversation(example, unused)
-        elif isinstance(example, Completion):
-            text = example.prompt + example.reply
-            targets = None if self.chat.train_on == "all" else [(len(example.prompt), len(text))]
-            items = self._short_enough([Rendered(text, targets, Kind.COMPLETION, record_key(example))])
+        if self.reads_pairs:
+            form, examples, unused = recognise_pair(fields, self.columns)
+            items = self._pair(examples, unused)
         else:
-            items = self._text(example) if isinstance(example, Text) else [self._pretokenised(example)]
+            form, example, unused = recognise(fields, self.columns)
+            items = self._example(example, unused)
         if items:
             self.tallies.forms[form] += 1
         if unused and len(self.tallies.unused_columns) < _MOST_NAMES:
             self.tallies.unused_columns.update(dict.fromkeys(unused, 1))
         return items
+
+    def _example(self, example: Example, unused: list[str]) -> Iterable[Rendered | Document]:
+        if isinstance(example, Completion) and self.tokenizer.templates and not isinstance(example, Continuation):
+            example = example.as_conversation()
+        if isinstance(example, LeftOut):
+            self.tallies.dropped[example.reason] += 1
+            return ()
+        if isinstance(example, Conversation):
+            return self._conversation(example, unused)
+        if isinstance(example, Completion):
+            text = example.prompt + example.reply
+            targets = None if self.chat.train_on == "all" else [(len(example.prompt), len(text))]
+            return self._short_enough([Rendered(text, targets, Kind.COMPLETION, record_key(example))])
+        return self._text(example) if isinstance(example, Text) else [self._pretokenised(example)]
+
+    def _pair(self, examples: Iterable[Example], unused: list[str]) -> list[Rendered | Document]:
+        """One item for each side, or none at all."""
+        sides: list[Rendered | Document] = []
+        for example in examples:
+            items = list(self._example(example, unused))
+            if not items:
+                return []
+            if len(items) > 1:
+                raise UserError(
+                    "this chat template cannot write a reply's several turns as one text. Set data.train_on=last."
+                )
+            sides += items
+        return sides
 
     def _text(self, example: Text) -> Iterable[Rendered]:
         text = example.text

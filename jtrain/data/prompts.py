@@ -12,11 +12,22 @@ from jtrain.data.chat_replies import has_text
 from jtrain.data.chat_sandbox import TemplateLimitError
 from jtrain.data.chat_turns import ChatOptions, ChatRenderer
 from jtrain.data.conversations import Conversation, Message
+from jtrain.data.pairs import has_written_messages, is_pair, recognise_pair
 from jtrain.data.preprocess import RECORD_FAULTS, Transform, describe_fault, record_key, transformed
 from jtrain.data.readers import Fields, PlainText, Record, plain_name
 from jtrain.data.readers.binary import Vocabulary
 from jtrain.data.readers.formats import Reader
-from jtrain.data.record_forms import Columns, Completion, LeftOut, Text, Tokens, is_flagged, recognise_prompt
+from jtrain.data.record_forms import (
+    Columns,
+    Completion,
+    Continuation,
+    Example,
+    LeftOut,
+    Text,
+    Tokens,
+    is_flagged,
+    recognise_prompt,
+)
 from jtrain.data.tokenizer import MOST_AT_ONCE, Tokenizer
 from jtrain.errors import UserError
 
@@ -38,6 +49,10 @@ class Prompt(NamedTuple):
     """Whether its answer is a turn, which stops where the chat template ends one."""
     error: str | None = None
     """Why it cannot be answered."""
+    is_text: bool = False
+    """Whether its record is a text to train on, with no field for a prompt."""
+    key: int = 0
+    """A hash of its record, as a corpus has."""
 
 
 @dataclass
@@ -79,10 +94,10 @@ class PromptReader:
                 continue
             for fields in transformed(self.transform, place, content) if self.transform else [content]:
                 try:
-                    example, has_messages = recognise_prompt(fields, self.columns)
-                    assert not isinstance(example, LeftOut)
-                    if keys is None or record_key(example) in keys:
-                        prompt = self._prompt(Prompt(place, fields, self.columns), example, has_messages)
+                    example, has_messages = self._recognise(fields)
+                    key = record_key(example)
+                    if keys is None or key in keys:
+                        prompt = self._prompt(Prompt(place, fields, self.columns, key=key), example, has_messages)
                         # A label may itself be the reply.
                         labels = {name: value for name, value in fields.items() if plain_name(name) != reply_name}
                         yield prompt._replace(reference=None) if is_flagged(labels) else prompt
@@ -90,6 +105,16 @@ class PromptReader:
                     raise UserError(f"{place}: {error}") from None
                 except RECORD_FAULTS as error:
                     yield self._refused(Prompt(place, fields), error)
+
+    def _recognise(self, fields: Fields) -> tuple[Text | Tokens | Completion | Conversation, bool]:
+        """A preference pair's reply is the chosen one."""
+        example: Example = LeftOut("")
+        if is_pair(fields, self.columns):
+            example, has_messages = recognise_pair(fields, self.columns).examples[0], has_written_messages(fields)
+        if isinstance(example, LeftOut):
+            example, has_messages = recognise_prompt(fields, self.columns)
+        assert not isinstance(example, LeftOut)
+        return example, has_messages
 
     def _refused(self, prompt: Prompt, error: Exception) -> Prompt:
         if not self.skip_bad_records:
@@ -100,13 +125,13 @@ class PromptReader:
         if isinstance(example, Tokens):
             return self._of_tokens(prompt, example)
         if isinstance(example, Text):
-            return self._encoded(prompt._replace(written=example.text), example.text)
-        if isinstance(example, Completion) and (self.is_raw or not self.tokenizer.templates):
+            return self._encoded(prompt._replace(written=example.text, is_text=True), example.text)
+        is_plain = self.is_raw or not self.tokenizer.templates or isinstance(example, Continuation)
+        if isinstance(example, Completion) and is_plain:
             prompt = prompt._replace(written=example.prompt, reference=example.reply or None)
             return self._encoded(prompt, example.prompt)
         if isinstance(example, Completion):
-            turns = [{"role": "user", "content": example.prompt}, {"role": "assistant", "content": example.reply}]
-            example = Conversation(turns)
+            example = example.as_conversation()
         return self._of_conversation(prompt, example, has_messages)
 
     def _of_conversation(self, prompt: Prompt, conversation: Conversation, has_messages: bool) -> Prompt:

@@ -18,10 +18,11 @@ from jtrain.errors import UserError, suggest
 _IGNORED_LABEL = -100
 NO_TARGET_REASON = "empty, or with no reply"
 FLAGGED_REASON = "flagged as not to be trained on"
+PROMPTS_ADVICE = "Prompts with no replies suit objective.name=grpo, or distill with objective.on_policy=true."
 
 _PAIR = "prompt and completion"
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+CHAT_FIELDS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 _PASSAGES = ("input", "context")
 _VERDICTS = ("label", "kto_tag", "chosen")
 _MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I | re.S)
@@ -40,6 +41,13 @@ class Completion(NamedTuple):
     prompt: str
     reply: str
 
+    def as_conversation(self) -> Conversation:
+        return Conversation([{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.reply}])
+
+
+class Continuation(Completion):
+    """Plain text, even for a model with a chat template."""
+
 
 class LeftOut(NamedTuple):
     reason: str
@@ -55,21 +63,21 @@ class Form(NamedTuple):
 
 
 def _pairs(*pairs: str) -> list[Form]:
-    return [Form(_PAIR, tuple(pair.split()), ("context", *_CHAT_FIELDS)) for pair in pairs]
+    return [Form(_PAIR, tuple(pair.split()), ("context", *CHAT_FIELDS)) for pair in pairs]
 
 
 # A record takes the first form whose required fields it has, with a value in the first of them.
 _FORMS = (
     Form("token ids", ("input_ids",), ("labels", "attention_mask", "position_ids", "seq_lengths", *_TOKEN_MASKS)),
-    Form("messages", ("messages",), _CHAT_FIELDS),
-    *(Form("ShareGPT", (turns,), _CHAT_FIELDS) for turns in ("conversations", "conversation")),
-    *(Form("Alpaca", ("instruction", reply), (*_PASSAGES, *_CHAT_FIELDS)) for reply in ("output", "response")),
+    Form("messages", ("messages",), CHAT_FIELDS),
+    *(Form("ShareGPT", (turns,), CHAT_FIELDS) for turns in ("conversations", "conversation")),
+    *(Form("Alpaca", ("instruction", reply), (*_PASSAGES, *CHAT_FIELDS)) for reply in ("output", "response")),
     *_pairs("prompt completion", "prompt response", "question answer", "input output"),
     *(Form("text", (field,)) for field in ("text", "content", "code")),
     *_pairs("query response", "question response", "query answer", "prompt output", "problem solution"),
 )
 _PROMPTS_ALONE = (
-    Form("Alpaca", ("instruction",), (*_PASSAGES, *_CHAT_FIELDS)),
+    Form("Alpaca", ("instruction",), (*_PASSAGES, *CHAT_FIELDS)),
     *_pairs("prompt", "question", "query", "problem", "input"),
 )
 """What can be answered besides, though not trained on."""
@@ -91,11 +99,11 @@ class Columns:
 
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
-        return any(names.issuperset(form.required) for form in self.forms)
+        return {"chosen", "rejected"} <= names or any(names.issuperset(form.required) for form in self.forms)
 
     @functools.cached_property
     def prompts_alone(self) -> tuple[Form, ...]:
-        return (Form(_PAIR, (plain_name(self.input),), _CHAT_FIELDS),) if self.input else _PROMPTS_ALONE
+        return (Form(_PAIR, (plain_name(self.input),), CHAT_FIELDS),) if self.input else _PROMPTS_ALONE
 
     def is_header_of_prompts(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
@@ -112,15 +120,15 @@ class Recognised(NamedTuple):
 def recognise(written: Fields, columns: Columns) -> Recognised:
     fields = {plain_name(name): value for name, value in written.items()}
     if len(fields) < len(written):
-        fields = _merge_duplicate_fields(written)
+        fields = merge_duplicate_fields(written)
     present = _forms_among(tuple(fields), columns)
     form = next((form for form in present if not is_blank(fields[form.required[0]])), present[0] if present else None)
     if form is None:
         if all(map(is_blank, fields.values())):
             return Recognised("", LeftOut(NO_TARGET_REASON), [])
         raise _unrecognised(written, fields, columns)
-    if columns.input and _holds_messages(fields[form.required[0]]):
-        optional = tuple(name for name in _CHAT_FIELDS if name not in form.required)
+    if columns.input and holds_messages(fields[form.required[0]]):
+        optional = tuple(name for name in CHAT_FIELDS if name not in form.required)
         form = Form(_PAIR if columns.output else "messages", form.required, optional)
     others = {name: value for name, value in fields.items() if name not in form.required and not is_blank(value)}
     extra = {
@@ -142,7 +150,7 @@ def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
 
     Unlike in training, its reply may be missing, and is then empty; and no label leaves it out.
     """
-    fields = _merge_duplicate_fields(written)
+    fields = merge_duplicate_fields(written)
     present = [form for form in _forms_among(tuple(fields), columns) if not is_blank(fields[form.required[0]])]
     alone = [form for form in columns.prompts_alone if not is_blank(fields.get(form.required[0]))]
     # A column that is named alone holds text to train on. Here it holds what is asked.
@@ -153,9 +161,9 @@ def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
             raise UserError("the record's prompt is empty. Mend or remove the record.")
         raise _unrecognised(written, fields, columns)
     form = (whole or alone)[0]
-    has_messages = form.name != "token ids" and _holds_messages(fields[form.required[0]])
+    has_messages = form.name != "token ids" and holds_messages(fields[form.required[0]])
     if has_messages and columns.input:
-        form = form._replace(optional=tuple(name for name in _CHAT_FIELDS if name not in form.required))
+        form = form._replace(optional=tuple(name for name in CHAT_FIELDS if name not in form.required))
     if not whole and has_messages:
         form = form._replace(name="messages")
     elif not whole or is_blank(fields[form.required[-1]]):
@@ -172,7 +180,7 @@ def _forms_among(names: tuple[str, ...], columns: Columns) -> list[Form]:
     return [form for form in columns.forms if all(name in names for name in form.required)]
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value)))
 
 
@@ -181,7 +189,7 @@ def _is_namesake(name: str, value: Any) -> bool:
     return name in ("history", "functions") and isinstance(value, str) and not value.lstrip().startswith("[")
 
 
-def _merge_duplicate_fields(written: Fields) -> Fields:
+def merge_duplicate_fields(written: Fields) -> Fields:
     fields: Fields = {}
     for name, value in written.items():
         if is_blank(fields.get(plain_name(name))):
@@ -197,9 +205,13 @@ def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserErro
             return UserError(f"the record has no field {name}, which {key} names. {suggest(name, written)}")
     if "chosen" in fields:
         return _preference_error(fields)
+    if fields.keys() & {"chosen_ids", "chosen_input_ids"}:
+        return UserError("the record is a preference pair, which suits objective.name=dpo, simpo or orpo.")
+    is_prompt = any(form.required[0] in fields for form in _PROMPTS_ALONE)
     return UserError(
         f"the record is in no known form; it has only {', '.join(written)}. If a field is missing, mend the record. "
         "Otherwise name the fields with data.input_column and data.output_column."
+        + (f" {PROMPTS_ADVICE}" if is_prompt else "")
     )
 
 
@@ -227,7 +239,10 @@ def _preference_error(fields: Fields) -> UserError:
     prompts = [name for name in ("prompt", "conversations", "messages", "instruction", "question") if name in fields]
     is_whole = not prompts or (isinstance(fields["chosen"], list) and len(fields["chosen"]) > 1)
     keys = "data.input_column=chosen" if is_whole else f"data.input_column={prompts[0]} and data.output_column=chosen"
-    return UserError(f"the record is a preference pair. To train on its chosen reply alone, set {keys}.")
+    return UserError(
+        "the record is a preference pair, which suits objective.name=dpo, simpo or orpo. To train on its chosen reply "
+        f"alone, set {keys}."
+    )
 
 
 def _example(form: Form, fields: Fields, extra: Fields, reader: ConversationReader) -> Example:
@@ -257,7 +272,7 @@ def _messages(fields: Fields, name: str) -> list[Fields] | None:
     value = fields[name]
     if isinstance(value, dict) and ("role" in value or "from" in value):
         return [value]
-    return objects(value, name) if _holds_messages(value) else None
+    return objects(value, name) if holds_messages(value) else None
 
 
 def _conversation(reader: ConversationReader, prompt: list[Fields], rest: list[Fields], extra: Fields) -> Conversation:

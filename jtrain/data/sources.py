@@ -41,13 +41,14 @@ _OTHER_SPLIT = "of another split"
 _OTHER_SUBSET = "of another subset"
 
 
-def find_files(name: str, split: str, key: str, held_out: Collection[Path] = ()) -> list[Path]:
+def find_files(name: str, split: str, key: str, held_out: Collection[Path] = (), sample: str = "") -> list[Path]:
     """The files of `split`, which is `train` or `val`. All others that `name` covers are named in a note.
 
-    A folder or pattern also leaves out the files in `held_out`, unless it has no others.
+    A folder or pattern also leaves out the files in `held_out`, unless it has no others. `sample` is the folder of the
+    built-in sample that suits the objective.
     """
     if name == SAMPLE_DATA:
-        return [Path(__file__).with_name("sample") / f"{split}.jsonl"]
+        return [Path(__file__).with_name("sample") / sample / f"{split}.jsonl"]
     search = _Search(name, key, split == "train", {path.resolve() for path in held_out})
     return search.on_hub() if name.startswith("hf://") else search.on_disk()
 

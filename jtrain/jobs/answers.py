@@ -15,7 +15,7 @@ import rich.progress
 
 from jtrain import messages
 from jtrain.config.keys import find_key, with_values
-from jtrain.config.schema import NEW_TOKENS, GenerationSettings, Settings
+from jtrain.config.schema import GenerationSettings, Settings
 from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.conversations import is_message
 from jtrain.data.given_records import as_json, rows_of
@@ -71,7 +71,7 @@ class Answerer:
         self, prompts: Sequence[Prompt], generation: GenerationSettings, seed: int, samples: int = 1
     ) -> list[Request]:
         """For each prompt, one for each sample. Its draws follow from the seed and from those two numbers alone."""
-        files, most = self.model.files, generation.max_new_tokens or NEW_TOKENS
+        files, most = self.model.files, generation.max_new_tokens or self.model.settings.max_new_tokens
         turn_ends = files.tokenizer.end_of_turn_ids() if any(prompt.is_chat for prompt in prompts) else []
         text_ends, requests = files.stop_ids, []
         for number, prompt in enumerate(prompts):
@@ -143,8 +143,10 @@ class Answerer:
         self, weights: Weights, prompts: Sequence[Prompt], scorers: Sequence[Scorer], settings: Settings
     ) -> Scored:
         """The seed is the run's, so that two models, or two steps of one, get the same draws."""
-        requests = self.requests(prompts, settings.generation, settings.training.seed)
-        completions = list(self.in_order(weights, requests, settings.generation))
+        generation = dataclasses.replace(settings.generation, max_new_tokens=settings.max_new_tokens)
+        completions = list(
+            self.in_order(weights, self.requests(prompts, generation, settings.training.seed), generation)
+        )
         return self.score_completions(prompts, completions, scorers)
 
     def score_completions(
@@ -220,7 +222,12 @@ def scoring_fingerprint(prompts: Sequence[Prompt], settings: Settings) -> str:
     generation = settings.generation
     drawn = [generation.temperature, generation.top_p, generation.top_k, settings.training.seed]
     asked = [(prompt.ids, prompt.reference) for prompt in prompts]
-    return digest(asked, generation.max_new_tokens or NEW_TOKENS, drawn if generation.temperature else None)
+    return digest(asked, settings.max_new_tokens, drawn if generation.temperature else None)
+
+
+def shown_prompt(prompt: Prompt) -> str:
+    """Its end, for the log."""
+    return (prompt.written if isinstance(prompt.written, str) else prompt.written[-1]["content"])[-_SHOWN_CHARACTERS:]
 
 
 def _wrong_answers(prompts: Sequence[Prompt], texts: Sequence[str], scores: dict[str, list]) -> list[dict[str, Any]]:
@@ -230,11 +237,11 @@ def _wrong_answers(prompts: Sequence[Prompt], texts: Sequence[str], scores: dict
     worst = sorted((index for index, amount in enumerate(shortfalls) if amount), key=lambda index: -shortfalls[index])
     shown = []
     for index in worst[:_WRONG_ANSWERS]:
-        written, reference = prompts[index].written, prompts[index].reference
+        reference = prompts[index].reference
         shown.append(
             {
                 "place": prompts[index].place,
-                "prompt": (written if isinstance(written, str) else written[-1]["content"])[-_SHOWN_CHARACTERS:],
+                "prompt": shown_prompt(prompts[index]),
                 "reference": reference and reference[:_SHOWN_CHARACTERS],
                 "generated": texts[index][:_SHOWN_CHARACTERS],
                 "scores": by_record[index],

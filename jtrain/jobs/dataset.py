@@ -13,11 +13,20 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, DataSettings, Settings
-from jtrain.data.batches import BatchSource, CurriculumBatches, EachOnce, EpochBatches, Mixture, StepShape
+from jtrain.data.batches import (
+    BatchSource,
+    CurriculumBatches,
+    EachOnce,
+    EpochBatches,
+    Mixture,
+    SequenceSource,
+    StepShape,
+)
 from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.corpus import Corpus, Spans, count_shared, load_corpus, split_for_validation
+from jtrain.data.documents import Kind, RecordCounts
 from jtrain.data.packing import Packer, Sequences, SourceSequences, pack_in_order, pack_tightly
-from jtrain.data.preprocess import Kind, Preprocessor, RecordCounts, Transform
+from jtrain.data.preprocess import Preprocessor, Transform
 from jtrain.data.prompts import Prompt, PromptReader
 from jtrain.data.record_forms import Columns
 from jtrain.data.sources import find_files
@@ -37,14 +46,65 @@ _MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
-class DataSet:
-    """Nothing is read until `train` or `val` is asked for."""
+class DataFiles:
+    """Which files a config names for what, and in which order training takes what they hold."""
 
     settings: Settings
     model: ModelFiles
     transform: Transform | None = None
     date: datetime.date | None = None
     """For a chat template that writes today's date."""
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.settings.data.val_fraction or self._val_files)
+
+    @property
+    def _sample(self) -> str:
+        objective = self.settings.objective
+        return "pairs" if objective.takes_pairs else "prompts" if objective.name == "grpo" else ""
+
+    @functools.cached_property
+    def _val_files(self) -> list[Path]:
+        data = self.settings.data
+        is_sample = data.train == SAMPLE_DATA and not data.mixture and not self.settings.training.curriculum
+        return (
+            find_files(data.val or SAMPLE_DATA, "val", "data.val", sample=self._sample) if data.val or is_sample else []
+        )
+
+    @functools.cached_property
+    def _training_files(self) -> list[tuple[str, list[Path], Columns]]:
+        data, stages = self.settings.data, self.settings.training.curriculum
+        usual, key = Columns(data.input_column, data.output_column), "training.curriculum" if stages else "data.mixture"
+        listed = [
+            (p.data, Columns(p.input_column, p.output_column) if p.input_column else usual)
+            for p in stages or data.mixture
+        ]
+        if listed and data.train not in (None, SAMPLE_DATA, *(name for name, _ in listed)):
+            messages.warn(f"{key} names the data, so data.train ({data.train}) is not used.")
+        if not listed and not data.train:
+            raise UserError(f"Set data.train to a file or folder, or to {SAMPLE_DATA} for the built-in sample.")
+        return [
+            (name, find_files(name, "train", key if listed else "data.train", self._val_files, self._sample), columns)
+            for name, columns in listed or [(str(data.train), usual)]
+        ]
+
+    def _batches(self, train: SequenceSource, sizes: list[int], shape: StepShape, steps_each: int = 1) -> BatchSource:
+        """`sizes` are the sources'. Each batch will serve `steps_each` steps."""
+        training = self.settings.training
+        seed, stages = training.seed if training.shuffle else None, training.curriculum
+        if stages:
+            orders = (EachOnce(size, seed, sum(sizes[:index])) for index, size in enumerate(sizes))
+            batches = [EpochBatches(train, order, shape) for order in orders]
+            last_steps = [stage.until_step // steps_each for stage in stages if stage.until_step]
+            return CurriculumBatches(batches, [stage.data for stage in stages], last_steps)
+        weights = [part.weight for part in self.settings.data.mixture]
+        return EpochBatches(train, Mixture(sizes, weights, seed) if weights else EachOnce(len(train), seed), shape)
+
+
+@dataclass(frozen=True)
+class DataSet(DataFiles):
+    """Nothing is read until `train` or `val` is asked for."""
 
     @functools.cached_property
     def train(self) -> Sequences:
@@ -75,10 +135,6 @@ class DataSet:
         corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
         return self._pack([(name, corpus, Spans.of(corpus))], pack_tightly)
 
-    @property
-    def has_validation(self) -> bool:
-        return bool(self.settings.data.val_fraction or self._val_files)
-
     def val_prompts(self, reader: PromptReader) -> Iterator[Prompt]:
         """The validation records in their files' order. They are read again, since a corpus has only their tokens."""
         data, reader = self.settings.data, dataclasses.replace(reader, transform=self.transform)
@@ -93,16 +149,7 @@ class DataSet:
             yield from own.read_files(files, data.encoding, keys)
 
     def batches(self, shape: StepShape) -> BatchSource:
-        train, training = self.train, self.settings.training
-        seed = training.seed if training.shuffle else None
-        sizes, stages = list(map(len, train.sources)), training.curriculum
-        if stages:
-            orders = (EachOnce(size, seed, int(at)) for size, at in zip(sizes, train.first_sequence, strict=False))
-            batches = [EpochBatches(train, order, shape) for order in orders]
-            last_steps = [stage.until_step for stage in stages if stage.until_step]
-            return CurriculumBatches(batches, [stage.data for stage in stages], last_steps)
-        weights = [part.weight for part in self.settings.data.mixture]
-        return EpochBatches(train, Mixture(sizes, weights, seed) if weights else EachOnce(len(train), seed), shape)
+        return self._batches(self.train, list(map(len, self.train.sources)), shape)
 
     def order(self) -> list[Any]:
         """What, besides the tokens and the shuffling, decides which sequences a cursor means. Checkpoints store it."""
@@ -133,29 +180,6 @@ class DataSet:
             messages.warn(f"data.{name} has no effect, because the training data has no conversations.")
 
     @functools.cached_property
-    def _val_files(self) -> list[Path]:
-        data = self.settings.data
-        is_sample = data.train == SAMPLE_DATA and not data.mixture and not self.settings.training.curriculum
-        return find_files(data.val or SAMPLE_DATA, "val", "data.val") if data.val or is_sample else []
-
-    @functools.cached_property
-    def _training_files(self) -> list[tuple[str, list[Path], Columns]]:
-        data, stages = self.settings.data, self.settings.training.curriculum
-        usual, key = Columns(data.input_column, data.output_column), "training.curriculum" if stages else "data.mixture"
-        listed = [
-            (p.data, Columns(p.input_column, p.output_column) if p.input_column else usual)
-            for p in stages or data.mixture
-        ]
-        if listed and data.train not in (None, SAMPLE_DATA, *(name for name, _ in listed)):
-            messages.warn(f"{key} names the data, so data.train ({data.train}) is not used.")
-        if not listed and not data.train:
-            raise UserError(f"Set data.train to a file or folder, or to {SAMPLE_DATA} for the built-in sample.")
-        return [
-            (name, find_files(name, "train", key if listed else "data.train", held_out=self._val_files), columns)
-            for name, columns in listed or [(str(data.train), usual)]
-        ]
-
-    @functools.cached_property
     def _training_sources(self) -> list[tuple[str, Corpus, tuple[Spans, ...]]]:
         data = self.settings.data
         sources: list[tuple[str, Corpus, tuple[Spans, ...]]] = []
@@ -173,7 +197,14 @@ class DataSet:
         split_above = data.seq_len if data.overlong == "split" else None
         chat = ChatOptions(data.train_on, data.system, split_above, self.date)
         preprocessor = Preprocessor(
-            columns, model.tokenizer, model.arch.vocab_size, data.skip_bad_records, self.transform, chat, max_records
+            columns,
+            model.tokenizer,
+            model.arch.vocab_size,
+            data.skip_bad_records,
+            self.transform,
+            chat,
+            max_records,
+            self.settings.objective.takes_pairs,
         )
         corpus = load_corpus(files, preprocessor, data.encoding)
         _report_tallies(name, corpus.tallies)
@@ -183,8 +214,11 @@ class DataSet:
         seq_len = self.settings.data.seq_len
         sequences = Sequences([SourceSequences(*source, seq_len, pack) for source in sources], seq_len)
         for source in (source for source in sequences.sources if source.too_long):
-            can_split = source.corpus.is_chat and self.settings.data.overlong == "drop"
+            can_split = (
+                source.corpus.is_chat and not source.corpus.holds_pairs and self.settings.data.overlong == "drop"
+            )
             advice = " data.overlong=split cuts a conversation between turns." if can_split else ""
+            advice += " A pair counts its prompt once, and both replies." if source.corpus.holds_pairs else ""
             messages.warn(
                 f"{source.name}: dropped {source.too_long:,} of {len(source.record_lengths):,} records that are longer "
                 f"than data.seq_len ({seq_len}). The longest has {source.record_lengths.max():,} tokens.{advice}"

@@ -23,16 +23,19 @@ from jtrain.jobs import memory_checks
 from jtrain.jobs.answers import Answerer, changed_generation, prompts_to_score, scoring_fingerprint
 from jtrain.jobs.dataset import READING, DataSet
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import StepBuilder, fastest_that_fits, make_objective, next_smaller
+from jtrain.jobs.language_step import StepBuilder, fastest_that_fits, next_smaller
 from jtrain.jobs.model import untrained_model
 from jtrain.jobs.model_files import require_trainable
 from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_assets
+from jtrain.jobs.objective import make_objective
+from jtrain.jobs.prompt_set import Prompts, PromptSet
+from jtrain.jobs.reference import ReferenceModel
 from jtrain.messages import gib
 from jtrain.models.spec import EMBEDDING, HostEmbedding
 from jtrain.objectives.token_loss import LossFunction
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout
-from jtrain.parameters import count
+from jtrain.parameters import Weights, count
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
 from jtrain.sampling.scheduler import Completion, NotFiniteError
@@ -45,6 +48,9 @@ from jtrain.train.validation import Validator, validation_batches
 
 class LanguageJob(Job):
     step: LanguageStep
+    sequences: Sequences | None = None
+    """None if it trains on its own completions."""
+    _longest_prompt: int | None = None
 
     def __init__(
         self,
@@ -54,33 +60,50 @@ class LanguageJob(Job):
         transform: Transform | None = None,
         loss: LossFunction | None = None,
         metrics: Metric | Sequence[Metric] = (),
+        rewards: Metric | Sequence[Metric] = (),
     ) -> None:
-        self._scorers = find_scorers([*settings.evaluation.metrics, *listed(metrics)])
-        self.scorers = {scorer.name: scorer.version for scorer in self._scorers}
+        if listed(rewards) and settings.objective.name != "grpo":
+            raise UserError(f"rewards= is for GRPO, and objective.name is {settings.objective.name}. Set it to grpo.")
+        named = [*settings.evaluation.metrics, *listed(metrics)], [*settings.objective.rewards, *listed(rewards)]
+        self._scorers = find_scorers(*named)
+        self._reward_scorers = [scorer for scorer in self._scorers if scorer.is_reward]
         self.best_by = _best_by(settings, self._scorers)
-        self._objective = make_objective(settings, loss)
+        self._model = model = untrained_model(settings)
+        self._objective = make_objective(model.settings, loss, model.files.tokenizer.size)
         self._objective.zero_statistics(settings.data.seq_len)  # tries a user's loss before any data is read
         self.loss_is_cross_entropy = self._objective.identity is None
-        self._model = model = untrained_model(settings)
         super().__init__(model.settings, devices)
         require_trainable(self.settings, model.files)
         if model.files.source:  # the Hub's model may move on
             self.resolved["model"]["revision"] = model.files.source.commit
+        self._reference = ReferenceModel.of(self.settings, model) if self._objective.needs_reference else None
 
         model.date = self._date = date
-        self._data = DataSet(self.settings, model.files, transform, date)
-        self.sequences, self._val = self._data.train, self._data.val
+        self._read_data(transform)
         self._data.warn_of_overlap()
-        self.batches, self._is_chat = self._data.batches(self._step_shape), self.sequences.is_chat
+        self._is_chat = self._train.is_chat
+        if self._val is None and not named[0]:  # rewards are metrics too, but only if there is something to score
+            self._scorers = []
+        self.scorers = {scorer.name: scorer.version for scorer in self._scorers}
         self._read_prompts()
 
         self._other_loss = {} if self.loss_is_cross_entropy else {"objective": self._objective.identity}
+        self._other_loss |= {"reference": self._reference.fingerprint} if self._reference else {}
         self.fingerprints = Fingerprints(
             model.base.files.fingerprint() if model.base else None,
-            self.sequences.fingerprint,
+            self._train.fingerprint,
             # Validations under two different losses do not compare, any more than on different data.
-            digest(self._val.fingerprint, self._val.tokens, *self._other_loss.values()) if self._val else None,
+            digest(self._val.fingerprint, *self._val_scope, *self._other_loss.values()) if self._val else None,
         )
+
+    def _read_data(self, transform: Transform | None) -> None:
+        data = DataSet(self.settings, self._model.files, transform, self._date)
+        self.sequences, self.batches = data.train, data.batches(self._step_shape)
+        self._data: DataSet | PromptSet = data
+        self._train: Sequences | Prompts = data.train
+        self._val: Sequences | Prompts | None = data.val
+        self._val_scope: list[Any] = [data.val.tokens] if data.val else []
+        """What decides the validation loss, besides the records and the objective."""
 
     def _read_prompts(self) -> None:
         """Those that each validation answers: the samples, and the records to score."""
@@ -94,12 +117,12 @@ class LanguageJob(Job):
         if self._val is None and (self._scorers or evaluation.best != "loss"):
             raise UserError("Metrics and evaluation.best need validation data. Set data.val or data.val_fraction.")
         if self._scorers:
-            changed_generation(settings, {})  # warns of what has no effect
+            changed_generation(settings, {}, warns=not settings.objective.samples)  # warns of what has no effect
             self._scored = prompts_to_score(
                 self._data.val_prompts(answerer.reader()), self._scorers, evaluation.max_records
             )
             self.scoring = scoring_fingerprint(self._scored, settings)
-        elif evaluation.max_records:
+        elif evaluation.max_records and not settings.objective.samples:
             messages.warn("evaluation.max_records has no effect without evaluation.metrics.")
 
     def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -107,7 +130,7 @@ class LanguageJob(Job):
         if checkpoint:  # a run keeps the token rows that it began with
             model.train_tokens([*checkpoint.metadata["identity"].get("token_ids", []), *model.token_ids])
         elif model.base and lora.rank:
-            untrained = processes.on_primary(lambda: model.untrained_token_ids(self.sequences))
+            untrained = processes.on_primary(lambda: model.untrained_token_ids(self._train))
             model.train_tokens([*model.token_ids, *untrained])
         spec = model.spec
         return self._other_loss | {
@@ -125,9 +148,11 @@ class LanguageJob(Job):
 
     def _compile(self, directory: RunDirectory, identity: dict[str, Any]) -> dict[str, Any]:
         settings, model, spec = self.settings, self._model, self._model.spec
-        chooser = KernelChooser(self.batches, [self.sequences, self._val] if self._val else [self.sequences])
-        sizes = self.sequences.seq_len, self.total_steps, model.dtype
-        self._asked = StepBuilder(settings, spec.arch, model.token_ids, self._objective, self.devices, *sizes, chooser)
+        known = [data for data in (self._train, self._val) if isinstance(data, Sequences)]
+        chooser = KernelChooser(self.batches if known else None, known)
+        sizes = known[0].seq_len if known else settings.data.seq_len, self.total_steps, model.dtype
+        more = chooser, self._reference.other if self._reference else None, self._longest_prompt
+        self._asked = StepBuilder(settings, spec.arch, model.token_ids, self._objective, self.devices, *sizes, *more)
         self._built = built = fastest_that_fits(self._asked)
         self.step = step = built.step
         messages.print_table(self._describe())
@@ -147,11 +172,15 @@ class LanguageJob(Job):
 
         with self.explaining_memory():
             self._frozen = model.weights({name: x for name, x in step.frozen.items() if x is not None})
+            self._reference_weights: list[Weights] = []
+            """The step's last argument, if it takes one."""
+            if self._reference and step.reference:
+                self._reference_weights = [self._reference.weights(step.reference.weights, step.state.weights)]
         if model.base and step.batch.looked_up is not None:
             self._frozen[EMBEDDING] = model.base.read(TABLES[0]).astype(step.batch.looked_up.dtype, copy=False)
         self._embedding = HostEmbedding(self._frozen)
         options = compiler_options(settings, step.layout)
-        self._validator = Validator(spec, step.layout, step.forward.for_validation(), self._objective, options)
+        self._validator = Validator(spec, step.layout, step.forward, self._objective, options, step.reference)
         return {
             "model_name": settings.model.path or f"new {spec.arch.family}",
             "optimizer_name": settings.optimizer.name,
@@ -170,7 +199,8 @@ class LanguageJob(Job):
 
     def _run_step(self, state: TrainState, data: StepData) -> StepResult:
         batch = self.step.layout.put_batch(self._embedding.added_to(data.batch))
-        return self._built.compiled(state, self._embedding.on_device, batch, np.int32(data.micro_batches))
+        inputs = self._embedding.on_device, batch, np.int32(data.micro_batches), *self._reference_weights
+        return self._built.compiled(state, *inputs)
 
     def shrink_step(self, error: Exception) -> bool:
         # Other processes would be waiting in a collective of the step that failed.
@@ -184,6 +214,9 @@ class LanguageJob(Job):
         # The same arrays, but NF4 weights say which products they fuse.
         arrays = jax.tree.leaves(self._embedding.on_device)
         self._embedding.on_device = jax.tree.unflatten(jax.tree.structure(smaller.step.frozen), arrays)
+        if smaller.step.reference:
+            structure = jax.tree.structure([smaller.step.reference.weights])
+            self._reference_weights = jax.tree.unflatten(structure, jax.tree.leaves(self._reference_weights))
         self._built, self.step = smaller, smaller.step
         return True
 
@@ -191,9 +224,10 @@ class LanguageJob(Job):
         return memory_checks.explaining_memory(lambda: self._built)
 
     def validate(self, state: TrainState) -> Evaluation:
-        assert self._val is not None
-        batches = validation_batches(self._val, self.step.layout, self.settings.data.batch_size)
-        return self._validator.evaluate(state.weights | self._frozen, batches)
+        assert isinstance(self._val, Sequences)
+        steps = validation_batches(self._val, self.step.layout, self.settings.data.batch_size).one_epoch()
+        batches = (data.batch for data in steps)
+        return self._validator.evaluate(state.weights | self._frozen, batches, *self._reference_weights)
 
     def samples(self, state: TrainState) -> Iterator[tuple[str, str]]:
         tracking, answerer = self.settings.tracking, self._answerer
@@ -239,28 +273,25 @@ class LanguageJob(Job):
             note_vllm_limits(self._directory.path, self.resolved, spec.lora)
 
     def _describe(self) -> dict[str, str]:
-        settings, step, layout, train = self.settings, self.step, self.step.layout, self.sequences
-        spec, batch_size, schedule = step.spec, settings.data.batch_size, self._built.schedule
-        devices, on_device = len(layout.devices), layout.share_of(batch_size)
-        in_process = min(on_device * len(layout.own_devices()), batch_size)
+        settings, step, layout, spec = self.settings, self.step, self.step.layout, self.step.spec
+        schedule, devices, other = (
+            self._built.schedule,
+            len(layout.devices),
+            settings.objective.teacher or settings.objective.reference,
+        )
         sharding = f", ZeRO stage {layout.stage} over {layout.shards}" if devices > 1 else ""
         kernels = ", ".join(f"{backend} {operation}" for operation, backend in step.kernels.items())
         if layout.hardware.peak_flops and not layout.hardware.is_listed:
             kernels += f"; MFU is of an estimated {layout.hardware.peak_flops / 1e12:.0f} TFLOP/s"
-        source = ", ".join(part.name for part in train.sources)
-        source = source.replace(SAMPLE_DATA, "the built-in sample, model-written")
-        tallies = [part.corpus.tallies for part in train.sources]
-        forms = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.forms))
-        unused = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.unused_columns))
+        data = self._describe_data()
+        steps = data.pop("Steps")
         return {
             "Model": f"{settings.model.path or 'new'}: {spec.arch.family}, {count(spec.base):,} parameters",
             "Method": f"{self._describe_method()}; {count(spec.trainable):,} train",
-            "Data": f"{source}: {_describe_data(train)}, {train.tokens / len(train) / train.seq_len:.0%} full",
-            "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
-            "Validation": _describe_data(self._val) if self._val else "none (set data.val)",
+            **({"Teacher" if settings.objective.teacher else "Reference": other} if other else {}),
+            **data,
             **({"Metrics": f"{', '.join(self.scorers)}, on {len(self._scored):,} records"} if self._scorers else {}),
-            "Steps": f"{self.total_steps:,} of {batch_size} sequences x {settings.training.gradient_accumulation} "
-            f"micro-batches; {on_device} on a device, {in_process} in a process",
+            "Steps": steps,
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
             f"{schedule.warmup_steps} warm-up steps",
             "Devices": f"{devices} x {layout.hardware.kind}{sharding}; {step.forward.precision}, {kernels}",
@@ -268,6 +299,27 @@ class LanguageJob(Job):
             "on a device",
             "Output": settings.training.output_dir,
         }
+
+    def _describe_data(self) -> dict[str, str]:
+        train, layout, batch_size = self.sequences, self.step.layout, self.settings.data.batch_size
+        assert train is not None
+        on_device = layout.share_of(batch_size)
+        in_process = min(on_device * len(layout.own_devices()), batch_size)
+        fullness = train.tokens / len(train) / train.seq_len
+        tallies = [part.corpus.tallies for part in train.sources]
+        forms = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.forms))
+        unused = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.unused_columns))
+        return {
+            "Data": f"{self._source_names()}: {_describe_size(train)}, {fullness:.0%} full",
+            "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
+            "Validation": _describe_size(self._val) if isinstance(self._val, Sequences) else "none (set data.val)",
+            "Steps": f"{self.total_steps:,} of {batch_size} sequences x {self.settings.training.gradient_accumulation} "
+            f"micro-batches; {on_device} on a device, {in_process} in a process",
+        }
+
+    def _source_names(self) -> str:
+        names = ", ".join(source.name for source in self._train.sources)
+        return names.replace(SAMPLE_DATA, "the built-in sample, model-written")
 
     def _describe_method(self) -> str:
         settings, lora = self.settings, self.step.spec.lora
@@ -283,8 +335,10 @@ class LanguageJob(Job):
 
 
 def _best_by(settings: Settings, scorers: Sequence[Scorer]) -> str:
-    best, known = settings.evaluation.best, ["loss", "token_accuracy", *(scorer.name for scorer in scorers)]
-    name = best.rpartition(":")[2] if best in settings.evaluation.metrics else best
+    best, known = settings.evaluation.best, ["loss", *(scorer.name for scorer in scorers)]
+    if settings.objective.name != "grpo":  # its validation has no targets
+        known.insert(1, "token_accuracy")
+    name = best.rpartition(":")[2] if best in (*settings.evaluation.metrics, *settings.objective.rewards) else best
     if name not in known:
         raise UserError(f"evaluation.best is {best}, which is not among evaluation.metrics. {suggest(name, known)}")
     return name
@@ -300,5 +354,5 @@ def _describe_memory(built: StepBuilder) -> str:
     return ", ".join(parts)
 
 
-def _describe_data(data: Sequences) -> str:
+def _describe_size(data: Sequences) -> str:
     return f"{data.records:,} records, {data.tokens:,} tokens in {len(data):,} sequences of {data.seq_len:,}"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ import numpy as np
 
 from jtrain import messages
 from jtrain.config.keys import with_values
-from jtrain.config.schema import Settings
+from jtrain.config.schema import LoraSettings, Settings
 from jtrain.data.packing import Batch
 from jtrain.errors import UserError
 from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.jobs.model_files import lora_spec
+from jtrain.jobs.objective import guards_in_use
 from jtrain.kernels.attention.dispatch import Attention, AttentionShape
 from jtrain.kernels.decode.dispatch import Heads
 from jtrain.kernels.gpus import Hardware
@@ -29,15 +30,15 @@ from jtrain.models.decoder import ForwardPass
 from jtrain.models.remat import NO_GRADIENT, SAVED_ACTIVATIONS, Remat
 from jtrain.models.spec import EMBEDDING, ModelSpec, spec_of
 from jtrain.objectives import Objective
-from jtrain.objectives.next_token import NextToken
-from jtrain.objectives.token_loss import LossFunction, TokenLoss
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout, Role, device_bytes
 from jtrain.parameters import Kind, Parameters, Weights
+from jtrain.sampling.rollouts import RolloutShape
 from jtrain.sampling.sampler import Sampler
 from jtrain.train.guards import Guards
 from jtrain.train.job import compiler_options
 from jtrain.train.optimizer import Optimizer, Schedule, make_chain
+from jtrain.train.reference import Reference
 from jtrain.train.step import LanguageStep
 
 Changes = dict[str, Any]
@@ -45,16 +46,6 @@ Changes = dict[str, Any]
 _UNFRAGMENTED = 0.98
 # XLA's own rematerialisation starts well before the GPU is full, and repeats matmuls that `memory.remat` chose to keep.
 _NO_XLA_REMAT = {"xla_disable_hlo_passes": "rematerialization"}
-
-
-def make_objective(settings: Settings, loss: LossFunction | None = None) -> Objective:
-    if loss is None:
-        return NextToken(settings.training.z_loss)
-    if not callable(loss):
-        raise UserError(f"loss must be a function of log_probs and a batch, not {loss!r}.")
-    if settings.training.z_loss:
-        raise UserError("training.z_loss is a part of the built-in loss, which loss= replaces. Set it to 0.")
-    return TokenLoss(loss)
 
 
 def compute_dtype(settings: Settings, hardware: Hardware) -> jnp.dtype:
@@ -101,12 +92,22 @@ def frozen_shapes(
     return layout.placed(shapes), {"nf4": kernel}
 
 
+class MicroBatch(NamedTuple):
+    sequences: int
+    """On all devices."""
+    seq_len: int
+    shares_prompts: bool = False
+
+
 def make_forward(
-    settings: Settings, spec: ModelSpec, layout: Layout, shape: tuple[int, int], remat: Remat, chooser: KernelChooser
+    settings: Settings, spec: ModelSpec, layout: Layout, shape: MicroBatch, remat: Remat, chooser: KernelChooser
 ) -> tuple[ForwardPass, dict[str, str]]:
-    """The forward pass of training for micro-batches of `shape`, which is `[sequence, position]`, and its kernels."""
+    """The forward pass of training for micro-batches of `shape`, and its kernels."""
     arch, training, dtype = spec.arch, settings.training, compute_dtype(settings, layout.hardware)
-    heads = AttentionShape(layout.share_of(shape[0]), shape[1], arch.heads, arch.kv_heads, arch.head_dim, dtype)
+    heads = AttentionShape(
+        layout.share_of(shape.sequences), shape.seq_len, arch.heads, arch.kv_heads, arch.head_dim, dtype
+    )
+    heads = heads._replace(shares_prompts=shape.shares_prompts)
     name, attention = chooser.attention(settings, layout, heads, remat)
     if name == "mosaic" and not layout.hardware.is_gpu:
         if remat.policy != "none" or remat.offload_inputs:
@@ -115,6 +116,39 @@ def make_forward(
     in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.hardware, remat)
     dropout_seed = training.seed if spec.lora and spec.lora.dropout else None
     return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed), {"attention": name}
+
+
+class OtherModel(NamedTuple):
+    """A teacher, or a reference that is not the run's own start."""
+
+    settings: Settings
+    spec: ModelSpec
+    base_dtype: np.dtype
+
+
+def make_reference(
+    own: OtherModel,
+    other: OtherModel | None,
+    layout: Layout,
+    forward: ForwardPass,
+    shape: MicroBatch,
+    chooser: KernelChooser,
+) -> Reference:
+    """For the run whose model is `own`, and which runs `forward` on micro-batches of `shape`."""
+    remat = forward.for_validation().remat
+    settings, spec, base_dtype = other or own
+    if other is None:
+        forward = dataclasses.replace(forward, remat=remat, dropout_seed=None)
+        if spec.lora:  # new adapters change nothing, so without them the base is the model at step 0
+            spec = spec if settings.lora.adapter else spec_of(spec.arch, None)
+            return Reference(spec, layout, forward, layout.placed(spec.adapters))
+    else:
+        layout = layout.sharded(settings.sharding, spec.parameters)
+        theirs = make_forward(settings, spec, layout, shape, NO_GRADIENT, chooser)[0]
+        forward = ForwardPass(theirs.attention, forward.dtype, forward.head_chunk, remat)
+    products = step_products(spec.base, layout.share_of(shape.sequences) * shape.seq_len, remat)
+    shapes = frozen_shapes(settings, spec.base, layout, base_dtype, chooser, products)[0]
+    return Reference(spec, layout, forward, shapes | layout.placed(spec.adapters))
 
 
 def make_sampler(settings: Settings, spec: ModelSpec, layout: Layout, known_tokens: int) -> Sampler:
@@ -143,6 +177,9 @@ class StepBuilder:
     """That of the stored weights."""
     chooser: KernelChooser = dataclasses.field(default_factory=KernelChooser)
     """Shared with the builders that `changed` makes."""
+    other: OtherModel | None = None
+    longest_prompt: int | None = None
+    """Of an objective that samples. None: the longest that leaves room for a whole completion."""
 
     def changed(self, changes: Changes) -> "StepBuilder":
         settings = with_values(self.settings, changes)
@@ -156,11 +193,27 @@ class StepBuilder:
     def layout(self) -> Layout:
         return self.devices.sharded(self.settings.sharding, self.spec.parameters)
 
+    @property
+    def rollouts(self) -> RolloutShape | None:
+        settings = self.settings
+        longest = self.longest_prompt or max(settings.data.seq_len - settings.max_new_tokens, 1)
+        return (
+            RolloutShape(settings, min(longest, settings.data.seq_len - 1), self.layout)
+            if settings.objective.samples
+            else None
+        )
+
+    @property
+    def batch_shape(self) -> tuple[int, int, int]:
+        """Of a step: its most micro-batches, their sequences on all devices, and the length of those."""
+        if self.rollouts:
+            return self.rollouts.micro_batches, self.rollouts.batch_size, self.rollouts.seq_len
+        return self.settings.training.gradient_accumulation, self.settings.data.batch_size, self.seq_len
+
     @functools.cached_property
     def policy(self) -> MemoryPolicy:
-        settings = self.settings
-        tokens = self.layout.share_of(settings.data.batch_size) * self.seq_len
-        steps = settings.training.gradient_accumulation, self.total_steps
+        settings, (micro_batches, batch_size, seq_len) = self.settings, self.batch_shape
+        tokens, steps = self.layout.share_of(batch_size) * seq_len, (micro_batches, self.total_steps)
         return MemoryPolicy(settings.memory, self.spec, settings.lora.quantize_base, self.layout, tokens, *steps)
 
     @property
@@ -172,25 +225,31 @@ class StepBuilder:
         settings, spec, layout, policy, chooser = self.settings, self.spec, self.layout, self.policy, self.chooser
         products = step_products(spec.frozen, policy.tokens, policy.remat)
         frozen, frozen_kernels = frozen_shapes(settings, spec.frozen, layout, self.base_dtype, chooser, products)
-        shape = (settings.data.batch_size, self.seq_len)
+        _, batch_size, seq_len = self.batch_shape
+        shape = MicroBatch(batch_size, seq_len, settings.objective.takes_pairs or settings.objective.name == "grpo")
         forward, kernels = make_forward(settings, spec, layout, shape, policy.remat, chooser)
+        reference, own = None, OtherModel(settings, spec, self.base_dtype)
+        if self.objective.needs_reference:
+            reference = make_reference(own, self.other, layout, forward, shape, chooser)
 
         def in_batch(*axes: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-            sequences = layout.share_of(settings.data.batch_size) * layout.data_size
+            sequences = layout.share_of(batch_size) * layout.data_size
             return jax.ShapeDtypeStruct((policy.micro_batches, sequences, *axes), dtype, sharding=layout.batch_sharding)
 
-        batch = Batch(in_batch(self.seq_len), in_batch(self.seq_len), in_batch(self.seq_len), in_batch())
+        batch = Batch(in_batch(seq_len), in_batch(seq_len), in_batch(seq_len), in_batch())
+        if shape.shares_prompts:
+            batch = batch._replace(replies=in_batch(seq_len))
+        if self.rollouts:
+            batch = batch._replace(extras=dict.fromkeys(self.objective.extras, in_batch(seq_len, dtype=jnp.float32)))
         if policy.offloads_embedding:
-            batch = batch._replace(
-                looked_up=in_batch(self.seq_len, spec.arch.hidden_size, dtype=frozen[EMBEDDING].dtype)
-            )
+            batch = batch._replace(looked_up=in_batch(seq_len, spec.arch.hidden_size, dtype=frozen[EMBEDDING].dtype))
             frozen[EMBEDDING] = None
         chain = make_chain(settings.optimizer, self.schedule, spec.trainable, layout, settings.lora.lora_plus_ratio)
         return LanguageStep(
             layout=layout,
             weights=policy.trained_shapes,
             optimizer=Optimizer(chain, self.schedule, settings.memory.state_dtype == "bf16", policy.offloads_optimizer),
-            guards=Guards.of(settings.guards),
+            guards=Guards.of(guards_in_use(settings)),
             grad_clip=settings.training.grad_clip,
             scales_loss=forward.dtype == jnp.float16,
             spec=spec,
@@ -200,6 +259,8 @@ class StepBuilder:
             batch=batch,
             kernels=kernels | frozen_kernels,
             compiler_options=compiler_options(settings, layout) | (_NO_XLA_REMAT if layout.hardware.is_gpu else {}),
+            reference=reference,
+            measures_noise=not settings.objective.samples,
         )
 
     @functools.cached_property
@@ -226,6 +287,34 @@ class StepBuilder:
         return 0 if rows is None else self.spec.base[EMBEDDING].size * rows.dtype.itemsize
 
     @property
+    def resident_bytes(self) -> int:
+        """What a device holds between steps."""
+        step = self.step
+        return device_bytes((step.state, step.frozen, step.reference and step.reference.weights))
+
+    @functools.cached_property
+    def free_for_sampling(self) -> int:
+        """Counted and not measured, so that a resumed run samples with the same programs."""
+        return self.budget - self.resident_bytes
+
+    @functools.cached_property
+    def sampling(self) -> tuple[int, int]:
+        """Of a rollout on one device: the sequences that it decodes at once, and its peak bytes."""
+        rollouts, step, spec = self.rollouts, self.step, self.spec
+        assert rollouts is not None
+        shapes = step.state.weights | step.frozen
+        if step.batch.looked_up is not None:
+            table = jax.ShapeDtypeStruct(spec.base[EMBEDDING].shape, step.batch.looked_up.dtype)
+            shapes |= self.layout.placed({EMBEDDING: table})
+        sampler, bounds = (
+            make_sampler(self.settings, spec, self.layout, spec.arch.vocab_size),
+            rollouts.bounds(self.free_for_sampling),
+        )
+        batch_size = self.settings.generation.batch_size
+        slots, added = sampler.compile_largest(shapes, self.host_embedding_bytes, rollouts.choice, batch_size, bounds)
+        return slots, self.resident_bytes + added
+
+    @property
     def budget(self) -> int:
         return int(_UNFRAGMENTED * self.devices.device_bytes)
 
@@ -241,15 +330,23 @@ class StepBuilder:
         def size(weights: Any, role: Role) -> int:
             return device_bytes(layout.placed(weights, role))
 
+        def frozen_size(parameters: Parameters, lora: LoraSettings, stored: np.dtype) -> int:
+            quantised = {name: x for name, x in parameters.items() if lora.quantize_base and x.kind == Kind.MATRIX}
+            dense = {name: x for name, x in parameters.items() if name not in quantised}
+            bits = 4.127 if lora.double_quantize else 4.5
+            return int(size(quantised, Role.WEIGHT) * bits / 32) + size(dense, Role.WEIGHT) // 4 * min(
+                itemsize, stored.itemsize
+            )
+
         moments = 0 if policy.offloads_optimizer else settings.optimizer.moments
         state = size(policy.trained_shapes, Role.WEIGHT) + moments * size(policy.trained_shapes, Role.OPTIMIZER)
         state += size(self.spec.trainable, Role.ACCUMULATOR)
-        quantised = {name: x for name, x in self.spec.frozen.items() if lora.quantize_base and x.kind == Kind.MATRIX}
-        dense = {name: x for name, x in self.spec.frozen.items() if name not in quantised}
-        if policy.offloads_embedding:
-            del dense[EMBEDDING]
-        state += int(size(quantised, Role.WEIGHT) * (4.127 if lora.double_quantize else 4.5) / 32)  # bits a weight
-        state += size(dense, Role.WEIGHT) // 4 * min(itemsize, self.base_dtype.itemsize)
+        frozen = {name: x for name, x in self.spec.frozen.items() if name != EMBEDDING or not policy.offloads_embedding}
+        state += frozen_size(frozen, lora, self.base_dtype)
+        if self.other:
+            state += frozen_size(self.other.spec.base, self.other.settings.lora, self.other.base_dtype)
+        elif self.objective.needs_reference and not lora.rank:
+            state += frozen_size(self.spec.base, lora, self.base_dtype)
         return state + policy.activation_bytes(itemsize)
 
     def warn_of_whole_matrices(self) -> None:

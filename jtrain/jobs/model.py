@@ -20,8 +20,9 @@ from jtrain.hf.hub import find_model
 from jtrain.hf.load import TABLES, Pretrained, load_weights
 from jtrain.jobs.dataset import DataSet
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import frozen_shapes, make_forward, make_sampler
+from jtrain.jobs.language_step import MicroBatch, frozen_shapes, make_forward, make_sampler
 from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, lora_spec, read_model, settle_lora
+from jtrain.jobs.prompt_set import Prompts
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
 from jtrain.models.lora import untrained_rows
@@ -53,6 +54,8 @@ class Model:
     """It was trained from scratch, and never on a conversation."""
     was_transformed: bool = False
     """Its run's records went through a function in Python."""
+    began_as: Settings | None = None
+    """The settings that name its run's first weights, if its own name later ones."""
 
     @property
     def spec(self) -> ModelSpec:
@@ -62,6 +65,11 @@ class Model:
     def dtype(self) -> np.dtype:
         """In which to export it: that of the base's weights."""
         return self.base.dtype if not self.checkpoint and self.base else config_dtype(self.files.config)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether its settings are the user's own, and no run's."""
+        return self.checkpoint is None and self.began_as is None
 
     @property
     def is_for_chat(self) -> bool:
@@ -102,7 +110,7 @@ class Model:
                 f"{adapter.base}. Set model.path to those, or set training.allow_changed_inputs=true."
             )
 
-    def untrained_token_ids(self, sequences: Sequences) -> list[int]:
+    def untrained_token_ids(self, sequences: Sequences | Prompts) -> list[int]:
         """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
         files, used = self.files, sequences.added_tokens
         stops = listed_stop_ids(files.generation_config) or [files.tokenizer.eos_id]
@@ -131,6 +139,11 @@ class Model:
             shardings = {name: like.sharding for name, like in new.items()}
             weights |= jax.jit(create, out_shardings=shardings)(np.uint32(self.settings.training.seed))
         return weights
+
+    def rounded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """A weight in 16 bits, as a step rounds its master copy."""
+        master = jax.ShapeDtypeStruct(like.shape, np.float32, sharding=like.sharding)
+        return _rounded(self.weights({name: master})[name], like.dtype)
 
     def _is_in_files(self, name: str) -> bool:
         is_lora = self.spec.parameters[name].kind in (Kind.LORA_A, Kind.LORA_B)
@@ -179,10 +192,11 @@ class Model:
         """The cross-entropy and the token accuracy. `loaded` saves loading the weights again."""
         settings, layout = self.settings, self.local_layout()
         weights, batches = loaded or self.load(layout), validation_batches(sequences, layout, batch_size)
-        shape, chooser = (batches.sequences_per_step, sequences.seq_len), KernelChooser(batches, [sequences])
-        forward = make_forward(settings, self.spec, layout, shape, NO_GRADIENT, chooser)[0].for_validation()
+        shape = MicroBatch(batches.sequences_per_step, sequences.seq_len, sequences.shares_prompts)
+        chooser = KernelChooser(batches, [sequences])
+        forward = make_forward(settings, self.spec, layout, shape, NO_GRADIENT, chooser)[0]
         validator = Validator(self.spec, layout, forward, NextToken(), compiler_options(settings, layout))
-        return validator.evaluate(weights, batches)
+        return validator.evaluate(weights, (data.batch for data in batches.one_epoch()))
 
     def sampler(self, layout: Layout) -> Sampler:
         return make_sampler(self.settings, self.spec, layout, self.files.tokenizer.size)

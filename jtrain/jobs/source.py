@@ -51,7 +51,8 @@ class Source(NamedTuple):
         where |= {name: value for name, value in overrides.items() if name.startswith(_OF_THE_FILES)}
         best = folder_model(str(self.directory.best), where)
         settings = dataclasses.replace(run.settings, model=best.settings.model, lora=best.settings.lora)
-        return dataclasses.replace(run, settings=settings, files=best.files, token_ids=best.token_ids, checkpoint=None)
+        own: dict[str, Any] = {"files": best.files, "token_ids": best.token_ids, "checkpoint": None}
+        return dataclasses.replace(run, settings=settings, began_as=run.settings, **own)
 
 
 def find_source(source: str | os.PathLike[str], best: bool = False, step: int | None = None) -> Source:
@@ -158,6 +159,8 @@ def run_settings(directory: RunDirectory, checkpoint: Checkpoint, overrides: Map
     saved |= _moved_paths(directory, saved, checkpoint.metadata["identity"]["base"])
     moved: dict[str, Any] = {"model.revision": None} if "model.path" in overrides else {}
     moved |= {"data.val_fraction": 0} if "data.val" in overrides else {}
+    if overrides.get("objective.name") not in (None, saved.get("objective.name")):
+        saved = {name: value for name, value in saved.items() if not name.startswith("objective.")}
     moved["generation.batch_size"] = None  # it suited the machine that trained
     return _settings(saved | moved | dict(overrides))
 
@@ -193,13 +196,17 @@ def trained_model(directory: RunDirectory, overrides: Mapping[str, Any], checkpo
         data = dataclasses.replace(data, chat_template=None, system=system, template_vars=variables)
     files = read_model(Settings(ModelSettings(path=str(assets)), data))
     identity = checkpoint.metadata["identity"]
-    history = {"saw_only_text": settings.model.init == "random" and not identity["chat"]}
+    history: dict[str, Any] = {"saw_only_text": settings.model.init == "random" and not identity["chat"]}
     history["was_transformed"] = identity["transformed"]
     return Model(settings, files, tuple(identity["token_ids"]), checkpoint, directory.date(), **history)
 
 
 def folder_model(name: str, overrides: Mapping[str, Any]) -> Model:
-    """A model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
+    return untrained_model(folder_settings(name, overrides))
+
+
+def folder_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
+    """For a model, or an adapter on the base that it names. `name` is a folder or a Hub id."""
     values: dict[str, Any] = {"model.path": name}
     folder = Path(name).expanduser()
     recover(folder.absolute())
@@ -213,7 +220,7 @@ def folder_model(name: str, overrides: Mapping[str, Any]) -> Model:
             values["model.revision"] = adapter.revision
     elif "model.path" in overrides:
         raise UserError(f"model.path is for an adapter whose base has moved, and {name} is no adapter. Leave it out.")
-    return untrained_model(_settings(values | dict(overrides)))
+    return _settings(values | dict(overrides))
 
 
 def _settings(values: Mapping[str, Any]) -> Settings:

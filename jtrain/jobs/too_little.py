@@ -26,7 +26,7 @@ class Outlook:
     settings: Settings
     batches: BatchSource
     sequences: Sequences | None
-    """None for a task or a tabular model."""
+    """None for a task, a tabular model, or an objective that samples."""
     has_own_optimizer: bool
     progress: Progress
     total_steps: int
@@ -84,7 +84,8 @@ def _ways_to_more_steps(outlook: Outlook) -> dict[str, int]:
     enough = next(count for count in range(1, _FEWEST_STEPS + 1) if batches.steps_until(count) >= _FEWEST_STEPS)
     more = max(enough, epochs + 1)
     ways = {f"training.epochs={more}": outlook.progress.step + batches.steps_until(more, outlook.progress.cursor)}
-    if outlook.progress.step or training.curriculum:  # the others would not divide the rest of the run as counted here
+    # The others would not divide the rest of the run as counted here.
+    if outlook.progress.step or training.curriculum or outlook.settings.objective.samples:
         return ways
     if sequences and data.packing and not data.mixture:
         unpacked = sum(len(source.lengths) for source in sequences.sources)
@@ -101,7 +102,7 @@ def _low_rate(outlook: Outlook) -> str | None:
     optimizer, lora = outlook.settings.optimizer, outlook.settings.lora
     if optimizer.lr == 0:
         return "optimizer.lr is 0, so no weight will change. Set it above 0."
-    adapter = lora_spec(lora) if outlook.sequences else None
+    adapter = lora_spec(lora) if outlook.sequences and not outlook.settings.objective.takes_pairs else None
     if adapter is None or optimizer.name not in ("adam", "adamw"):
         return None
     # A larger alpha, rsLoRA and LoRA+ each move the model further at the same rate.

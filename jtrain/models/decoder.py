@@ -152,7 +152,7 @@ class ForwardPass:
         return ForwardPass(self.attention, self.dtype, self.head_chunk, remat)
 
     def hidden_states(self, model: Decoder, batch: Batch) -> Array:
-        """`[n, d]`. A token attends only to its own document."""
+        """`[n, d]`. A token attends only to its own document, and there to no other reply."""
         if self.dropout_seed is not None:
             turn_on_dropout(model, model.arch.layers, self.dropout_seed, batch.serials)
         if self.in_fp8:
@@ -162,6 +162,6 @@ class ForwardPass:
             return self.attention(q, k, v, segments)
 
         x_btd = model.embed(batch.tokens, self.dtype, batch.looked_up)
-        attend_in_documents = Partial(attend, Segments.from_positions(batch.positions))
+        attend_in_documents = Partial(attend, Segments.from_positions(batch.positions, batch.replies is not None))
         hidden_btd = model(x_btd, batch.positions, attend_in_documents, self.dtype, self.remat)
         return hidden_btd.reshape(-1, hidden_btd.shape[-1])

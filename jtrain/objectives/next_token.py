@@ -12,27 +12,26 @@ from jax import Array
 
 from jtrain.data.packing import NO_TARGET, Batch
 from jtrain.events import POSITIONS_IN_A_BUCKET
-from jtrain.objectives import Statistics
+from jtrain.objectives import Objective, Outputs, Statistics
 from jtrain.objectives.chunked_head import ChunkedHead
 
 
 @dataclass(frozen=True)
-class NextToken:
-    """An `Objective`. Targets are the tokens that the loss is taken on; prompts and padding have none."""
+class NextToken(Objective):
+    """Targets are the tokens that the loss is taken on; prompts and padding have none."""
 
     z_loss: float = 0.0
     """The weight of the logits' squared log-sum-exp. It adds to the gradient, but not to the loss that is logged."""
 
     identity = None
 
-    def count(self, batch: Batch) -> Array:
-        return jnp.sum(batch.targets != NO_TARGET)
-
     def zero_statistics(self, seq_len: int) -> Statistics:
         zeros_k = jnp.zeros(_buckets(seq_len), jnp.float32)
         return Statistics(zeros_k, zeros_k.astype(jnp.int32), {"lse": jnp.float32(0)}, {"lse": jnp.float32(-jnp.inf)})
 
-    def loss(self, hidden_nd: Array, head: ChunkedHead, batch: Batch) -> tuple[Statistics, Array | None]:
+    def loss(
+        self, hidden_nd: Array, head: ChunkedHead, batch: Batch, reference: Outputs | None = None
+    ) -> tuple[Statistics, Array | None]:
         targets_n = batch.targets.ravel()
         loss_n, lse_n, d_hidden_nd = head.cross_entropy(hidden_nd, targets_n, self.z_loss)
         return token_statistics(loss_n, lse_n, targets_n, batch.positions), d_hidden_nd

@@ -13,7 +13,7 @@ from jax import Array
 
 from jtrain.data.packing import NO_TARGET, Batch
 from jtrain.errors import UserError
-from jtrain.objectives import Statistics
+from jtrain.objectives import Objective, Outputs, Statistics
 from jtrain.objectives.chunked_head import ChunkedHead
 from jtrain.objectives.next_token import NextToken, token_statistics
 
@@ -25,15 +25,12 @@ _TAKEN_NAMES |= {"gradient_signal", "gradient_variance", "token_accuracy"}
 
 
 @dataclass(frozen=True)
-class TokenLoss:
+class TokenLoss(Objective):
     """Only targets count, and the mean is over those of the whole step, as for `NextToken`."""
 
     function: LossFunction
 
     identity = "a loss given in Python"
-
-    def count(self, batch: Batch) -> Array:
-        return NextToken().count(batch)
 
     def zero_statistics(self, seq_len: int) -> Statistics:
         ids_bt = jax.ShapeDtypeStruct((1, seq_len), jnp.int32)
@@ -42,7 +39,9 @@ class TokenLoss:
         zeros = NextToken().zero_statistics(seq_len)
         return zeros._replace(sums=zeros.sums | dict.fromkeys(values, jnp.float32(0)))
 
-    def loss(self, hidden_nd: Array, head: ChunkedHead, batch: Batch) -> tuple[Statistics, Array | None]:
+    def loss(
+        self, hidden_nd: Array, head: ChunkedHead, batch: Batch, reference: Outputs | None = None
+    ) -> tuple[Statistics, Array | None]:
         def summed_loss(log_probs_n: Array) -> tuple[Array, Any]:
             loss_bt, values = self._call(log_probs_n.reshape(batch.targets.shape), batch)
             return loss_bt.sum(), (loss_bt, values)
@@ -55,9 +54,6 @@ class TokenLoss:
     def scalars(self, statistics: Statistics) -> dict[str, Any]:
         means = {name: total / statistics.count.sum() for name, total in statistics.sums.items() if name != "lse"}
         return NextToken().scalars(statistics) | means
-
-    def cross_entropy(self, statistics: Statistics) -> Any:
-        return statistics.sums["cross_entropy"] / statistics.count.sum().clip(1)
 
     def _call(self, log_probs_bt: Array, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """Each token's loss and logged values, in fp32, and 0 where there is no target."""

@@ -139,6 +139,12 @@ class Layout:
         """Runs `function` as single-device code on each device's share."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
+    def compile(self, jitted: Any, arguments: Sequence[Any], options: Any = None) -> jax.stages.Compiled:
+        """For these devices, whether or not they are here. The arguments may be shapes."""
+        platform = "cuda" if self.hardware.is_gpu else self.devices[0].platform
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile(options)
+
     def own_devices(self) -> range:
         """This process's places in `devices`."""
         places = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]

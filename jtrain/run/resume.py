@@ -84,6 +84,8 @@ class Progress:
     """That of this step has failed."""
     best_by: Annotated[str, StoredAs("best_by")] = "loss"
     """`evaluation.best`."""
+    rollout: Annotated[dict[str, Any] | None, StoredAs("rollout")] = None
+    """The completions that the next step trains on again. The weights that sampled them are gone."""
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "Progress":
@@ -211,20 +213,24 @@ def changed_training(
     old, new = dict(flatten(before)), dict(flatten(after))
     has_same_step = len({values[_STEP_KEYS[0]] * values[_STEP_KEYS[1]] for values in (old, new)}) == 1
 
+    samples = new.get("objective.name") == "grpo" or new.get("objective.on_policy")
+
     def is_harmless(name: str) -> bool:
+        if samples and name.startswith("generation."):
+            return name == "generation.batch_size"
         if name.startswith(_HOW_IT_RUNS) or name == "data.val" or (name in _STEP_KEYS and has_same_step):
             return True
         has_moved = KEYS[name].rules.is_path and all(str(values[name]).startswith("/") for values in (old, new))
         if has_moved and name == "lora.adapter":  # the identity does not have it
-            first = _adapter_digests(old[name])
-            has_moved = not first or first == _adapter_digests(new[name])
+            first = adapter_digests(old[name])
+            has_moved = not first or first == adapter_digests(new[name])
         return same_identity and (has_moved or name.startswith(_IN_THE_IDENTITY))
 
     differing = (name for name in new if name in old and old[name] != new[name])
     return {name: (old[name], new[name]) for name in differing if not is_harmless(name)}
 
 
-def _adapter_digests(folder: str) -> list[str]:
+def adapter_digests(folder: str) -> list[str]:
     return [input_digest(path) for path in sorted(Path(folder).glob("adapter_model*.safetensors"))]
 
 
@@ -243,7 +249,8 @@ def changed_inputs(checkpoint: Checkpoint, identity: dict[str, Any]) -> dict[str
         "architecture": "the model's config",
         "lora_scale": "the scale of the adapters (lora.alpha or lora.use_rslora)",
         "quantisation": "the base's quantisation (lora.quantize_base or lora.double_quantize)",
-        "objective": "the loss (for example, whether Python gives one with loss=)",
+        "objective": "the loss (the keys under objective, or whether Python gives one with loss=)",
+        "reference": "the weights of the reference model or the teacher",
         "data": "the training data (its file, tokenizer, chat template or targets)",
         "order": "the order of the sequences (packing, length, shuffling, seed, split, mixture or curriculum)",
     }

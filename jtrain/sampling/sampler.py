@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,11 @@ from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
-from jtrain.parallel.layout import Layout, Role, put
+from jtrain.parallel.layout import Layout, Role, device_bytes, put
 from jtrain.parameters import Kind, Weights, size_in_bytes
 from jtrain.sampling.choice import Choice
 from jtrain.sampling.kv_cache import KVCache
-from jtrain.sampling.programs import MLP_TOKENS, MOST_STEPS, Programs
+from jtrain.sampling.programs import MLP_TOKENS, MOST_STEPS, Packed, Programs, Slots
 from jtrain.sampling.scheduler import Completion, Request, Scheduler, packed_rows
 
 _USABLE_SHARE = 0.8  # of the free memory, which is in pieces
@@ -37,6 +37,15 @@ _FULL_ROW_ON_CPU = 512
 _LOGITS_BYTES = 16  # for each token of the vocabulary: the logits, their noise and their probabilities
 _FIRST_ROOM = 1024  # for a lone sequence's new tokens. The cache then doubles, so a generous limit costs no memory
 _STREAMED_STEPS = 4
+
+
+class Bounds(NamedTuple):
+    """What the sampler's arrays are sized for. The same bounds give the same programs, and so the same bits."""
+
+    requests: int
+    longest_prompt: int
+    longest_sequence: int
+    free_bytes: int
 
 
 class Sampler:
@@ -61,10 +70,18 @@ class Sampler:
         self._cast = jax.jit(self._in_compute_dtype, out_shardings=layout.replicated)
 
     def generate(
-        self, weights: Weights, requests: Sequence[Request], choice: Choice, batch_size: int | None = None
+        self,
+        weights: Weights,
+        requests: Sequence[Request],
+        choice: Choice,
+        batch_size: int | None = None,
+        bounds: Bounds | None = None,
     ) -> Iterator[Completion]:
-        """Yields the completions as they end. `batch_size` is over all devices; with None, the memory decides."""
-        completions = self._run(weights, requests, choice, batch_size, MOST_STEPS)
+        """Yields the completions as they end. `batch_size` is over all devices; with None, the memory decides.
+
+        Without `bounds`, they are those of these requests and of the memory that is free now.
+        """
+        completions = self._run(weights, requests, choice, batch_size, MOST_STEPS, bounds)
         return (completion for completion in completions if completion.finish_reason)
 
     def stream(self, weights: Weights, request: Request, choice: Choice) -> Iterator[int]:
@@ -75,19 +92,24 @@ class Sampler:
             shown = len(completion.text_ids)
 
     def _run(
-        self, weights: Weights, requests: Sequence[Request], choice: Choice, batch_size: int | None, steps: int
+        self,
+        weights: Weights,
+        requests: Sequence[Request],
+        choice: Choice,
+        batch_size: int | None,
+        steps: int,
+        bounds: Bounds | None = None,
     ) -> Iterator[Completion]:
         if not requests:
             return
         with _explaining_memory():
-            row_lengths = self._row_lengths(max(len(request.prompt) for request in requests))
-            room = int(_USABLE_SHARE * _free_bytes(self._layout)) - self._prefill_bytes(row_lengths[-1])
-            programs, weights, room = self._readied(weights, room)
-            capacity = _rounded_up(max(len(request.prompt) + request.max_new_tokens for request in requests))
-            slots = self._count_slots(len(requests), capacity, batch_size, room)
+            bounds = bounds or self._bounds_of(requests)
+            row_lengths, capacity = self._row_lengths(bounds.longest_prompt), _rounded_up(bounds.longest_sequence)
+            programs, weights, room = self._readied(weights, self._room(bounds))
+            slots = self._count_slots(bounds.requests, capacity, batch_size, room)
             room -= slots * self._slot_bytes(capacity)
             decoding = self._for_decoding(weights, slots, room if programs is self.programs else 0)
-            first = _rounded_up(max(len(request.prompt) for request in requests) + _FIRST_ROOM)
+            first = _rounded_up(bounds.longest_prompt + _FIRST_ROOM)
             cache = self._empty_cache(slots, min(first, capacity) if slots == 1 else capacity)
             scheduler = Scheduler(requests, self._layout.data_size, slots)
 
@@ -107,25 +129,69 @@ class Sampler:
                 cache, decoded = programs.decode(decoding, cache, sequences, choice, steps, scheduler.enough_free)
                 yield from scheduler.advance(jax.device_get(decoded))
 
-    def _readied(self, weights: Weights, room: int) -> tuple[Programs, Weights, int]:
-        """The programs, their weights, and the room that is left. Weights are cast and gathered now if they fit.
+    def compile_largest(
+        self, shapes: Weights, offloaded_bytes: int, choice: Choice, batch_size: int | None, bounds: Bounds
+    ) -> tuple[int, int]:
+        """The slots on a device, and the most bytes that `generate` adds there to those of the weights.
 
-        If they do not, each step does that for a layer at a time, as training does.
+        It needs no device. `offloaded_bytes` of the `shapes` wait on the host until then.
         """
-        layout = self._layout
+        layout, capacity = self._layout, _rounded_up(bounds.longest_sequence)
+        programs, changed, room = self._readying(shapes, self._room(bounds) - offloaded_bytes)
+        slots, row = (
+            self._count_slots(bounds.requests, capacity, batch_size, room),
+            self._row_lengths(bounds.longest_prompt)[-1],
+        )
+        weights = shapes | layout.placed(changed, None)
+
+        def own(size: int, *rest: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((size * layout.data_size, *rest), dtype, sharding=programs.slot_sharding)
+
+        whole = KVCache.shapes(self._spec.arch, slots * layout.data_size, capacity, self._dtype)
+        cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=programs.cache_sharding), whole)
+        sequences = Slots(own(slots), own(slots), own(slots), own(slots, 2, dtype=jnp.uint32), own(slots, 2))
+        decoding = self._for_decoding(weights, slots, 0)
+        compiled = [
+            layout.compile(programs.prefill, (self._attention_for(row), weights, cache, Packed(*[own(row)] * 3))),
+            layout.compile(programs.decode, (decoding, cache, sequences, choice, MOST_STEPS, 1)),
+            layout.compile(programs.fork, (cache, own(slots))),
+        ]
+        temporaries = [each.memory_analysis().temp_size_in_bytes for each in compiled]  # type: ignore[union-attr]
+        growing = device_bytes(cache) if slots == 1 else 0
+        return slots, offloaded_bytes + size_in_bytes(changed) + device_bytes(cache) + max(*temporaries, growing)
+
+    def _bounds_of(self, requests: Sequence[Request]) -> Bounds:
+        longest_prompt = max(len(request.prompt) for request in requests)
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        return Bounds(len(requests), longest_prompt, longest, _free_bytes(self._layout))
+
+    def _room(self, bounds: Bounds) -> int:
+        """For the cache and for copies of the weights."""
+        return int(_USABLE_SHARE * bounds.free_bytes) - self._prefill_bytes(
+            self._row_lengths(bounds.longest_prompt)[-1]
+        )
+
+    def _readied(self, weights: Weights, room: int) -> tuple[Programs, Weights, int]:
+        """The programs, their weights, and the room that is left."""
         offloaded = {name: x for name, x in weights.items() if not isinstance(x, jax.Array | Nf4)}
-        weights = weights | jax.tree.map(put, offloaded, layout.shardings(offloaded, Role.WEIGHT))
-        room -= size_in_bytes(offloaded)
+        weights = weights | jax.tree.map(put, offloaded, self._layout.shardings(offloaded, Role.WEIGHT))
+        programs, changed, room = self._readying(weights, room - size_in_bytes(offloaded))
+        return programs, weights | (self._cast({name: weights[name] for name in changed}) if changed else {}), room
+
+    def _readying(self, weights: Weights, room: int) -> tuple[Programs, Weights, int]:
+        """The programs, the shapes of the weights to cast and gather for them, and the room that is left.
+
+        If those do not fit, each step does that for a layer at a time, as training does.
+        """
         shapes = jax.eval_shape(self._in_compute_dtype, weights)
 
         def is_ready(array: jax.Array, shape: Any) -> bool:
-            return array.dtype == shape.dtype and array.is_fully_replicated
+            return array.dtype == shape.dtype and array.sharding.is_fully_replicated
 
-        changing = [name for name in weights if not jax.tree.all(jax.tree.map(is_ready, weights[name], shapes[name]))]
-        needed = size_in_bytes([shapes[name] for name in changing])
-        if changing and needed > room * 3 // 4:
-            return self._as_they_are, weights, room - size_in_bytes(shapes) // self._spec.arch.layers * 2
-        return self.programs, weights | self._cast({name: weights[name] for name in changing}), room - needed
+        changed = {name: x for name, x in shapes.items() if not jax.tree.all(jax.tree.map(is_ready, weights[name], x))}
+        if changed and size_in_bytes(changed) > room * 3 // 4:
+            return self._as_they_are, {}, room - size_in_bytes(shapes) // self._spec.arch.layers * 2
+        return self.programs, changed, room - size_in_bytes(changed)
 
     def _in_compute_dtype(self, weights: Weights) -> Weights:
         """Rounded as training rounds them. A GPU widens a matrix for free as it reads it, and a CPU does not."""

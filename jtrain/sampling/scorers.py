@@ -7,12 +7,14 @@ import functools
 import importlib.util
 import inspect
 import math
+import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from jtrain.data.prompts import Prompt
@@ -26,7 +28,27 @@ Metric = str | Callable[..., Any]
 Scores = list[float | None]
 
 _GIVEN = ("prompts", "completions", "completion_ids", "references")
+_EXTRA_CHARACTERS = 200
 _TAKEN_NAMES = ("loss", "token_accuracy")
+
+
+class RewardContext:
+    """What TRL gives a reward function besides the data."""
+
+    def __init__(self, step: int = 0, total_steps: int = 1, epoch: float = 0.0) -> None:
+        self._values: dict[str, list[float]] = {}
+        self.columns: dict[str, list[str]] = {}
+        state = SimpleNamespace(global_step=step, max_steps=total_steps, epoch=epoch)
+        self.arguments = {"trainer_state": state, "log_metric": self._log_metric, "log_extra": self._log_extra}
+
+    def metrics(self) -> dict[str, float]:
+        return {name: statistics.fmean(values) for name, values in self._values.items()}
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._values.setdefault(str(name), []).append(float(value))
+
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.columns.setdefault(str(column), []).extend(str(value)[:_EXTRA_CHARACTERS] for value in values)
 
 
 @dataclass(frozen=True)
@@ -35,13 +57,18 @@ class Scorer:
     function: Callable[..., Any]
     version: str | None = None
     """A hash of its source, so that a resumed run does not compare the scores of two. None if it is built in."""
+    is_reward: bool = False
+    """A reward's `**kwargs` get the `RewardContext` too. Any other scorer gets what it names of that."""
 
     def require_suited(self, prompts: Sequence[Prompt]) -> None:
         """Refuses what is sure to fail or to score nothing, before any answer is generated."""
         columns = [name for name in _column_names(prompts) if name not in _GIVEN]
         for name, parameter in self._parameters.items():
             is_needed = parameter.default is parameter.empty and "VAR_" not in parameter.kind.name
-            if is_needed and (name not in (*_GIVEN, *columns) or parameter.kind == parameter.POSITIONAL_ONLY):
+            if is_needed and (
+                name not in (*_GIVEN, *columns, *RewardContext().arguments)
+                or parameter.kind == parameter.POSITIONAL_ONLY
+            ):
                 raise UserError(
                     f"The scorer {self.name} takes {name}, which it will not get. It is given, by keyword: "
                     f"{', '.join([*_GIVEN, *columns])}."
@@ -55,13 +82,19 @@ class Scorer:
                     f"{prompts[0].place}. Choose another metric, or name the reply with data.output_column."
                 )
 
-    def __call__(self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]]) -> Scores:
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        context: RewardContext | None = None,
+    ) -> Scores:
         """A finite number or None for each answer."""
-        arguments = _arguments(prompts, texts, ids)
+        arguments, context = _arguments(prompts, texts, ids), context or RewardContext()
         try:
-            result = self._call(arguments)
+            result = self._call(arguments, context)
         except Exception as error:
-            raise self._failure(prompts, arguments, error) from error
+            raise self._failure(prompts, arguments, context, error) from error
         is_list = isinstance(result, Sequence) and not isinstance(result, str)
         if not is_list or len(result) != len(prompts):
             found = f"{len(result):,} scores" if is_list else f"a {type(result).__name__}"
@@ -75,10 +108,16 @@ class Scorer:
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    def _call(self, arguments: dict[str, list]) -> Any:
-        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+    def _call(self, arguments: dict[str, list], context: RewardContext) -> Any:
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        if not takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        result = self.function(**copy.deepcopy(arguments))  # the next scorer, and validation, must get the same
+        extra = {
+            name: x
+            for name, x in context.arguments.items()
+            if name in self._parameters or (takes_all and self.is_reward)
+        }
+        result = self.function(**extra | copy.deepcopy(arguments))  # the next scorer, and validation, must get the same
         if inspect.iscoroutine(result):
             with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
                 result = thread.submit(asyncio.run, result).result()
@@ -86,12 +125,14 @@ class Scorer:
             return list(result)
         return result.tolist() if hasattr(result, "tolist") else result
 
-    def _failure(self, prompts: Sequence[Prompt], arguments: dict[str, list], error: Exception) -> UserError:
+    def _failure(
+        self, prompts: Sequence[Prompt], arguments: dict[str, list], context: RewardContext, error: Exception
+    ) -> UserError:
         """Finds the record by trying each alone."""
         where = f"the {len(prompts):,} records from {prompts[0].place} on, though on none of them alone"
         for index, prompt in enumerate(prompts):
             try:
-                self._call({name: values[index : index + 1] for name, values in arguments.items()})
+                self._call({name: values[index : index + 1] for name, values in arguments.items()}, context)
             except Exception as own:
                 if type(own) is type(error):
                     answer = arguments["completions"][index]
@@ -122,9 +163,12 @@ def listed(metrics: Metric | Iterable[Metric] | None) -> list[Metric]:
     return [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else list(metrics)
 
 
-def find_scorers(metrics: Sequence[Metric]) -> list[Scorer]:
-    """This runs the files that `metrics` names."""
-    scorers = [_find(metric) for place, metric in enumerate(metrics) if metric not in metrics[:place]]
+def find_scorers(metrics: Sequence[Metric], rewards: Sequence[Metric] = ()) -> list[Scorer]:
+    """The rewards, and then the other metrics. This runs the files that they name."""
+    named = [*rewards, *metrics]
+    scorers = [
+        replace(_find(each), is_reward=each in rewards) for at, each in enumerate(named) if each not in named[:at]
+    ]
     names = [scorer.name for scorer in scorers]
     for name in names:
         if names.count(name) > 1 or name in _TAKEN_NAMES:

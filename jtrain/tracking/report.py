@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ from jtrain.tracking.status import History
 
 _MARK = '<meta name="generator" content="jtrain">'
 _TITLES = {
+    "reward": "Reward",
+    "val_reward": "Validation reward",
+    "completions/mean_length": "Mean length of a completion",
+    "rewards/accuracies": "Preference accuracy",
+    "val_rewards/accuracies": "Validation preference accuracy",
     "loss": "Training loss",
     "val_loss": "Validation loss",
     "val_token_accuracy": "Validation token accuracy",
@@ -105,10 +111,15 @@ def _summary(history: History, name: str, colour: str) -> dict[str, Any]:
         "counts": counts,
         "events": events,
         "prompts": prompts,
+        "completions": {at: history.completions[at] for at in _first_and_last(history.completions)},
         "metrics": _metric_rows(history),
         "scored": history.scored[max(history.scored)] if history.scored else None,
         "config": history.config,
     }
+
+
+def _first_and_last(steps: Collection[int]) -> list[int]:
+    return [min(steps), max(steps)] if steps else []
 
 
 def _metric_rows(history: History) -> list[tuple[str, str, str, str, str]]:

@@ -135,6 +135,8 @@ class History:
         self.samples: dict[tuple[str, int], str] = {}
         self.scored: dict[int, Event] = {}
         """By step, the `eval` events that have metrics, each with the `answers` that were wrong."""
+        self.completions: dict[int, list[dict[str, Any]]] = {}
+        """By step, some of a rollout's."""
         self._last_known, self._last_ms, self._read_bytes = "running", 0, 0
         self.catch_up()
         if "config" not in self.latest:
@@ -159,6 +161,9 @@ class History:
                 self.curves[name] = {at: value for at, value in curve.items() if at <= step}
             self.samples = {key: text for key, text in self.samples.items() if key[1] <= step}
             self.scored = {at: scored for at, scored in self.scored.items() if at <= step}
+            self.completions = {at: shown for at, shown in self.completions.items() if at <= step}
+        if kind == "completions":
+            self.completions[event["step"]] = event["completions"]
         if kind in ("config", "step", *ENDINGS):
             self._last_known = kind if kind in ENDINGS else "running"
         if kind == "eval" and event.get("metrics"):
@@ -190,6 +195,9 @@ class History:
             return read_json_object(self.folder / _STATE_NAME)["gpus"]
         except UserError:
             return []
+
+    def latest_completions(self) -> list[dict[str, Any]]:
+        return self.completions[max(self.completions)] if self.completions else []
 
     def last(self, name: str) -> float | None:
         curve = self.curves[name]

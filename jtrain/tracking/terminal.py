@@ -19,13 +19,15 @@ from rich.table import Table
 from rich.text import Text
 
 from jtrain.config.keys import KEYS, differences
-from jtrain.events import METRIC_PREFIX
+from jtrain.events import HEADLINES, METRIC_PREFIX
 from jtrain.messages import clock, gib, number, printable
 from jtrain.tracking.status import History, heartbeat_age
 from jtrain.tracking.store import Run
 
 _STATUS_STYLES = {"running": "cyan", "complete": "green", "interrupted": "yellow", "failed": "red", "dead": "bold red"}
-_CURVES = {"loss": "cyan", "val_loss": "magenta", "grad_norm": "yellow", "lr": "green"}
+_CURVES = {"reward": "blue", "completions/mean_length": "red", "rewards/accuracies": "blue"}
+_CURVES |= {"loss": "cyan", "val_loss": "magenta", "grad_norm": "yellow", "lr": "green"}
+_CURVES_SHOWN, _COMPLETIONS_SHOWN = 4, 3
 _FIGURES = {"loss": "loss", "val_loss": "validation", "predicted_final_loss": "heading for", "tok_s": "tok/s"}
 _EVENTS_SHOWN = 4
 _BRAILLE_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
@@ -79,8 +81,9 @@ def _frame(history: History, width: int, height: int) -> RenderableType:
     events = events[-_EVENTS_SHOWN:]
     gpus = [_gpu_cells(gpu) for gpu in history.gpu_readings()] if status == "running" else []
 
-    names = [name for name in _CURVES if history.curves[name]]
-    lines = min(max((height - 8 - len(events) - len(gpus)) // 2 - 2, 2), 8)
+    completions = [_completion_cells(each, width) for each in history.latest_completions()[:_COMPLETIONS_SHOWN]]
+    names = [name for name in _CURVES if history.curves[name]][:_CURVES_SHOWN]
+    lines = min(max((height - 8 - len(events) - len(gpus) - len(completions)) // 2 - 2, 2), 8)
     plots = [_plot(name, history.points(name, width), width // 2 - 1, lines, _CURVES[name]) for name in names]
     grid = Table.grid(padding=(0, 1))
     for first in range(0, len(plots), 2):
@@ -91,13 +94,14 @@ def _frame(history: History, width: int, height: int) -> RenderableType:
         Padding(ProgressBar(header["total_steps"], history.step), 0),  # alone, it would not end its line
         plain("  ".join(_figures(history, status)) + "\n"),
         grid,
-        *(table(None, rows) for rows in (gpus, events) if rows),
+        *(table(None, rows) for rows in (completions, gpus, events) if rows),
     )
 
 
 def _figures(history: History, status: str) -> list[str]:
     figures = [f"step {history.step:,}/{history.header['total_steps']:,}"]
     figures += [f"{label} {number(history.last(name))}" for name, label in _FIGURES.items() if history.last(name)]
+    figures += [f"{label} {number(history.last(name))}" for name, label in HEADLINES.items() if history.curves[name]]
     for name in (name for name in history.curves if name.startswith(METRIC_PREFIX) and history.curves[name]):
         figures.append(f"{name.removeprefix(METRIC_PREFIX)} {number(history.last(name))}")
     if history.last("mfu"):
@@ -106,6 +110,13 @@ def _figures(history: History, status: str) -> list[str]:
     if status == "running" and step:
         figures.append(f"{clock(step['elapsed_s'] / step['step'] * (step['total_steps'] - step['step']))} left")
     return figures
+
+
+def _completion_cells(completion: dict[str, Any], width: int) -> list[str]:
+    """On one line."""
+    rewards = " ".join(map(number, completion["rewards"].values()))
+    prompt, text = (" ".join(completion[name].split()) for name in ("prompt", "completion"))
+    return [prompt[-(width // 3) :], text[: width // 2], rewards]
 
 
 def _gpu_cells(gpu: dict[str, Any]) -> list[str]:

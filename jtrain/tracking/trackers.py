@@ -24,6 +24,7 @@ from jtrain import messages
 from jtrain.errors import first_line
 from jtrain.events import (
     ENDINGS,
+    HEADLINES,
     Event,
     Tracker,
     describe,
@@ -36,7 +37,7 @@ from jtrain.events import (
     tell_each,
 )
 from jtrain.files import write_text
-from jtrain.messages import clock, printable
+from jtrain.messages import clock, number, printable
 
 _FLUSH_SECONDS = 2.0
 _MAX_FAILURES = 150
@@ -91,6 +92,7 @@ class ConsoleProgress:
         step, total = event["step"], event["total_steps"]
         self._recent_seconds.append(event["tokens"] / event["tok_s"])
         parts = [f"step {step}/{total}", f"loss {event['loss']:.4f}", f"{event['tok_s']:,.0f} tok/s"]
+        parts[2:2] = _headlines(event["scalars"])
         if event["mfu"] is not None:
             parts.append(f"MFU {event['mfu']:.0%}")
         parts.append(f"{clock((total - step) * statistics.median(self._recent_seconds))} left")
@@ -103,11 +105,17 @@ class ConsoleProgress:
             self._print("  ".join([*parts, *rate, f"grad norm {event['grad_norm']:.3g}"]))
 
 
+def _headlines(scalars: dict[str, Any]) -> list[str]:
+    return [f"{label} {number(scalars[name])}" for name, label in HEADLINES.items() if name in scalars]
+
+
 def _describe_validation(event: Event) -> Iterator[str]:
     predicted, accuracy = event.get("predicted_final_loss"), event["scalars"].get("token_accuracy")
     heading = "" if predicted is None else f", heading for {predicted:.4f}"
-    yield f"validation loss {event['val_loss']:.4f}{heading}" + (
-        "" if accuracy is None else f"; token accuracy {accuracy:.1%}"
+    yield (
+        f"validation loss {event['val_loss']:.4f}{heading}"
+        + ("" if accuracy is None else f"; token accuracy {accuracy:.1%}")
+        + "".join(f"; {figure}" for figure in _headlines(event["scalars"]))
     )
     for name, estimate in event["metrics"].items():
         difference = event["difference"].get(name)

@@ -96,16 +96,20 @@ class FirstParts(NamedTuple):
 
 
 def accumulate(
-    add_gradient: Callable[[Accumulator, Batch, Array], Statistics],
+    add_gradient: Callable[[Accumulator, Weights, Batch, Array], Statistics],
     layout: Layout,
     forward: ForwardPass,
     objective: Objective,
-    weights: tuple[Weights, Weights],
+    weights: tuple[Weights, Weights, Weights],
+    reference_specs: Any,
     batch: Batch,
     micro_batches: Array,
     scale: Array,
 ) -> tuple[Statistics, Weights, FirstParts]:
-    """Calls `add_gradient` on each device's share of each micro-batch. `weights` are the trainable and the frozen."""
+    """Calls `add_gradient` on each device's share of each micro-batch.
+
+    `weights` are the trainable, the frozen, and those of a reference model, which `add_gradient` gets as they are.
+    """
     shapes, most_steps = weights[0] | weights[1], len(batch.tokens)
     # From stage 2, a device never holds its own part of the gradient, only a shard of its replica's.
     parts_are_shared = layout.stage >= Role.ACCUMULATOR and layout.shards > 1
@@ -115,7 +119,8 @@ def accumulate(
     if most_steps * (layout.replicas if parts_are_shared else layout.data_size) == 1:
         measured = []
 
-    def on_device(trainable: Weights, frozen: Weights, batch: Batch, micro_batches: Array, scale: Array) -> Any:
+    def on_device(own_weights: tuple[Weights, ...], batch: Batch, micro_batches: Array, scale: Array) -> Any:
+        (trainable, frozen, reference), batch = own_weights, objective.prepared(batch)
         # One divisor for the whole step, so that every target weighs the same however the sequences are dealt out.
         share = 1 / jnp.maximum(sum_over_devices(objective.count(batch)), 1)
         if forward.remat.unroll:  # casting once a step trades memory for speed, as unrolling does
@@ -126,7 +131,7 @@ def accumulate(
             return optax.tree.norm([accumulator.sums[name][...] / scale for name in measured], squared=True)
 
         def add_micro_batch(index: Any, carry: tuple[Statistics, Array]) -> tuple[Statistics, Array]:
-            statistics = add_gradient(accumulator, jax.tree.map(lambda x: x[index], batch), share * scale)
+            statistics = add_gradient(accumulator, reference, jax.tree.map(lambda x: x[index], batch), share * scale)
             with hints.trips(1 / most_steps):
                 part = lax.cond(index == 0, measure_part, lambda: carry[1]) if measured else carry[1]
             return carry[0].plus(statistics), part
@@ -141,10 +146,10 @@ def accumulate(
         own_times_part = own * (lax.psum(own, SHARD) if parts_are_shared else own)
         return statistics.over_devices(), accumulator.total(), sum_over_devices((part, own, own_times_part))
 
-    in_specs = (*layout.specs(weights, Role.WEIGHT), layout.batch_sharding.spec, P(), P())
+    in_specs = ((*layout.specs(weights[:2], Role.WEIGHT), reference_specs), layout.batch_sharding.spec, P(), P())
     out_specs = (P(), layout.specs(weights[0], Role.OPTIMIZER), P())
     statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(
-        *weights, batch, micro_batches, scale
+        weights, batch, micro_batches, scale
     )
     return statistics, gradient, FirstParts(measured, *parts)
 

@@ -5,7 +5,7 @@ import contextlib
 import importlib.metadata
 import json
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource, StepData, StepShape
 from jtrain.data.packing import Work
 from jtrain.errors import UserError
+from jtrain.events import Event
 from jtrain.parallel.devices import overlap_options
 from jtrain.parallel.layout import Layout, put
 from jtrain.parameters import Parameters
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
-from jtrain.run.resume import resolved_config
+from jtrain.run.resume import Progress, resolved_config
 from jtrain.stored import from_stored, to_stored
 from jtrain.train.metrics import Evaluation, Scored
 from jtrain.train.step import Metrics, TrainState, TrainStep
@@ -39,6 +40,15 @@ class Fingerprints(NamedTuple):
     model_weights: str | None
     training_data: str
     validation_data: str | None
+
+
+class Sampled(NamedTuple):
+    """A step's data once the model has had its say in it."""
+
+    data: StepData
+    scalars: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """From the step's own to those that are logged."""
+    events: Sequence[Event] = ()
 
 
 class Job(abc.ABC):
@@ -101,6 +111,10 @@ class Job(abc.ABC):
         shapes = self.step.state
         state = from_stored(TrainState, checkpoint.restore(to_stored(shapes._replace(rate_factor=None))))  # type: ignore[arg-type]
         return state._replace(rate_factor=put(np.float32(1), shapes.rate_factor.sharding))
+
+    def sample(self, state: TrainState, data: StepData, progress: Progress) -> Sampled:
+        """For an objective that samples: turns a batch of prompts into one to train on."""
+        raise NotImplementedError
 
     def start_step(self, state: TrainState, data: StepData) -> Callable[[], StepResult]:
         """Gives the device a step, which takes over `state`. The result waits for it, and repeats it on overflow."""

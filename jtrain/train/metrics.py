@@ -208,7 +208,7 @@ class Profile:
     def timing(self, part: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[part] += time.perf_counter() - started
+        self._seconds[part] = self._seconds.get(part, 0.0) + time.perf_counter() - started
 
     def is_due(self, step: int) -> bool:
         return bool(self._interval) and step % self._interval == 0

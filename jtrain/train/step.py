@@ -26,6 +26,7 @@ from jtrain.stored import StoredAs
 from jtrain.train.gradients import Accumulator, accumulate, noise_scale, require_jax_internals
 from jtrain.train.guards import Guards, GuardState, LossScale, Verdict, select
 from jtrain.train.optimizer import Optimizer
+from jtrain.train.reference import Reference
 
 
 class TrainState(NamedTuple):
@@ -148,20 +149,30 @@ class LanguageStep(TrainStep):
     kernels: dict[str, str]
     """The backend of each operation."""
     compiler_options: dict[str, Any]
+    reference: Reference | None = None
+    measures_noise: bool = True
+    """The gradient noise scale, which needs targets of equal weight, and a known number of micro-batches."""
 
     def differentiate(
-        self, state: TrainState, scale: Array, frozen: Weights, batch: Batch, micro_batches: Array
+        self,
+        state: TrainState,
+        scale: Array,
+        frozen: Weights,
+        batch: Batch,
+        micro_batches: Array,
+        reference: Weights | None = None,
     ) -> LossAndGradient:
         """`micro_batches` is the number of the batch's micro-batches that hold a sequence."""
-        weights = state.weights, frozen
+        objective, weights = self.objective, (state.weights, frozen, reference or {})
+        specs = self.reference.specs if self.reference else {}
         statistics, gradient, first_parts = accumulate(
-            self._add_gradient, self.layout, self.forward, self.objective, weights, batch, micro_batches, scale
+            self._add_gradient, self.layout, self.forward, objective, weights, specs, batch, micro_batches, scale
         )
-        scalars = self.objective.scalars(statistics)
-        scalars |= noise_scale(first_parts, gradient, scale, statistics)
-        return LossAndGradient(statistics.mean_loss, statistics.count.sum(), gradient, {}, scalars)
+        scalars = objective.scalars(statistics)
+        scalars |= noise_scale(first_parts, gradient, scale, statistics) if self.measures_noise else {}
+        return LossAndGradient(objective.mean_loss(statistics), statistics.count.sum(), gradient, {}, scalars)
 
-    def _add_gradient(self, accumulator: Accumulator, batch: Batch, scale: Array) -> Statistics:
+    def _add_gradient(self, accumulator: Accumulator, reference: Weights, batch: Batch, scale: Array) -> Statistics:
         """Adds the gradient of one micro-batch's summed loss, on one device. Here `scale` includes 1 / count."""
         forward = self.forward
 
@@ -169,22 +180,27 @@ class LanguageStep(TrainStep):
             return forward.hidden_states(self.spec.model(accumulator.weights(inputs)), batch)
 
         with matmul_precision(forward.dtype):
+            outputs = None
+            if self.reference:
+                outputs, batch = self.reference.run_first(reference, accumulator.weights(accumulator.inputs), batch)
             hidden_nd, backward = jax.vjp(hidden_states, accumulator.inputs)
             # The head is not differentiated by JAX: `ChunkedHead` adds its gradient to `head_sum`, chunk by chunk.
             with accumulator.whole_sum(self.spec.trained_head) as head_sum:
                 model = self.spec.model(accumulator.weights(accumulator.inputs))
                 head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum)
-                statistics, d_hidden_nd = self.objective.loss(hidden_nd, head, batch)
+                statistics, d_hidden_nd = self.objective.loss(hidden_nd, head, batch, outputs)
             # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
             backward.with_refs(accumulator.sums)(d_hidden_nd)  # type: ignore[attr-defined]
         return statistics
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        """Call the result with the state, the frozen weights, a batch and its number of micro-batches."""
+        """Call the result with the state, the frozen weights, a batch and its number of micro-batches.
+
+        If there is a reference model, its weights come last.
+        """
         require_jax_internals(self.layout.stage)
         layout = self.layout
         micro_batches = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.replicated)
-        platform = "cuda" if layout.hardware.is_gpu else layout.devices[0].platform
-        with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
-            traced = self.jit().trace(self.state, self.frozen, self.batch, micro_batches)
-            return traced.lower(lowering_platforms=(platform,)).compile(self.compiler_options | (options or {}))
+        reference = [self.reference.weights] if self.reference else []
+        shapes = self.state, self.frozen, self.batch, micro_batches, *reference
+        return layout.compile(self.jit(), shapes, self.compiler_options | (options or {}))

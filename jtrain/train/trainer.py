@@ -17,7 +17,7 @@ from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.resume import Progress, finite
 from jtrain.stored import to_stored
 from jtrain.train.hooks import Listeners, StopSignals, scalars_event
-from jtrain.train.job import Job
+from jtrain.train.job import Job, Sampled
 from jtrain.train.metrics import (
     Epochs,
     Evaluation,
@@ -98,7 +98,7 @@ class Trainer:
         self._begin()
         self._listeners.release()
         with self._profile.timing("validation"):
-            evaluation, scored = self._job.validate(self._state), self._score()
+            evaluation, scored = self._validate_and_score()
             samples = list(self._job.samples(self._state))
         evaluation = record_validation(progress, evaluation, scored)
         self._evaluated = step, evaluation
@@ -163,21 +163,35 @@ class Trainer:
         if self._progress.step:
             self._listeners.emit("resume", step=self._progress.step)
 
-    def _score(self) -> Scored | None:
-        """A scorer's failure must not cost the steps so far."""
+    def _validate_and_score(self) -> tuple[Evaluation, Scored | None]:
         progress, job = self._progress, self._job
-        try:
+        with self._saving_if(UserError, TrainingError, owes_validation=True):
             new = [name for name in job.scorers if name not in progress.first_scores]
             if new and progress.first_answers:
                 first = job.score_again(progress.first_answers, new)
                 progress.add_first_scores(first.scores, first.metrics())
-            return job.score(self._state)
-        except (UserError, TrainingError) as error:
-            if not progress.step:
+            return job.validate(self._state), job.score(self._state)
+
+    def _sample(self, data: StepData) -> tuple[Sampled, float]:
+        """The step's rollout, if it has one, and its seconds."""
+        if not self._job.settings.objective.samples:
+            return Sampled(data), 0.0
+        self._listeners.release()
+        started = time.perf_counter()
+        with self._saving_if(UserError), self._profile.timing("sampling"):
+            return self._job.sample(self._state, data, self._progress), time.perf_counter() - started
+
+    @contextlib.contextmanager
+    def _saving_if(self, *failures: type[Exception], owes_validation: bool = False) -> Iterator[None]:
+        """A scorer's failure must not cost the steps so far."""
+        try:
+            yield
+        except failures as error:
+            if not self._progress.step:
                 raise
-            progress.owes_validation = True
+            self._progress.owes_validation |= owes_validation
             self.save()
-            saved = f"The run is saved at step {progress.step}. Mend that, and resume with the same command."
+            saved = f"The run is saved at step {self._progress.step}. Mend that, and resume with the same command."
             raise type(error)(f"{error}\n{saved}") from error
 
     def _step(self) -> StepReport:
@@ -188,6 +202,7 @@ class Trainer:
             self._listeners.emit("curriculum_transition", step=progress.step + 1, **data.new_stage)
         self._epochs.enter(progress, data.epoch, self._elapsed())
         with self._profile.tracing(progress.step + 1):
+            (data, logged_scalars, events), sampling_seconds = self._sample(data)
             metrics, seconds = self._run(data) if self._has_stepped else self._run_first(data)
         assert self._upcoming is not None
         if self._runs_ahead:
@@ -204,17 +219,19 @@ class Trainer:
             grad_norm=float(metrics.grad_norm),
             tokens=data.work.tokens,
             targets=int(metrics.targets),
-            tok_s=data.work.tokens / seconds,
+            tok_s=data.work.tokens / (sampling_seconds + seconds),
             mfu=job.mfu(data.work, int(metrics.targets), seconds),
             elapsed_s=self._elapsed(),
             skipped=bool(metrics.verdict.skipped),
-            scalars={name: value.tolist() for name, value in metrics.scalars.items()},
+            scalars=logged_scalars({name: value.tolist() for name, value in metrics.scalars.items()}),
         )
         event = guard_event(report, metrics.verdict)
         if event:
             count_guarded_step(progress, event)
             self._listeners.send(event)
         self._listeners.emit("step", **to_stored(report))
+        for event in events:
+            self._listeners.send(event)
         self._epochs.add(progress, report, is_last=self._upcoming.epoch != data.epoch)
         return report
 

@@ -7,6 +7,7 @@ The groups run in this order, each within nine minutes:
   peer     the same attention and step in PyTorch
   speed    the tuned step, its profile by kernel, and what `plan` says of it
   sampling 64 sequences from Qwen2.5-1.5B, by transformers' `generate` and by jtrain's sampler
+  objectives a few steps of DPO and of GRPO on that model
 
 The main job has the Hub's weights if they come within a minute, and random ones otherwise.
 
@@ -52,6 +53,7 @@ GROUPS = {
     "peer": {"torch_attention": 1, "torch_step": 5},
     "speed": {"step": 10, "profile": 6, "plan": 4},
     "sampling": {"torch_generate": 1, "generate": 3},
+    "objectives": {"objective:dpo": 1, "objective:grpo": 1},
 }
 OPTIONAL = {
     "torch": "the peer is skipped, and final/ is not loaded in transformers",

@@ -77,6 +77,18 @@ def one_device_run(base, tmp_path_factory):
     return run
 
 
+@pytest.fixture(scope="session")
+def one_device_objective(base, tmp_path_factory):
+    @functools.cache
+    def run(name):
+        jtrain.fit(
+            config := support.objective_config(name, base, tmp_path_factory.mktemp(name), **support.OBJECTIVES[name])
+        )
+        return config
+
+    return run
+
+
 @pytest.fixture
 def make_config(base, data, tmp_path):
     """`make_config(data__batch_size=4)` sets `data.batch_size` on a run of the tiny model."""

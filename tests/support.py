@@ -84,6 +84,12 @@ METHODS = {
         "data__add_tokens": "<|im_end|>",
     },
 }
+OBJECTIVES = {
+    "dpo": {"objective__sft_weight": 0.2, "training__gradient_accumulation": 2},
+    "distill": METHODS["qlora"] | {"data__add_tokens": (), "objective__quantize_teacher": True},
+    "on_policy": {"lora__rank": 4},
+    "grpo": {"objective__beta": 0.1, "objective__iterations": 2, "objective__prompts_per_step": 5},
+}
 PLAIN_SGD = {"optimizer__name": "sgd", "optimizer__lr": 1, "training__grad_clip": 0}
 
 
@@ -281,7 +287,9 @@ def token_pairs(count, seed=0, longest=9):
     """Preference pairs of token ids, whose parts all differ in length."""
     random = np.random.default_rng(seed)
     names = ("prompt_ids", "chosen_ids", "rejected_ids")
-    return [{name: random.integers(0, 256, random.integers(1, longest)).tolist() for name in names} for _ in range(count)]
+    return [
+        {name: random.integers(0, 256, random.integers(1, longest)).tolist() for name in names} for _ in range(count)
+    ]
 
 
 def questions(count):
@@ -302,9 +310,21 @@ def objective_config(name, base, folder, **changes):
     usual |= {"data__batch_size": 2, "optimizer__eps": 1e-5, "data__chat_template": "none"}
     if name in ("distill", "on_policy"):
         teacher = write_model(folder / "teacher", seed=1, hidden_size=128, num_hidden_layers=1, vocab_size=288)
-        usual |= {"objective__name": "distill", "objective__teacher": teacher, "objective__on_policy": name != "distill"}
+        usual |= {
+            "objective__name": "distill",
+            "objective__teacher": teacher,
+            "objective__on_policy": name != "distill",
+        }
     if name in ("grpo", "on_policy"):
         usual |= {"generation__max_new_tokens": 6}
     if name == "grpo":
         usual |= {"objective__rewards": [f"{__file__}:low_tokens"], "objective__generations": 4}
     return make_config(base, train, folder / "run", **usual | changes)
+
+
+def assert_same_objective(config, reference):
+    assert_same_run(config, reference)
+    for kind in ("step", "eval"):
+        for ours, theirs in zip(events(config, kind), events(reference, kind), strict=True):
+            expected = {name: x for name, x in theirs["scalars"].items() if not name.startswith("gradient_")}
+            assert {name: ours["scalars"][name] for name in expected} == pytest.approx(expected, abs=1e-4)

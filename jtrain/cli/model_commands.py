@@ -33,15 +33,15 @@ def _add_source(parser: argparse.ArgumentParser, nargs: str | None = None) -> No
 
 
 def _find_source(arguments: argparse.Namespace, overrides: dict[str, Any], use: str, purpose: str) -> "Source":
-    require_only(overrides, keys_for(use, is_run=False), purpose)
+    require_only(overrides, [*dict.fromkeys(keys_for(use, is_run=False) + keys_for(use, is_run=True))], purpose)
 
     from jtrain.jobs.source import find_source
     from jtrain.parallel import launch
 
     launch.start(preallocate=False)
     source = find_source(arguments.source, arguments.best, arguments.step)
-    if source.directory:
-        require_only(overrides, keys_for(use, is_run=True), f"{purpose} with a run")
+    is_run = source.directory is not None
+    require_only(overrides, keys_for(use, is_run), f"{purpose} with {'a run' if is_run else 'a model folder'}")
     return source
 
 

@@ -79,16 +79,19 @@ class Work(NamedTuple):
 
     tokens: int
     attended_pairs: int
+    reply_tokens: int = 0
+    """Of the replies that share a prompt."""
 
     @classmethod
     def of(cls, documents: Iterable[tuple[int, Sequence[int]]]) -> "Work":
         """From each document's length and splits."""
-        tokens = attended_pairs = 0
+        tokens = attended_pairs = reply_tokens = 0
         for length, splits in documents:
             replies = [stop - start for start, stop in itertools.pairwise([*splits, length])]
             unseen = (sum(replies) ** 2 - sum(size**2 for size in replies)) // 2
             tokens, attended_pairs = tokens + length, attended_pairs + length * (length + 1) // 2 - unseen
-        return cls(tokens, attended_pairs)
+            reply_tokens += sum(replies)
+        return cls(tokens, attended_pairs, reply_tokens)
 
 
 def _split_documents(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:

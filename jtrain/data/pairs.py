@@ -3,6 +3,7 @@
 A pair is read as two ordinary records that differ only in the reply, so it takes all that those take.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -106,14 +107,15 @@ def _left_out(reason: str) -> Pair:
 def _no_pair(written: Fields, columns: Columns) -> UserError:
     problem = f"the record is no preference pair: that has {columns.output or 'chosen'} and rejected, and it has "
     problem += f"{', '.join(written)}."
+    advice = "Mend the record, or rename its fields."
     if not {"chosen", "rejected"} & set(map(plain_name, written)):
-        for reader, objectives in ((recognise, "sft or distill"), (recognise_prompt, "grpo")):
-            try:
-                reader(written, columns)
-                return UserError(f"{problem} Such data suits objective.name={objectives}.")
-            except UserError:
-                continue
-    return UserError(f"{problem} Mend the record, or rename its fields.")
+        with contextlib.suppress(UserError):
+            example, _ = recognise_prompt(written, columns)
+            is_answered = not isinstance(example, Completion) or bool(example.reply)
+            if isinstance(example, Conversation):
+                is_answered = any(turn["role"] == "assistant" and turn["content"] for turn in example.messages)
+            advice = f"Such data suits objective.name={'sft or distill' if is_answered else 'grpo'}."
+    return UserError(f"{problem} {advice}")
 
 
 def _as_tokens(prompt: Any, reply: Any, name: str) -> Fields:
@@ -134,6 +136,8 @@ def _has_prompt(reply: Any, name: str) -> bool:
 
 def _of_records(form: str, records: list[Fields], others: Fields) -> Pair:
     (_, chosen, unused), (_, rejected, _) = (recognise(record, Columns()) for record in records)
+    if isinstance(chosen, Completion) and chosen == rejected:
+        return _left_out(EQUAL_REASON)
     if isinstance(chosen, Conversation) != isinstance(rejected, Conversation):
         chosen, rejected = (x.as_conversation() if isinstance(x, Completion) else x for x in (chosen, rejected))
     if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):

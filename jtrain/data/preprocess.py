@@ -75,11 +75,11 @@ class Preprocessor:
     transform: Transform | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     max_records: int | None = None
-    reads_pairs: bool = False
     tallies: RecordCounts = field(default_factory=RecordCounts)
 
     def __post_init__(self) -> None:
         self._chats = ChatRenderer(self.tokenizer, self.chat)
+        self.reads_pairs = self.columns.expected == "pairs"
 
     def fingerprint(self) -> list[Any]:
         """All that decides the tokens, besides the files and the transform."""

@@ -109,7 +109,8 @@ class PromptReader:
     def _recognise(self, fields: Fields) -> tuple[Text | Tokens | Completion | Conversation, bool]:
         """A preference pair's reply is the chosen one."""
         example: Example = LeftOut("")
-        if is_pair(fields, self.columns):
+        # Under another objective, named columns have been read as they are named.
+        if is_pair(fields, self.columns) and (self.columns.expected == "pairs" or not self.columns.input):
             example, has_messages = recognise_pair(fields, self.columns).examples[0], has_written_messages(fields)
         if isinstance(example, LeftOut):
             example, has_messages = recognise_prompt(fields, self.columns)

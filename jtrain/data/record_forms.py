@@ -81,6 +81,8 @@ _PROMPTS_ALONE = (
     *_pairs("prompt", "question", "query", "problem", "input"),
 )
 """What can be answered besides, though not trained on."""
+_PROMPTS_WITH_ANSWERS = _pairs("prompt answer", "prompt solution", "problem answer", "question solution")
+"""As data for rewards has them."""
 _NO_REPLY = "\0reply"  # the name of a field that no record has
 
 
@@ -90,6 +92,8 @@ class Columns:
 
     input: str | None = None
     output: str | None = None
+    expected: str = ""
+    """What the objective takes, unless it is examples: `pairs` or `prompts`."""
 
     @functools.cached_property
     def forms(self) -> tuple[Form, ...]:
@@ -155,6 +159,9 @@ def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
     alone = [form for form in columns.prompts_alone if not is_blank(fields.get(form.required[0]))]
     # A column that is named alone holds text to train on. Here it holds what is asked.
     whole = [form for form in present if form.name != "text" or not columns.input]
+    is_conversation = bool(whole) and len(whole[0].required) == 1 and whole[0].name != "text"
+    if columns.expected == "prompts" and alone and (alone[0].required == ("prompt",) or not is_conversation):
+        whole = _with_answer(alone[0], fields, columns)
     if not whole and not alone:
         known = [*columns.forms, *columns.prompts_alone]
         if not fields or any(form.required[0] in fields for form in known):
@@ -173,6 +180,18 @@ def recognise_prompt(written: Fields, columns: Columns) -> tuple[Example, bool]:
         refuse_media(others, "the record")
     extra = {name: others[name] for name in form.optional if name in others and not _is_namesake(name, others[name])}
     return _example(form, fields, extra, ConversationReader()), has_messages
+
+
+def _with_answer(alone: Form, fields: Fields, columns: Columns) -> list[Form]:
+    """The forms that give this prompt a reply. Any other field, such as a list of tests, is only for the rewards."""
+
+    def is_reply(value: Any) -> bool:
+        first = value[0] if isinstance(value, list) and value else value
+        is_message = isinstance(first, dict) and ("role" in first or "from" in first)
+        return is_message or type(value) in (str, int, float)
+
+    forms = columns.forms if columns.input else (*columns.forms, *_PROMPTS_WITH_ANSWERS)
+    return [form for form in forms if form.required[:-1] == alone.required and is_reply(fields.get(form.required[-1]))]
 
 
 @functools.lru_cache(maxsize=256)

@@ -60,9 +60,15 @@ class DataFiles:
         return bool(self.settings.data.val_fraction or self._val_files)
 
     @property
+    def _columns(self) -> Columns:
+        data, objective = self.settings.data, self.settings.objective
+        expected = "pairs" if objective.takes_pairs else "prompts" if objective.samples else ""
+        return Columns(data.input_column, data.output_column, expected)
+
+    @property
     def _sample(self) -> str:
-        objective = self.settings.objective
-        return "pairs" if objective.takes_pairs else "prompts" if objective.name == "grpo" else ""
+        """On-policy distillation takes the prompts of the conversations."""
+        return "" if self.settings.objective.on_policy else self._columns.expected
 
     @functools.cached_property
     def _val_files(self) -> list[Path]:
@@ -75,9 +81,9 @@ class DataFiles:
     @functools.cached_property
     def _training_files(self) -> list[tuple[str, list[Path], Columns]]:
         data, stages = self.settings.data, self.settings.training.curriculum
-        usual, key = Columns(data.input_column, data.output_column), "training.curriculum" if stages else "data.mixture"
+        usual, key = self._columns, "training.curriculum" if stages else "data.mixture"
         listed = [
-            (p.data, Columns(p.input_column, p.output_column) if p.input_column else usual)
+            (p.data, Columns(p.input_column, p.output_column, usual.expected) if p.input_column else usual)
             for p in stages or data.mixture
         ]
         if listed and data.train not in (None, SAMPLE_DATA, *(name for name, _ in listed)):
@@ -132,14 +138,14 @@ class DataSet(DataFiles):
         if not self._val_files:
             return None
         name = data.val or SAMPLE_DATA
-        corpus = self._corpus(name, self._val_files, Columns(data.input_column, data.output_column))
+        corpus = self._corpus(name, self._val_files, self._columns)
         return self._pack([(name, corpus, Spans.of(corpus))], pack_tightly)
 
     def val_prompts(self, reader: PromptReader) -> Iterator[Prompt]:
         """The validation records in their files' order. They are read again, since a corpus has only their tokens."""
         data, reader = self.settings.data, dataclasses.replace(reader, transform=self.transform)
         if not data.val_fraction:
-            yield from reader.read_files(self._val_files, data.encoding)
+            yield from dataclasses.replace(reader, columns=self._columns).read_files(self._val_files, data.encoding)
             return
         for (_, files, columns), (_, corpus, parts) in zip(self._training_files, self._training_sources, strict=True):
             is_held_out = np.isin(Spans.of(corpus).starts, parts[1].starts)
@@ -204,7 +210,6 @@ class DataSet(DataFiles):
             self.transform,
             chat,
             max_records,
-            self.settings.objective.takes_pairs,
         )
         corpus = load_corpus(files, preprocessor, data.encoding)
         _report_tallies(name, corpus.tallies)

@@ -260,6 +260,7 @@ class LanguageJob(Job):
         spec, peak = self.step.spec, self.devices.hardware.peak_flops
         if peak is None:
             return None
+        targets = work.reply_tokens or targets  # a preference's are pairs
         flops = spec.arch.training_flops(work.tokens, targets, work.attended_pairs, weights_train=not spec.lora)
         return flops / seconds / (peak * len(self.devices.devices))
 

@@ -123,6 +123,8 @@ def _harmless_changes(builder: StepBuilder, may_offload: bool) -> list[list[Chan
     sizes = {builder.layout.share_of(size): size for size in range(1, batch_size) if sequences % size == 0}
     smaller = [sizes[n] for n in sorted(sizes, reverse=True) if n < builder.layout.share_of(batch_size)]
     batches = [{"data.batch_size": size, "training.gradient_accumulation": sequences // size} for size in smaller]
+    if settings.objective.prompts_per_step:  # that decides the step, whatever the micro-batches are
+        batches = [{"data.batch_size": size} for size in smaller]
     names = list(SAVED_ACTIVATIONS)
     remats = [{"memory.remat": name} for name in names[names.index(settings.memory.remat) + 1 :]]
     further = {"none": ("activations", "all"), "activations": ("all",), "optimizer": ("all",), "all": ()}

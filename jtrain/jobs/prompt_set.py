@@ -75,10 +75,9 @@ class PromptSet(DataFiles):
         data = self.settings.data
         if data.val_fraction:
             return self._joined([parts[1] for parts in self._training_sources])
-        columns = Columns(data.input_column, data.output_column)
-        return (
-            self._joined([self._read(data.val or SAMPLE_DATA, self._val_files, columns)]) if self._val_files else None
-        )
+        if not self._val_files:
+            return None
+        return self._joined([self._read(data.val or SAMPLE_DATA, self._val_files, self._columns)])
 
     def val_prompts(self, reader: PromptReader) -> Iterator[Prompt]:
         """They have been read as the run's prompts are, whatever the `reader`."""

@@ -43,7 +43,8 @@ class ReferenceModel:
             model = find_source(name).model(_how_it_runs(settings))
             _require_same_tokens(start.files.tokenizer, model.files.tokenizer)
             model = dataclasses.replace(model, settings=_as_held(settings, model.settings, model.files.arch))
-            _ = model.base  # a fault in its files shows now
+            if model.base is None and model.settings.lora.quantize_base:  # a fault in its files shows here too
+                raise UserError(f"a checkpoint cannot be quantised. Name the model's folder: {name}/final.")
         return cls(model, OtherModel(model.settings, model.spec, model.dtype))
 
     @property

@@ -88,6 +88,11 @@ class Layout:
         return Hardware.of(self.devices[0])
 
     @property
+    def platform(self) -> str:
+        """To lower a program for, whether or not the devices are here."""
+        return "cuda" if self.hardware.is_gpu else self.devices[0].platform
+
+    @property
     def shards(self) -> int:
         """Into how many parts ZeRO splits an array."""
         return self.mesh.shape[SHARD]
@@ -138,12 +143,6 @@ class Layout:
     def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """Runs `function` as single-device code on each device's share."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-
-    def compile(self, jitted: Any, arguments: Sequence[Any], options: Any = None) -> jax.stages.Compiled:
-        """For these devices, whether or not they are here. The arguments may be shapes."""
-        platform = "cuda" if self.hardware.is_gpu else self.devices[0].platform
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jitted.trace(*arguments).lower(lowering_platforms=(platform,)).compile(options)
 
     def own_devices(self) -> range:
         """This process's places in `devices`."""

@@ -151,12 +151,14 @@ class Sampler:
         cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=programs.cache_sharding), whole)
         sequences = Slots(own(slots), own(slots), own(slots), own(slots, 2, dtype=jnp.uint32), own(slots, 2))
         decoding = self._for_decoding(weights, slots, 0)
-        compiled = [
-            layout.compile(programs.prefill, (self._attention_for(row), weights, cache, Packed(*[own(row)] * 3))),
-            layout.compile(programs.decode, (decoding, cache, sequences, choice, MOST_STEPS, 1)),
-            layout.compile(programs.fork, (cache, own(slots))),
-        ]
-        temporaries = [each.memory_analysis().temp_size_in_bytes for each in compiled]  # type: ignore[union-attr]
+        with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+            traced = [
+                programs.prefill.trace(self._attention_for(row), weights, cache, Packed(*[own(row)] * 3)),
+                programs.decode.trace(decoding, cache, sequences, choice, MOST_STEPS, 1),
+                programs.fork.trace(cache, own(slots)),
+            ]
+            compiled = [each.lower(lowering_platforms=(layout.platform,)).compile() for each in traced]
+        temporaries = [each.memory_analysis().temp_size_in_bytes for each in compiled]
         growing = device_bytes(cache) if slots == 1 else 0
         return slots, offloaded_bytes + size_in_bytes(changed) + device_bytes(cache) + max(*temporaries, growing)
 

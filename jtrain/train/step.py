@@ -202,5 +202,6 @@ class LanguageStep(TrainStep):
         layout = self.layout
         micro_batches = jax.ShapeDtypeStruct((), jnp.int32, sharding=layout.replicated)
         reference = [self.reference.weights] if self.reference else []
-        shapes = self.state, self.frozen, self.batch, micro_batches, *reference
-        return layout.compile(self.jit(), shapes, self.compiler_options | (options or {}))
+        with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+            traced = self.jit().trace(self.state, self.frozen, self.batch, micro_batches, *reference)
+            return traced.lower(lowering_platforms=(layout.platform,)).compile(self.compiler_options | (options or {}))

@@ -26,6 +26,7 @@ MODULES = {
     "torch_step": "gpu_parts.peer",
     "torch_generate": "gpu_parts.peer",
     "generate": "gpu_parts.sampling",
+    "objective": "gpu_parts.objectives",
 }
 
 

@@ -34,7 +34,7 @@ def read(record, tokenizer=TOKENIZER, **options):
         ({"messages": [*QUESTION, {"role": "assistant", "content": "A", "weight": 0}]}, QUESTION, None),
         ({"instruction": "Q", "input": "", "output": "A"}, "Q", "A"),
         ({"prompt": "Q", "completion": None}, "Q", None),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", None),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", "A"),
         *(({name: "Q"}, "Q", None) for name in ("prompt", "question", "instruction", "problem")),
     ],
 )
@@ -116,3 +116,21 @@ def test_records_from_python_become_a_file():
     ):
         with pytest.raises(UserError, match=cause):
             as_path(bad, "train")
+
+
+@pytest.mark.parametrize(
+    ("record", "reference"),
+    [
+        ({"prompt": "Q", "answer": 12}, "12"),
+        ({"prompt": [{"role": "user", "content": "Q"}], "solution": "A"}, "A"),
+        ({"problem": "Q", "answer": "A", "solution": "long"}, "long"),
+        ({"question": "Q", "answer": [1, 2]}, None),
+        ({"prompt": "Q", "code": "pass", "tests": [{"input": 1}]}, None),
+        ({"prompt": "Q", "messages": [{"role": "user", "content": "other"}], "answer": {"x": 1}}, None),
+    ],
+)
+def test_for_rewards_the_prompt_comes_first_and_other_fields_may_hold_anything(record, reference):
+    tokenizer = byte_tokenizer("chatml")
+    (prompt,) = PromptReader(tokenizer, 100, Columns(expected="prompts")).read([Record("here", record)])
+    assert tokenizer.decode(prompt.ids) == "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    assert (prompt.reference, prompt.fields) == (reference, record)

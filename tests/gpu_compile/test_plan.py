@@ -149,11 +149,16 @@ def test_the_small_qwen_fits_colabs_host_and_offloading_adds_to_it(plan):
     assert plain["exposed_collective_share"] == 0
 
 
-def test_the_qlora_notebook_fits_a_t4(tmp_path):
-    cells, names = json.loads((support.ROOT / "notebooks/qlora.ipynb").read_text())["cells"], {"runs": tmp_path}
+@pytest.mark.parametrize(
+    ("notebook", "name", "method"),
+    [("qlora", "config", None), ("dpo_grpo", "second", "dpo"), ("dpo_grpo", "second", "grpo")],
+)
+def test_the_notebooks_fit_a_t4(notebook, name, method, tmp_path):
+    cells, names = json.loads((support.ROOT / f"notebooks/{notebook}.ipynb").read_text())["cells"], {"runs": tmp_path}
     for tag in ("parameters", "config"):
         exec("".join(next(cell["source"] for cell in cells if tag in cell["metadata"].get("tags", ()))), names)
-    config = names["config"]
+        names["METHOD"] = method
+    config = names[name]
     assert config.model.path == "Qwen/Qwen2.5-1.5B-Instruct"
     (tmp_path / "config.json").write_text(json.dumps(support.QWEN_15B | {"torch_dtype": "bfloat16"}))
     config.model.path = str(tmp_path)
@@ -168,3 +173,44 @@ def test_plan_in_python_returns_what_the_command_prints(plan, tmp_path):
     assert jtrain.plan(config, gpu="l4", devices=2) == printed
     with pytest.raises(UserError, match=r"^3 GPUs cannot be spread"):
         jtrain.plan(config, devices=3, hosts=2)
+
+
+def test_dpo_under_qlora_needs_hardly_more_than_sft(plan):
+    shared = "qwen7b_qlora", support.QWEN_7B, "--gpu=l4", "--json", FULL, "--config.data.seq_len=4096"
+    dpo, sft = plan(*shared, "--config.objective.name=dpo"), plan(*shared)
+    assert (
+        dpo["peak_bytes"] <= min(8.0 * GIB, 1.03 * sft["peak_bytes"]) and dpo["weights_bytes"] == sft["weights_bytes"]
+    )
+
+
+def test_the_cache_and_the_activations_of_grpo_take_turns(plan):
+    keys = "lora.rank=32", "objective.name=grpo", "objective.prompts_per_step=1", "objective.beta=0.04"
+    keys += "data.seq_len=20480", "generation.max_new_tokens=19456"
+    planned = plan("qwen7b_qlora", support.LLAMA_8B, "--gpu=l4", "--json", *(f"--config.{key}" for key in keys))
+    sampling, held = planned["sampling"], planned["weights_bytes"] + planned["optimizer_bytes"]
+    assert (
+        planned["fits"] and planned["peak_bytes"] == max(sampling["peak_bytes"], planned["step_peak_bytes"]) <= 21 * GIB
+    )
+    assert sampling["batch_size"] > 1 and sampling["peak_bytes"] > held + sampling["batch_size"] * 2.5 * GIB
+
+
+def test_a_cache_that_does_not_fit_is_reported(plan):
+    keys = "objective.name=grpo", "generation.batch_size=4096", "objective.prompts_per_step=512"
+    shown = plan("qwen05b_qlora", support.QWEN_05B, "--gpu=t4", *(f"--config.{key}" for key in keys))
+    assert "while sampling" in shown and "The step fits, but sampling does not" in shown
+
+
+def test_a_teacher_needs_only_its_config_and_is_sharded_too(plan, tmp_path):
+    (teacher := tmp_path / "teacher").mkdir()
+    (teacher / "config.json").write_text(json.dumps(support.QWEN_7B | {"torch_dtype": "bfloat16"}))
+    shared = (
+        "qwen05b_qlora",
+        support.QWEN_05B,
+        "--json",
+        "--config.objective.name=distill",
+        f"--config.objective.teacher={teacher}",
+    )
+    quantised = plan(*shared, "--gpu=t4", "--config.objective.quantize_teacher=true")
+    sharded = plan(*shared, "--devices=8", "--config.sharding.zero_stage=3", "--config.objective.on_policy=true")
+    assert quantised["fits"] and 5 * GIB < quantised["weights_bytes"] < 6 * GIB
+    assert sharded["fits"] and 14 / 8 * GIB < sharded["weights_bytes"] < 15.5 / 8 * GIB

@@ -82,3 +82,12 @@ def test_many_gpus(tmp_path):
     (loss, memory), (sharded_loss, sharded_memory) = re.findall(r"loss ([\d.]+), ([\d.]+) MiB", text)
     assert float(sharded_loss) == pytest.approx(float(loss), abs=2e-4) and float(sharded_memory) < float(memory)
     assert "all-gather" in text and text.count("tokens/s") == 2
+
+
+@pytest.mark.parametrize(("method", "figure"), [("dpo", "rewards/accuracies"), ("grpo", "reward")])
+def test_sft_goes_on_to_dpo_or_grpo(method, figure, base, tmp_path):
+    sizes = {"LENGTH": 1024, "ANSWER_TOKENS": 8, "STEPS": 2}
+    outputs, text = execute(read("dpo_grpo"), tmp_path, MODEL=str(base), METHOD=method, **sizes)
+    assert "The run is complete, at step 2." in text and f"Held out, {figure} went from" in text
+    assert f"After {method.upper()}: " in text and any("image/png" in output.get("data", ()) for output in outputs)
+    assert (tmp_path / f"runs/my-model-{method}-merged-step-2/model.safetensors").is_file()

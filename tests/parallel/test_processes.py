@@ -165,3 +165,11 @@ assert saved.newest().restore(state)["a"].sum() == state["a"].sum()
     files = {name: entry for name, entry in stored["files"].items() if not re.match("arrays/state/(d/|manifest)", name)}
     (folder / checkpoint_files.NAME).write_text(json.dumps(checkpoint_files.contents({}, files)))
     assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
+
+
+@pytest.mark.parametrize("objective", ["dpo", "on_policy", "grpo"])
+def test_each_objective_in_two_processes_equals_one_device(objective, one_device_objective, tmp_path):
+    reference = one_device_objective(objective)
+    config = support.variant(reference, tmp_path, sharding__zero_stage=3)
+    assert run_both(config, config)[0] == [0, 0]
+    support.assert_same_objective(config, reference)

@@ -72,3 +72,13 @@ def test_the_split_follows_the_shape_and_spares_the_layers():
     placed = Layout.of(jax.devices()[:4]).sharded(ShardingSettings(zero_stage=3), parameters).placed(parameters)
     shards = [array.sharding.shard_shape(array.shape) for array in map(placed.get, shapes)]
     assert shards == [(4, 2, 8), (4, 14, 2), (4, 14, 6), (4, 8), (1, 8)]
+
+
+@pytest.mark.parametrize("objective", support.OBJECTIVES)
+def test_each_objective_on_four_devices_at_stage_3_equals_one_device(
+    objective, one_device_objective, use_devices, tmp_path
+):
+    reference = one_device_objective(objective)
+    use_devices(4)
+    jtrain.fit(config := support.variant(reference, tmp_path, sharding__zero_stage=3))
+    support.assert_same_objective(config, reference)

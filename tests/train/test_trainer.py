@@ -102,9 +102,10 @@ def test_a_second_signal_exits_without_waiting_for_the_save(make_config, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_killed_run_ends_as_an_unbroken_one():
+@pytest.mark.parametrize("flags", [[], ["--grpo"]], ids=["sft", "grpo"])
+def test_a_killed_run_ends_as_an_unbroken_one(flags):
     shown = subprocess.run(
-        [sys.executable, support.ROOT / "scripts/kill_test.py", "--kills=3"], capture_output=True, text=True
+        [sys.executable, support.ROOT / "scripts/kill_test.py", "--kills=3", *flags], capture_output=True, text=True
     )
     assert shown.returncode == 0 and "3 kills" in shown.stdout and " 0 resumes" not in shown.stdout, (
         shown.stdout + shown.stderr

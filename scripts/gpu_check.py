@@ -2,11 +2,11 @@
 
 The groups run in this order, each within nine minutes:
 
-  main     Qwen2.5-0.5B trains, saves, goes on, is stopped, resumes and exports: in full, as QLoRA and with offload
-  kernels  each backend's check and speed, the GPU's matmul, memory and launch rates, and the memory options
-  peer     the same attention and step in PyTorch
-  speed    the tuned step, its profile by kernel, and what `plan` says of it
-  sampling 64 sequences from Qwen2.5-1.5B, by transformers' `generate` and by jtrain's sampler
+  main       Qwen2.5-0.5B trains, saves, goes on, is stopped, resumes and exports: in full, as QLoRA and with offload
+  kernels    each backend's check and speed, the GPU's matmul, memory and launch rates, and the memory options
+  peer       the same attention and step in PyTorch
+  speed      the tuned step, its profile by kernel, and what `plan` says of it
+  sampling   64 sequences from Qwen2.5-1.5B, by transformers' `generate` and by jtrain's sampler
   objectives a few steps of DPO and of GRPO on that model
 
 The main job has the Hub's weights if they come within a minute, and random ones otherwise.

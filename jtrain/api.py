@@ -9,6 +9,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jtrain import messages
 from jtrain.config.keys import KEYS, flatten, with_values
 from jtrain.config.loading import Config, settings_of
 from jtrain.config.schema import Settings, TrainingSettings
@@ -216,6 +217,14 @@ def _starting_point(
     finished.settle_validations(progress, job, final)
     total_steps = count_steps(training, job.batches, progress)
     has_ended = bool(progress.why_over(total_steps, training.patience)) or final.get("stopped_short_of") == total_steps
+    has_other_rewards = checkpoint.metadata["identity"].get("rewards") != identity.get("rewards") and not changed
+    if has_ended and final and has_other_rewards:
+        raise UserError(
+            f"The run in {directory.path} is complete, and was trained with other rewards, or other columns for them. "
+            "To train with these, choose another training.output_dir, or raise training.max_steps or epochs."
+        )
+    if has_other_rewards:
+        messages.note(f"The rewards, or the columns that they get, have changed since step {progress.step}.")
     if has_ended:
         is_shorter, why = bool(final) and length < progress.step, resume.explain_reading(checkpoint, identity, changed)
         finished.require_unchanged(directory, checkpoint, job.resolved, [*changed.values()], is_shorter, why)

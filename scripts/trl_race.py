@@ -12,10 +12,11 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 import trl_peer
 from ml_collections import ConfigDict
@@ -23,7 +24,7 @@ from trl_peer import MODEL, RANK
 
 import jtrain
 
-PAIRS_PER_STEP, PROMPTS_PER_STEP, GENERATIONS, NEW_TOKENS = 8, 2, 8, 64
+PAIRS, PAIRS_PER_STEP, PROMPTS_PER_STEP, GENERATIONS, NEW_TOKENS = 512, 8, 2, 8, 64
 
 
 def our_config(folder: Path, objective: str) -> ConfigDict:
@@ -56,32 +57,43 @@ def length_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[flo
 
 
 class Turns(transformers.TrainerCallback):
-    """Takes one of our steps after each of TRL's, and notes the records a second of both."""
+    """Takes one of our steps after each of TRL's. A step's size is in records."""
 
-    def __init__(self, ours: Iterator[int], their_records: int) -> None:
-        self._ours, self._their_records = ours, their_records
-        self.speeds: list[tuple[float, float]] = []
+    def __init__(self, our_sizes: Iterator[float], their_size: Callable[[dict[str, Any]], float]) -> None:
+        self._our_sizes, self._their_size = our_sizes, their_size
+        self.turns: list[tuple[float, float, float, float]] = []
+        """Our step's size and seconds, and theirs."""
         self._started = time.perf_counter()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        ended = time.perf_counter()
-        our_speed = next(self._ours) / (time.perf_counter() - ended)
-        self.speeds.append((our_speed, self._their_records / (ended - self._started)))
-        self._started = time.perf_counter()
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "loss" in logs:
+            ended = time.perf_counter()
+            ours = next(self._our_sizes), time.perf_counter() - ended
+            self.turns.append((*ours, self._their_size(logs), ended - self._started))
+            self._started = time.perf_counter()
 
 
 def race_dpo(gsm8k: Path, folder: Path, turns: int, their_batch: int) -> Turns:
-    records, config = as_pairs(read_gsm8k(gsm8k, 3 * PAIRS_PER_STEP * turns)), our_config(folder, "dpo")
+    """Each draws its steps from the file, so their sizes are counted in pairs of the mean length."""
+    records, config = as_pairs(read_gsm8k(gsm8k, 3 * PAIRS)), our_config(folder, "dpo")
     config.data.update(batch_size=1, seq_len=2048)
     config.training.gradient_accumulation = 2
     data = jtrain.prepare(config, train=records)["train"]
-    print(
-        f"Prompts are {1 - data['targets'] / data['tokens']:.0%} of {data['tokens'] / len(records):.0f} tokens a pair."
-    )
+    print(f"Prompts are {1 - data['targets'] / data['tokens']:.0%} of {data['tokens'] / PAIRS:.0f} tokens a pair.")
     sizes = {"per_device_train_batch_size": their_batch, "gradient_accumulation_steps": PAIRS_PER_STEP // their_batch}
-    theirs = trl_peer.dpo_trainer(records, folder, max_steps=turns, max_length=None, **sizes)
+    theirs = trl_peer.dpo_trainer(records, folder, max_steps=turns, max_length=None, logging_steps=1, **sizes)
+    their_mean = statistics.mean(
+        2 * len(x["prompt_ids"]) + len(x["chosen_ids"] + x["rejected_ids"]) for x in theirs.train_dataset
+    )
+    totals = [0]
+
+    def their_size(logs: dict[str, Any]) -> float:
+        totals.append(logs["num_tokens"])
+        return (totals[-1] - totals[-2]) / their_mean
+
     with jtrain.build(config, train=records) as trainer:
-        theirs.add_callback(race := Turns((report.targets for report in trainer.steps()), PAIRS_PER_STEP))
+        our_sizes = (report.tokens * PAIRS / data["tokens"] for report in trainer.steps())
+        theirs.add_callback(race := Turns(our_sizes, their_size))
         theirs.train()
     return race
 
@@ -93,10 +105,10 @@ def race_grpo(gsm8k: Path, folder: Path, turns: int, their_batch: int) -> Turns:
     config.generation.max_new_tokens, config.training.shuffle = NEW_TOKENS, False
     accumulation = PROMPTS_PER_STEP * GENERATIONS // their_batch
     options = {"per_device_train_batch_size": their_batch, "gradient_accumulation_steps": accumulation}
-    options |= {"max_steps": turns, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+    options |= {"max_steps": turns, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False, "logging_steps": 1}
     theirs = trl_peer.grpo_trainer(records, folder, length_reward, **options)
     with jtrain.build(config, train=records, rewards=[length_reward]) as trainer:
-        theirs.add_callback(race := Turns((PROMPTS_PER_STEP for _ in trainer.steps()), PROMPTS_PER_STEP))
+        theirs.add_callback(race := Turns((PROMPTS_PER_STEP for _ in trainer.steps()), lambda _: PROMPTS_PER_STEP))
         theirs.train()
     return race
 
@@ -113,9 +125,9 @@ def main() -> None:
         race, unit = races[name]
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
             os.environ["JTRAIN_HOME"] = folder
-            _, *speeds = race(arguments.gsm8k, Path(folder), 1 + arguments.turns, arguments.their_batch).speeds
-        ratios = [ours / theirs for ours, theirs in speeds]
-        ours, theirs = map(statistics.harmonic_mean, zip(*speeds, strict=True))
+            _, *turns = race(arguments.gsm8k, Path(folder), 1 + arguments.turns, arguments.their_batch).turns
+        sizes, seconds = np.array(turns)[:, ::2], np.array(turns)[:, 1::2]
+        (ours, theirs), ratios = sizes.sum(0) / seconds.sum(0), np.divide(*(sizes / seconds).T)
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         print(f"{name}: {ours:.3f} against {theirs:.3f} {unit}/s; ratio {ours / theirs:.2f} ({spread})", flush=True)
 

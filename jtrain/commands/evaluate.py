@@ -84,7 +84,7 @@ def evaluate(
     rewards = None
     if settings.objective.name == "grpo":
         scorers, rewards = _with_rewards(
-            settings, scorers, is_named="objective.rewards" in overrides or model.is_untrained
+            model, scorers, is_named="objective.rewards" in overrides or model.is_untrained
         )
     if not scorers:
         idle = [name for name in overrides if name.startswith(_FOR_METRICS) and not settings.objective.samples]
@@ -120,16 +120,16 @@ def _data_of(model: Model) -> DataSet | PromptSet:
     return PromptSet(data.settings, data.model, date=data.date) if model.settings.objective.samples else data
 
 
-def _with_rewards(settings: Settings, metrics: Sequence[Scorer], is_named: bool) -> tuple[list[Scorer], Rewards | None]:
+def _with_rewards(model: Model, metrics: Sequence[Scorer], is_named: bool) -> tuple[list[Scorer], Rewards | None]:
     """GRPO's loss is minus its reward. Unless the user has named the rewards, each must be built in or a metric."""
-    known = {scorer.name: scorer for scorer in metrics}
-    names = [name.rpartition(":")[2] for name in settings.objective.rewards]
-    allowed = [name for name in settings.objective.rewards if is_named or name in BUILT_IN]
+    settings, known = model.settings, {scorer.name: scorer for scorer in metrics}
+    allowed = settings.objective.rewards if is_named else [name for name in model.reward_names if name in BUILT_IN]
+    names = [name.rpartition(":")[2] for name in allowed] if is_named else model.reward_names
     known |= {scorer.name: scorer for scorer in find_scorers([], allowed)}
     scorers = [dataclasses.replace(scorer, is_reward=True) for scorer in known.values()]
     if names and known.keys() >= {*names} and len(settings.objective.reward_weights) in (0, len(names)):
         return scorers, Rewards(settings, names)
-    advice = "A run's own rewards are run only if you name them: pass --config.objective.rewards=FILE.py:function."
+    advice = "A run's own rewards are run only if you name them, as metrics or in objective.rewards."
     if not scorers:
         raise UserError(advice)
     messages.note(f"There is no loss, only metrics. {advice}")

@@ -29,6 +29,7 @@ from jtrain.run.resume import Progress, resolved_config
 from jtrain.train.metrics import Evaluation
 
 GGUF_NAME = "model.gguf"
+_NO_REPLIES = "That takes records with replies, in a form for SFT. Pass --config.data.val."
 _CHECK_FLOPS = 1e13  # a minute or two on two cores
 _ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "kernels.nf4": "auto"}
 
@@ -147,7 +148,8 @@ class Export:
         try:
             sequences = self._run.data().val
         except UserError as error:
-            messages.warn(f"The merge is not checked. {error}")
+            why = _NO_REPLIES if self._run.settings.objective.samples else error
+            messages.warn(f"The merge is not checked. {why}")
             return None
         if sequences is None:
             messages.note("The merge is not checked, because there is no validation data. Pass --config.data.val.")

@@ -17,6 +17,7 @@ from jtrain.data.record_forms import (
     CHAT_FIELDS,
     FLAGGED_REASON,
     NO_TARGET_REASON,
+    PAIR_FIELDS,
     Columns,
     Completion,
     Continuation,
@@ -32,6 +33,7 @@ from jtrain.errors import UserError, suggest
 
 EQUAL_REASON = "pairs of two equal replies"
 
+_NO_PROMPT = "the pair has no prompt, and its replies begin differently. Name it with data.input_column."
 _PROMPTS = (
     "prompt",
     "conversations",
@@ -54,8 +56,14 @@ class Pair(NamedTuple):
 
 
 def is_pair(written: Fields, columns: Columns) -> bool:
-    names = {plain_name(name) for name in written}
-    return {plain_name(columns.output or "chosen"), "rejected"} <= names or any(names >= {*ids} for ids in _IDS)
+    return _reply_names(written, columns) is not None
+
+
+def _reply_names(written: Fields, columns: Columns) -> tuple[str, ...] | None:
+    """The fields of the chosen and the rejected reply; for token ids, after that of the prompt."""
+    named = [(plain_name(columns.output or chosen), rejected) for chosen, rejected in PAIR_FIELDS]
+    present = set(map(plain_name, written))
+    return next((names for names in (*_IDS, *named) if present.issuperset(names)), None)
 
 
 def has_written_messages(written: Fields) -> bool:
@@ -68,30 +76,31 @@ def recognise_pair(written: Fields, columns: Columns) -> Pair:
     fields = merge_duplicate_fields(written)
     if all(map(is_blank, fields.values())):
         return _left_out(NO_TARGET_REASON)
-    if not is_pair(fields, columns):
+    names = _reply_names(fields, columns)
+    if names is None:
         raise _no_pair(written, columns)
-    replies = plain_name(columns.output or "chosen"), "rejected"
     others = {name: value for name, value in fields.items() if not is_blank(value)}
     refuse_media(others, "the record")
     if is_flagged({"weight": fields.get("weight")}):
         return _left_out(FLAGGED_REASON)
-    ids = next((names for names in _IDS if fields.keys() >= {*names}), None)
-    if any(is_blank(fields[name]) for name in (ids[1:] if ids else replies)):
+    if not others.keys() >= {*names}:
         return _left_out(NO_TARGET_REASON)
-    if ids:
-        prompt = others.pop(ids[0], [])
-        return _of_records("token ids", [_as_tokens(prompt, others.pop(name), name) for name in ids[1:]], others)
+    *prompt_ids, chosen, rejected = map(others.pop, names)
+    if prompt_ids:
+        records = [_as_tokens(prompt_ids[0], *reply) for reply in zip((chosen, rejected), names[1:], strict=True)]
+        return _of_records("token ids", records, others)
 
-    chosen, rejected = map(others.pop, replies)
-    chat = {name: others.pop(name) for name in CHAT_FIELDS if name in others}
-    if _has_prompt(chosen, replies[0]) and _has_prompt(rejected, replies[1]):
-        repeats = {name: value for name, value in others.items() if name not in _PROMPTS}
-        return _of_records("whole conversations", [chat | {"messages": each} for each in (chosen, rejected)], repeats)
-    names = [plain_name(columns.input)] if columns.input else _PROMPTS
-    if columns.input and names[0] not in fields:
+    if columns.input and plain_name(columns.input) not in fields:
         advice = suggest(columns.input, written)
         raise UserError(f"the record has no field {columns.input}, which data.input_column names. {advice}")
-    name = next((name for name in names if name in others), None)
+    candidates = [plain_name(columns.input)] if columns.input else _PROMPTS
+    name = next((name for name in candidates if name in others), None)
+    chat = {name: others.pop(name) for name in CHAT_FIELDS if name in others}
+    if holds_messages(chosen) and holds_messages(rejected) and (name is None or _repeats(others[name], chosen)):
+        unused = {name: value for name, value in others.items() if name not in (*_PROMPTS, *candidates)}
+        return _of_records("whole conversations", [chat | {"messages": each} for each in (chosen, rejected)], unused)
+    if name is None and fields.keys() & {*candidates}:
+        return _left_out("pairs with an empty prompt")
     if name is None:
         return _of_common_prefix(chosen, rejected, [*others, *chat])
     prompt, reply = ("instruction", "output") if name == "instruction" else ("prompt", "completion")
@@ -108,7 +117,7 @@ def _no_pair(written: Fields, columns: Columns) -> UserError:
     problem = f"the record is no preference pair: that has {columns.output or 'chosen'} and rejected, and it has "
     problem += f"{', '.join(written)}."
     advice = "Mend the record, or rename its fields."
-    if not {"chosen", "rejected"} & set(map(plain_name, written)):
+    if not any(word in plain_name(name) for name in written for word in ("chosen", "rejected", "prefer")):
         with contextlib.suppress(UserError):
             example, _ = recognise_prompt(written, columns)
             is_answered = not isinstance(example, Completion) or bool(example.reply)
@@ -120,18 +129,17 @@ def _no_pair(written: Fields, columns: Columns) -> UserError:
 
 def _as_tokens(prompt: Any, reply: Any, name: str) -> Fields:
     prompt, reply = (x.tolist() if isinstance(x, np.ndarray) else decoded(x, name) for x in (prompt, reply))
-    if not (isinstance(prompt, list) and prompt and isinstance(reply, list)):
-        raise UserError(f"the prompt's ids and {name} must be lists of whole numbers, and the prompt needs a token.")
+    if not (isinstance(prompt, list) and isinstance(reply, list)):
+        raise UserError(f"the prompt's ids and {name} must be lists of whole numbers.")
     return {"input_ids": prompt + reply, "completion_mask": [0] * len(prompt) + [1] * len(reply)}
 
 
-def _has_prompt(reply: Any, name: str) -> bool:
-    """Whether it is a whole conversation. Many data sets repeat the prompt in both replies."""
-    if not holds_messages(reply):
-        return False
-    return any(
-        ROLES.get(str(each.get("role", each.get("from"))).lower()) == "user" for each in objects(reply, name)[:2]
-    )
+def _repeats(prompt: Any, reply: Any) -> bool:
+    """Whether a reply in messages is the whole conversation, as in many data sets that have a prompt field too."""
+    first = objects(reply, "a reply")[0]
+    if holds_messages(prompt):
+        return objects(prompt, "the prompt")[0] == first
+    return ROLES.get(str(first.get("role", first.get("from"))).lower()) != "assistant"
 
 
 def _of_records(form: str, records: list[Fields], others: Fields) -> Pair:
@@ -147,6 +155,8 @@ def _of_records(form: str, records: list[Fields], others: Fields) -> Pair:
             return _left_out(EQUAL_REASON)
         if length is None:
             return _left_out(NO_TARGET_REASON)
+        if not length and chosen.messages[0]["role"] == "assistant":
+            raise UserError(_NO_PROMPT)
         if any(side.messages[length]["role"] != "assistant" for side in (chosen, rejected)):
             raise UserError("chosen and rejected differ before the assistant's reply. Give both the same prompt.")
         chosen, rejected = (side._replace(prompt_length=length) for side in (chosen, rejected))
@@ -160,7 +170,7 @@ def _of_common_prefix(chosen: Any, rejected: Any, unused: list[str]) -> Pair:
     are_texts = isinstance(chosen, str) and isinstance(rejected, str) and not holds_messages(chosen)
     prompt = chosen[: common_length(chosen, rejected)].removesuffix(" ") if are_texts else ""
     if not prompt:
-        raise UserError("the pair has no prompt, and its replies begin differently. Name it with data.input_column.")
+        raise UserError(_NO_PROMPT)
     first, second = (Continuation(prompt, text[len(prompt) :]) for text in (chosen, rejected))
     return Pair("pair: whole texts", (first, second), unused)
 

@@ -19,6 +19,7 @@ _IGNORED_LABEL = -100
 NO_TARGET_REASON = "empty, or with no reply"
 FLAGGED_REASON = "flagged as not to be trained on"
 PROMPTS_ADVICE = "Prompts with no replies suit objective.name=grpo, or distill with objective.on_policy=true."
+PAIR_FIELDS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 
 _PAIR = "prompt and completion"
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -81,8 +82,12 @@ _PROMPTS_ALONE = (
     *_pairs("prompt", "question", "query", "problem", "input"),
 )
 """What can be answered besides, though not trained on."""
-_PROMPTS_WITH_ANSWERS = _pairs("prompt answer", "prompt solution", "problem answer", "question solution")
-"""As data for rewards has them."""
+_FORMS_FOR_REWARDS = (
+    *_pairs("prompt answer", "problem answer"),
+    *_FORMS,
+    *_pairs("prompt solution", "question solution"),
+)
+"""A final answer comes before a worked solution."""
 _NO_REPLY = "\0reply"  # the name of a field that no record has
 
 
@@ -103,7 +108,7 @@ class Columns:
 
     def is_header(self, cells: list[str]) -> bool:
         names = set(map(plain_name, cells))
-        return {"chosen", "rejected"} <= names or any(names.issuperset(form.required) for form in self.forms)
+        return any(map(names.issuperset, (*PAIR_FIELDS, *(form.required for form in self.forms))))
 
     @functools.cached_property
     def prompts_alone(self) -> tuple[Form, ...]:
@@ -188,9 +193,9 @@ def _with_answer(alone: Form, fields: Fields, columns: Columns) -> list[Form]:
     def is_reply(value: Any) -> bool:
         first = value[0] if isinstance(value, list) and value else value
         is_message = isinstance(first, dict) and ("role" in first or "from" in first)
-        return is_message or type(value) in (str, int, float)
+        return is_message or (type(value) in (str, int, float) and not is_blank(value))
 
-    forms = columns.forms if columns.input else (*columns.forms, *_PROMPTS_WITH_ANSWERS)
+    forms = columns.forms if columns.input else _FORMS_FOR_REWARDS
     return [form for form in forms if form.required[:-1] == alone.required and is_reply(fields.get(form.required[-1]))]
 
 
@@ -224,7 +229,7 @@ def _unrecognised(written: Fields, fields: Fields, columns: Columns) -> UserErro
             return UserError(f"the record has no field {name}, which {key} names. {suggest(name, written)}")
     if "chosen" in fields:
         return _preference_error(fields)
-    if fields.keys() & {"chosen_ids", "chosen_input_ids"}:
+    if any("chosen" in name for name in fields):
         return UserError("the record is a preference pair, which suits objective.name=dpo, simpo or orpo.")
     is_prompt = any(form.required[0] in fields for form in _PROMPTS_ALONE)
     return UserError(

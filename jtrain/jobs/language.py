@@ -94,6 +94,7 @@ class LanguageJob(Job):
             self._train.fingerprint,
             # Validations under two different losses do not compare, any more than on different data.
             digest(self._val.fingerprint, *self._val_scope, *self._other_loss.values()) if self._val else None,
+            self._other_loss.get("reference"),
         )
 
     def _read_data(self, transform: Transform | None) -> None:

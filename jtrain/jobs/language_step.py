@@ -43,6 +43,7 @@ from jtrain.train.step import LanguageStep
 
 Changes = dict[str, Any]
 
+IN_NF4: Changes = {"lora.quantize_base": True, "lora.double_quantize": True}
 _UNFRAGMENTED = 0.98
 # XLA's own rematerialisation starts well before the GPU is full, and repeats matmuls that `memory.remat` chose to keep.
 _NO_XLA_REMAT = {"xla_disable_hlo_passes": "rematerialization"}
@@ -182,8 +183,14 @@ class StepBuilder:
     """Of an objective that samples. None: the longest that leaves room for a whole completion."""
 
     def changed(self, changes: Changes) -> "StepBuilder":
-        settings = with_values(self.settings, changes)
-        return dataclasses.replace(self, settings=settings, seq_len=min(self.seq_len, settings.data.seq_len))
+        settings, other = with_values(self.settings, changes), self.other
+        if other:
+            theirs = {name: value for name, value in changes.items() if name.startswith("sharding.")}
+            theirs |= IN_NF4 if "objective.quantize_teacher" in changes else {}
+            other = other._replace(settings=with_values(other.settings, theirs))
+        return dataclasses.replace(
+            self, settings=settings, other=other, seq_len=min(self.seq_len, settings.data.seq_len)
+        )
 
     @property
     def spec(self) -> ModelSpec:

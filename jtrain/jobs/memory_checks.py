@@ -97,6 +97,7 @@ def _side_effects(changes: Changes) -> str:
         "lora.rank": "LoRA trains only adapters, and needs about ten times the optimizer.lr.",
         "lora.quantize_base": "NF4 rounds the base model's weights to 4 bits.",
         "lora.double_quantize": "Double quantisation rounds NF4's scales to 8 bits.",
+        "objective.quantize_teacher": "NF4 rounds the teacher's weights to 4 bits.",
         "data.seq_len": "Shorter sequences drop or cut the records that no longer fit.",
     }
     said = [effect for name, effect in effects.items() if name in changes]
@@ -138,6 +139,13 @@ def _harmless_changes(builder: StepBuilder, may_offload: bool) -> list[list[Chan
 
 
 def _cheaper_methods(builder: StepBuilder) -> list[Changes]:
+    methods, teacher = _cheaper_students(builder), builder.other if builder.settings.objective.teacher else None
+    if teacher is None or teacher.settings.lora.quantize_base or nf4_obstacle(teacher.spec.arch):
+        return methods
+    return [{}, *(method | {"objective.quantize_teacher": True} for method in methods)]
+
+
+def _cheaper_students(builder: StepBuilder) -> list[Changes]:
     settings, lora = builder.settings, builder.settings.lora
     if settings.model.init == "random":
         return [{}]

@@ -54,6 +54,8 @@ class Model:
     """It was trained from scratch, and never on a conversation."""
     was_transformed: bool = False
     """Its run's records went through a function in Python."""
+    reward_names: tuple[str, ...] = ()
+    """Of its run, with those that were given in Python."""
     began_as: Settings | None = None
     """The settings that name its run's first weights, if its own name later ones."""
 

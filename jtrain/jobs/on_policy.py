@@ -5,6 +5,7 @@ Before a step, the sampler runs on the weights that train. Its KV cache is gone 
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
+from jtrain import messages
 from jtrain.data.batches import StepData
 from jtrain.data.packing import Batch, Work
 from jtrain.data.preprocess import Transform
@@ -26,10 +28,11 @@ from jtrain.jobs.rewards import Rewards, length_scalars
 from jtrain.objectives.grpo import Grpo, differs
 from jtrain.parallel import processes
 from jtrain.parameters import Weights
+from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.resume import Progress
 from jtrain.sampling.rollouts import Group, Reply, RolloutShape, prompts_per_step
 from jtrain.sampling.scheduler import Completion, NotFiniteError
-from jtrain.sampling.scorers import RewardContext, Scores
+from jtrain.sampling.scorers import RewardContext, Scores, column_names
 from jtrain.stored import StoredAs, from_stored, to_stored
 from jtrain.train.job import Sampled
 from jtrain.train.metrics import Evaluation, Scored
@@ -99,18 +102,38 @@ class OnPolicyJob(LanguageJob):
         self._data = data = PromptSet(self.settings, self._model.files, transform, self._date)
         self._train, self._val, self.batches = data.train, data.val, data.batches()
         self._longest_prompt = max(int(prompts.lengths.max()) for prompts in (data.train, data.val) if prompts)
-        self._val_scope = [self.settings.max_new_tokens, self.settings.evaluation.max_records]
-        self._val_scope += [
-            self.settings.generation.temperature,
-            self.settings.generation.top_p,
-            self.settings.generation.top_k,
-        ]
+        settings, generation = self.settings, self.settings.generation
+        self._val_scope = [settings.max_new_tokens, generation.temperature, generation.top_p, generation.top_k]
+        self._val_scope += [settings.evaluation.max_records]
         self._validated: Scored | None = None
         if isinstance(self._objective, Grpo):
-            self._rewards = Rewards(self.settings, [scorer.name for scorer in self._reward_scorers])
-            self._val_scope += [self._rewards.weights, [scorer.version for scorer in self._reward_scorers]]
-            for scorer in self._reward_scorers:
-                scorer.require_suited(self._train.all)
+            self._check_rewards()
+
+    def _check_rewards(self) -> None:
+        columns = column_names(prompt for part in (self._train, self._val) if part for prompt in part.all)
+        self._scorers = [dataclasses.replace(x, columns=columns) if x.is_reward else x for x in self._scorers]
+        self._reward_scorers = [scorer for scorer in self._scorers if scorer.is_reward]
+        self._rewards = Rewards(self.settings, [scorer.name for scorer in self._reward_scorers])
+        self._val_scope += [self._rewards.weights, [scorer.version for scorer in self._reward_scorers]]
+        for scorer in self._reward_scorers:
+            scorer.require_suited(self._train.all)
+            unscored = scorer.without_reference(self._train.all)
+            if unscored:
+                messages.warn(
+                    f"{len(unscored):,} training records have no reply that {scorer.name} can compare with, so it "
+                    f"teaches nothing on them. The first is {unscored[0].place}."
+                )
+
+    def _own_identity(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """The rewards may change on a resume, since one that has failed must be mended."""
+        identity = super()._own_identity(checkpoint)
+        if self._reward_scorers:
+            read = hashlib.sha256()
+            for prompt in self._train.all:
+                read.update(str(sorted(prompt.fields.items())).encode(errors="backslashreplace"))
+            versions = [[scorer.name, scorer.version] for scorer in self._reward_scorers]
+            identity["rewards"] = {"versions": versions, "columns": read.hexdigest()[:32]}
+        return identity
 
     @property
     def _shape(self) -> RolloutShape:

@@ -164,6 +164,13 @@ class PromptSet(DataFiles):
                 f"{name}: in data.seq_len ({seq_len}), {len(rooms):,} prompts leave room for fewer than the {wanted} "
                 f"tokens of generation.max_new_tokens, down to {min(rooms)}. Their completions are cut there."
             )
+        special = self.model.tokenizer.special_pattern
+        templated = sum(x.is_chat and isinstance(x.written, str) and bool(special.search(x.written)) for x in prompts)
+        if templated and "input_ids" not in prompts[0].fields:
+            messages.warn(
+                f"{name}: {templated:,} prompts have the text of a special token, and go into the chat template as a "
+                "user's message. If they are in the template's form already, set data.chat_template=none."
+            )
         if is_pair(prompts[0].fields, prompts[0].columns):
             messages.warn(
                 f"{name} has preference pairs, which suit objective.name=dpo, simpo or orpo. Only their prompts are "

@@ -13,7 +13,7 @@ from jtrain.config.schema import Settings
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.errors import UserError
 from jtrain.files import digest
-from jtrain.jobs.language_step import OtherModel
+from jtrain.jobs.language_step import IN_NF4, OtherModel
 from jtrain.jobs.model import Model
 from jtrain.jobs.model_files import config_dtype, lora_spec, nf4_obstacle, read_outline, settle_lora
 from jtrain.jobs.source import find_source, folder_settings
@@ -108,7 +108,7 @@ def _as_held(settings: Settings, own: Settings, arch: Architecture) -> Settings:
         return own
     if nf4_obstacle(arch):
         raise UserError(f"{nf4_obstacle(arch)} Unset objective.quantize_teacher.")
-    return with_values(own, {"lora.quantize_base": True, "lora.double_quantize": True})
+    return with_values(own, IN_NF4)
 
 
 def _require_same_tokens(ours: Tokenizer, theirs: Tokenizer) -> None:

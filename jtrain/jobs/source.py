@@ -198,6 +198,7 @@ def trained_model(directory: RunDirectory, overrides: Mapping[str, Any], checkpo
     identity = checkpoint.metadata["identity"]
     history: dict[str, Any] = {"saw_only_text": settings.model.init == "random" and not identity["chat"]}
     history["was_transformed"] = identity["transformed"]
+    history["reward_names"] = tuple(name for name, _ in identity.get("rewards", {}).get("versions", ()))
     return Model(settings, files, tuple(identity["token_ids"]), checkpoint, directory.date(), **history)
 
 

@@ -53,20 +53,28 @@ class ChunkedHead:
         """For a loss that is any `function` of the targets' log-probabilities, which are 0 where there is no target.
 
         `function` returns the summed loss and anything else. This returns that other result, each token's log-sum-exp
-        or entropy, and the gradient. A token's weight in the gradient may depend on all tokens, so the logits are
-        computed twice.
+        or entropy, and the gradient.
+
+        A token's weight in the gradient may depend on all tokens. The hidden states' gradient can be weighted
+        afterwards. But the head's own cannot, and fp16 has too little range, so then the logits are computed twice.
         """
+        is_one_pass = self.gradient_sum is None and hidden_nd.dtype != jnp.float16
+        first = self if is_one_pass else replace(self, scale=None)
 
-        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, None]:
+        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, Array]:
             right_c, lse_c = _right_and_lse(logits_cv, targets_c)
-            return jnp.stack([right_c - lse_c, entropy(logits_cv - lse_c[:, None]) if with_entropy else lse_c], 1), None
+            log_probs_cv = logits_cv.astype(jnp.float32) - lse_c[:, None]
+            scores_c2 = jnp.stack([right_c - lse_c, entropy(log_probs_cv) if with_entropy else lse_c], 1)
+            return scores_c2, jnp.exp(log_probs_cv) - _is_right(logits_cv, targets_c)
 
-        (log_probs_n, other_n), _ = replace(self, scale=None)._in_chunks(score, 2, hidden_nd, targets_n)
+        (log_probs_n, other_n), d_hidden_nd = first._in_chunks(score, 2, hidden_nd, targets_n)
         if self.scale is None:
             return function(log_probs_n)[1], other_n, None
         d_log_probs_n, result = jax.grad(function, has_aux=True)(log_probs_n)
-        weights_n = jnp.where(targets_n != NO_TARGET, -d_log_probs_n * self.scale, 0)
-        return result, other_n, replace(self, scale=weights_n).cross_entropy(hidden_nd, targets_n)[2]
+        weights_n = jnp.where(targets_n != NO_TARGET, -d_log_probs_n, 0)
+        if d_hidden_nd is not None:
+            return result, other_n, (d_hidden_nd * weights_n[:, None]).astype(hidden_nd.dtype)
+        return result, other_n, replace(self, scale=weights_n * self.scale).cross_entropy(hidden_nd, targets_n)[2]
 
     def from_logits(
         self, function: Callable[[Array, Array], Sequence[Array]], count: int, hidden_nd: Array, targets_n: Array
@@ -104,8 +112,7 @@ class ChunkedHead:
             if self.scale is None:
                 return scores_c2, None
             softmax_cv = jnp.exp(logits_cv.astype(jnp.float32) - lse_c[:, None])
-            is_right_cv = jnp.arange(logits_cv.shape[1]) == targets_c[:, None]
-            return scores_c2, softmax_cv * (1 + 2 * z_loss * lse_c[:, None]) - is_right_cv
+            return scores_c2, softmax_cv * (1 + 2 * z_loss * lse_c[:, None]) - _is_right(logits_cv, targets_c)
 
         (loss_n, lse_n), d_hidden_nd = self._in_chunks(score, 2, hidden_nd, targets_n)
         return loss_n, lse_n, d_hidden_nd
@@ -161,6 +168,10 @@ def entropy(log_probs_cv: Array) -> Array:
 
 def at_targets(values_cv: Array, targets_c: Array) -> Array:
     return jnp.take_along_axis(values_cv, jnp.maximum(targets_c, 0)[:, None], axis=1)[:, 0]
+
+
+def _is_right(logits_cv: Array, targets_c: Array) -> Array:
+    return jnp.arange(logits_cv.shape[1]) == targets_c[:, None]
 
 
 def _right_and_lse(logits_cv: Array, targets_c: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Agreement between the processes of a run. Every process must make the same calls in the same order."""
 
+import contextvars
 import itertools
 import json
 from collections.abc import Callable
@@ -16,6 +17,7 @@ Value = TypeVar("Value")
 
 _MAIL_MILLISECONDS = 3_600_000  # a process that has died is noticed sooner, by its heartbeat
 _exchanges = itertools.count()
+_is_alone = contextvars.ContextVar("is_alone", default=False)
 
 
 def is_primary() -> bool:
@@ -52,7 +54,7 @@ def gather_by_coordinator(value: Any) -> list[Any]:
 
 def on_primary(function: Callable[[], Value]) -> Value:
     """Runs `function` in one process, and gives all of them its JSON result or its error."""
-    if jax.process_count() == 1:
+    if jax.process_count() == 1 or _is_alone.get():
         return function()
     errors = {kind.__name__: kind for kind in (UserError, TrainingError)}
     try:
@@ -78,10 +80,19 @@ def failing_together(function: Callable[[], None]) -> None:
 
 
 def primary_first(function: Callable[[], Value]) -> Value:
-    """Runs `function` everywhere, but lets one process fill the caches before the others start."""
+    """Runs `function` everywhere, but lets one process fill the caches before the others start.
+
+    They do not run it at the same time, so within it each runs for itself what is `on_primary`.
+    """
+
+    def run_alone() -> Value:
+        context = contextvars.copy_context()
+        context.run(_is_alone.set, True)
+        return context.run(function)
+
     results: list[Value] = []
-    on_primary(lambda: results.append(function()))
-    return results[0] if results else function()
+    on_primary(lambda: results.append(run_alone()))
+    return results[0] if results else run_alone()
 
 
 def require_same(facts: dict[str, Any], remedy: str) -> None:

@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib.util
 import inspect
+import itertools
 import math
 import statistics
 import sys
@@ -59,10 +60,12 @@ class Scorer:
     """A hash of its source, so that a resumed run does not compare the scores of two. None if it is built in."""
     is_reward: bool = False
     """A reward's `**kwargs` get the `RewardContext` too. Any other scorer gets what it names of that."""
+    columns: tuple[str, ...] = ()
+    """Those that it gets even if no record of a call has them, as may happen in a step."""
 
     def require_suited(self, prompts: Sequence[Prompt]) -> None:
         """Refuses what is sure to fail or to score nothing, before any answer is generated."""
-        columns = [name for name in _column_names(prompts) if name not in _GIVEN]
+        columns = [name for name in column_names(prompts, self.columns) if name not in _GIVEN]
         for name, parameter in self._parameters.items():
             is_needed = parameter.default is parameter.empty and "VAR_" not in parameter.kind.name
             if is_needed and (
@@ -73,14 +76,20 @@ class Scorer:
                     f"The scorer {self.name} takes {name}, which it will not get. It is given, by keyword: "
                     f"{', '.join([*_GIVEN, *columns])}."
                 )
-        if self.version is None and self.name not in WITHOUT_REFERENCE:
-            references = [prompt.reference for prompt in prompts]
-            if all(score is None for score in self.function(completions=references, references=references)):
-                kind = {"final_number": " with a number", "json_match": " in JSON"}.get(self.name, "")
-                raise UserError(
-                    f"{self.name} compares with a record's last reply, and no record has one{kind}. The first is "
-                    f"{prompts[0].place}. Choose another metric, or name the reply with data.output_column."
-                )
+        if len(self.without_reference(prompts)) == len(prompts):
+            kind = {"final_number": " with a number", "json_match": " in JSON"}.get(self.name, "")
+            raise UserError(
+                f"{self.name} compares with a record's last reply, and no record has one{kind}. The first is "
+                f"{prompts[0].place}. Choose another metric, or name the reply with data.output_column."
+            )
+
+    def without_reference(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Those that a built-in scorer can give no score, whatever the answer."""
+        if self.version is not None or self.name in WITHOUT_REFERENCE:
+            return []
+        references = [prompt.reference for prompt in prompts]
+        scores = self.function(completions=references, references=references)
+        return [prompt for prompt, score in zip(prompts, scores, strict=True) if score is None]
 
     def __call__(
         self,
@@ -90,7 +99,7 @@ class Scorer:
         context: RewardContext | None = None,
     ) -> Scores:
         """A finite number or None for each answer."""
-        arguments, context = _arguments(prompts, texts, ids), context or RewardContext()
+        arguments, context = _arguments(prompts, texts, ids, self.columns), context or RewardContext()
         try:
             result = self._call(arguments, context)
         except Exception as error:
@@ -215,16 +224,18 @@ def _run_file(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def _column_names(prompts: Sequence[Prompt]) -> list[str]:
-    return list(dict.fromkeys(name for prompt in prompts for name in prompt.fields))
+def column_names(prompts: Iterable[Prompt], known: Iterable[str] = ()) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(itertools.chain(known, *(prompt.fields for prompt in prompts))))
 
 
-def _arguments(prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]]) -> dict[str, list]:
+def _arguments(
+    prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]], known: Iterable[str]
+) -> dict[str, list]:
     def as_reply(prompt: Prompt, text: str | None) -> Any:
         """As in TRL, it is in the form of its prompt."""
         return text if text is None or isinstance(prompt.written, str) else [{"role": "assistant", "content": text}]
 
-    return {name: [prompt.fields.get(name) for prompt in prompts] for name in _column_names(prompts)} | {
+    return {name: [prompt.fields.get(name) for prompt in prompts] for name in column_names(prompts, known)} | {
         "prompts": [prompt.written for prompt in prompts],
         "completions": list(map(as_reply, prompts, texts)),
         "completion_ids": list(ids),

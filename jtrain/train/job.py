@@ -40,6 +40,7 @@ class Fingerprints(NamedTuple):
     model_weights: str | None
     training_data: str
     validation_data: str | None
+    reference_weights: str | None = None
 
 
 class Sampled(NamedTuple):

@@ -53,6 +53,9 @@ def asked(messages):
     [
         (PAIR, []),
         ({"Question": "Q", "Chosen": "yes", "Rejected": "no", "system": ""}, []),
+        ({"instruction": "Q", "chosen_response": "yes", "rejected_response": "no"}, []),
+        ({"prompt": EARLIER, "chosen": [USER, YES], "rejected": [USER, NO]}, EARLIER),
+        ({"prompt": [*EARLIER, USER], "chosen": [*EARLIER, USER, YES], "rejected": [*EARLIER, USER, NO]}, EARLIER),
         ({"prompt": [USER], "chosen": [YES], "rejected": [NO]}, []),
         ({"prompt": "Q", "chosen": [YES], "rejected": "no"}, []),
         ({"prompt": "Q", "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]}, []),
@@ -92,6 +95,12 @@ def test_replies_that_begin_alike_are_targets_in_full(read):
     assert parts(read([PAIR | {"rejected": "yes!"}]))[1:] == ["yes<|im_end|>", "yes!<|im_end|>"]
 
 
+def test_a_reply_of_several_turns_keeps_its_prompt_and_trains_only_the_assistant(read):
+    corpus = read([{"prompt": "Q", "chosen": [YES, turn("user", "R"), YES], "rejected": [NO, turn("user", "R"), NO]}])
+    assert CHAT.decode(corpus.ids[: corpus.splits[0, 0]].tolist()) == asked([USER])
+    assert CHAT.decode(corpus.ids[corpus.is_target].tolist()) == "yes<|im_end|>" * 2 + "no<|im_end|>" * 2
+
+
 def test_a_batch_holds_each_prompt_once(read):
     records = [
         {"prompt_ids": [1, 2, 3], "chosen_ids": [4, 5], "rejected_ids": [6]},
@@ -109,8 +118,16 @@ def test_a_batch_holds_each_prompt_once(read):
 def test_equal_empty_and_long_pairs_are_left_out_and_counted(read):
     same_ids = {"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [2]}
     equal = [PAIR | {"rejected": "yes"}, {"chosen": [USER, YES], "rejected": [USER, YES]}, same_ids]
-    corpus = read([*equal, PAIR | {"rejected": " "}, PAIR, PAIR | {"rejected": "no" * 20}])
-    assert corpus.tallies.dropped == {EQUAL_REASON: 3, "empty, or with no reply": 1}
+    corpus = read(
+        [
+            *equal,
+            PAIR | {"rejected": " "},
+            PAIR | {"prompt": None, "rejected": "yet"},
+            PAIR,
+            PAIR | {"rejected": "no" * 20},
+        ]
+    )
+    assert corpus.tallies.dropped == {EQUAL_REASON: 3, "empty, or with no reply": 1, "pairs with an empty prompt": 1}
     (source,) = support.sequences_of(corpus, int(corpus.lengths[0])).sources
     assert (source.records, source.too_long) == (1, 1)
 
@@ -133,6 +150,8 @@ def test_max_records_counts_only_pairs_that_are_kept(read):
         ({"prompt": "Q", "chosen": "yes"}, True, "line 1.*has chosen and rejected, and it has prompt, chosen"),
         ({"chosen": "yes", "rejected": "no", "ask": "Q"}, True, "no prompt.*data.input_column"),
         ({"chosen": [USER, YES], "rejected": [turn("user", "R"), NO]}, True, "differ before"),
+        ({"chosen": [YES], "rejected": [NO]}, True, "no prompt"),
+        ({"prompt": "Q", "chosen_text": "yes", "rejected_text": "no"}, True, "rename its fields"),
         (PAIR | {"images": ["a.png"]}, True, "only text"),
     ],
 )

@@ -123,7 +123,8 @@ def test_records_from_python_become_a_file():
     [
         ({"prompt": "Q", "answer": 12}, "12"),
         ({"prompt": [{"role": "user", "content": "Q"}], "solution": "A"}, "A"),
-        ({"problem": "Q", "answer": "A", "solution": "long"}, "long"),
+        ({"problem": "Q", "answer": "A", "solution": "long"}, "A"),
+        ({"problem": "Q", "answer": "", "solution": "long"}, "long"),
         ({"question": "Q", "answer": [1, 2]}, None),
         ({"prompt": "Q", "code": "pass", "tests": [{"input": 1}]}, None),
         ({"prompt": "Q", "messages": [{"role": "user", "content": "other"}], "answer": {"x": 1}}, None),

@@ -212,5 +212,6 @@ def test_a_teacher_needs_only_its_config_and_is_sharded_too(plan, tmp_path):
     )
     quantised = plan(*shared, "--gpu=t4", "--config.objective.quantize_teacher=true")
     sharded = plan(*shared, "--devices=8", "--config.sharding.zero_stage=3", "--config.objective.on_policy=true")
+    assert "It fits, in" in (advice := plan(*shared, "--gpu=t4")["advice"]) and "quantize_teacher=true" in advice
     assert quantised["fits"] and 5 * GIB < quantised["weights_bytes"] < 6 * GIB
     assert sharded["fits"] and 14 / 8 * GIB < sharded["weights_bytes"] < 15.5 / 8 * GIB

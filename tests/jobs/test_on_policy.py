@@ -105,6 +105,33 @@ def test_rewards_get_what_trl_gives_and_the_log_monitor_and_report_show_them(grp
     assert all(text in page for text in ("Some completions of step 3", "&lt;b&gt;Hi", "&lt;i&gt;yes", "Mean length"))
 
 
+def test_a_reward_gets_every_column_in_every_step_and_odd_prompts_get_warnings(grpo, capsys):
+    records, seen = [{"prompt": "a", "answer": 1}, {"prompt": "<|im_start|>", "tests": [1]}], []
+
+    def noting(tests):
+        seen.extend(tests)
+        return [0] * len(tests)
+
+    changes = {"objective__prompts_per_step": 1, "training__max_steps": 2, "data__chat_template": "chatml"}
+    jtrain.fit(grpo(data__seq_len=64, **changes), train=records, rewards=["final_number", noting])
+    warnings = capsys.readouterr().err
+    assert seen.count(None) == seen.count([1]) == 4
+    assert "1 training records have no reply that final_number" in warnings and "chat_template=none" in warnings
+
+
+def test_a_finished_run_refuses_other_rewards_and_knows_those_given_in_python(grpo, capsys):
+    config, records = grpo(training__max_steps=1), [{"prompt": "a", "answer": "1", "level": 1}]
+    usual = {"train": records, "val": records, "rewards": ["contains", support.low_tokens]}
+    result = jtrain.fit(config, **usual)
+    assert jtrain.fit(config, **usual).val_loss == result.val_loss
+    for change in ({"rewards": ["contains"]}, {"train": [records[0] | {"level": 2}]}):
+        with pytest.raises(UserError, match="trained with other rewards"):
+            jtrain.fit(config, **usual | change)
+    model = jtrain.load(result.output_dir)
+    assert np.isnan(model.evaluate().loss) and "There is no loss, only metrics" in capsys.readouterr().err
+    assert model.evaluate(metrics=[support.low_tokens]).loss == result.val_loss
+
+
 def test_no_rollout_is_sized_by_the_memory_that_happens_to_be_free_or_compiled_twice(grpo, monkeypatch):
     monkeypatch.setattr(Sampler, "_bounds_of", None)
     with jtrain.build(grpo(objective__prompts_per_step=4), rewards=[support.low_tokens]) as trainer:

@@ -173,3 +173,11 @@ def test_each_objective_in_two_processes_equals_one_device(objective, one_device
     config = support.variant(reference, tmp_path, sharding__zero_stage=3)
     assert run_both(config, config)[0] == [0, 0]
     support.assert_same_objective(config, reference)
+
+
+def test_two_processes_take_a_run_for_their_teacher(one_device_run, base, tmp_path):
+    teacher = one_device_run("full").training.output_dir
+    jtrain.fit(reference := support.objective_config("distill", base, tmp_path, objective__teacher=teacher))
+    config = support.variant(reference, tmp_path / "both", sharding__zero_stage=3)
+    assert run_both(config, config)[0] == [0, 0]
+    support.assert_same_objective(config, reference)

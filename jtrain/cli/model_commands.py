@@ -114,7 +114,9 @@ def run_eval(arguments: argparse.Namespace, overrides: dict[str, Any]) -> int:
         parts = [f"loss {result.loss:.4f}", f"targets {result.targets:,}"]
         if result.perplexity is not None:
             parts[1:1] = f"perplexity {result.perplexity:.2f}", f"token accuracy {accuracy:.1%}"
-        print("  ".join([*parts, *(f"{name} {value:.4g}" for name, value in figures.items())]))
+        print("  ".join(parts))
+    if figures:
+        print("  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
     for name, estimate in result.metrics.items():
         print(printable(f"{name} {describe_estimate(estimate)} on {estimate['count']:,} records"))
         if result.against:

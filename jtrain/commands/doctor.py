@@ -8,7 +8,7 @@ import jax
 
 from jtrain.config.schema import Settings
 from jtrain.errors import UserError, first_line, how_to_install
-from jtrain.jobs.language_step import compute_dtype
+from jtrain.jobs.forward_pass import compute_dtype
 from jtrain.kernels.attention.dispatch import NAMES, AttentionShape, attention_backends
 from jtrain.kernels.decode.dispatch import Heads, decode_backends
 from jtrain.kernels.dispatch import Backends, obstacle

@@ -14,14 +14,14 @@ from jtrain.data.readers import Record
 from jtrain.errors import TrainingError, UserError
 from jtrain.jobs.answers import Answerer, Loaded, changed_generation, prompts_to_score
 from jtrain.jobs.dataset import DataSet
+from jtrain.jobs.forward_pass import MicroBatch, OtherModel, make_forward, make_reference
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import MicroBatch, OtherModel, make_forward, make_reference
 from jtrain.jobs.model import Model, untrained_model
 from jtrain.jobs.objective import make_objective
 from jtrain.jobs.on_policy import sampled_batches
 from jtrain.jobs.prompt_set import PromptSet
 from jtrain.jobs.reference import ReferenceModel
-from jtrain.jobs.rewards import Rewards
+from jtrain.jobs.rewards import Rewards, length_scalars
 from jtrain.jobs.source import Source, run_settings
 from jtrain.jobs.tabular import tabular_task
 from jtrain.jobs.task_job import TaskJob
@@ -81,12 +81,10 @@ def evaluate(
     settings, data = model.settings, _data_of(model)
     if not data.has_validation:
         raise UserError(_NO_DATA)
-    rewards = None
-    if settings.objective.name == "grpo":
-        scorers, rewards = _with_rewards(
-            model, scorers, is_named="objective.rewards" in overrides or model.is_untrained
-        )
-    if not scorers:
+    is_grpo, rewards = settings.objective.name == "grpo", None
+    if is_grpo:
+        scorers, rewards = _with_rewards(model, scorers, "objective.rewards" in overrides or model.is_untrained)
+    if not scorers and (against or not is_grpo):
         idle = [name for name in overrides if name.startswith(_FOR_METRICS) and not settings.objective.samples]
         if against or idle:
             raise UserError(
@@ -104,10 +102,14 @@ def evaluate(
         messages.note(f"There is no loss, only metrics. {error}")
         sequences = None
     result = Evaluation(math.nan, 0, None, {})
-    if sequences and settings.objective.name != "grpo":
+    if sequences and not is_grpo:
         result = _finite(own_loss(loaded, model, data))
     scored = _score(loaded, prompts, scorers, settings)
-    result = dataclasses.replace(rewards.evaluation(scored) if rewards else result, metrics=scored.metrics())
+    if is_grpo:
+        result = (
+            rewards.evaluation(scored) if rewards else Evaluation(math.nan, 0, None, length_scalars(scored.answers))
+        )
+    result = dataclasses.replace(result, metrics=scored.metrics())
     if rival is None:
         return result
     loaded.unload()  # the device may have room for only one
@@ -129,10 +131,10 @@ def _with_rewards(model: Model, metrics: Sequence[Scorer], is_named: bool) -> tu
     scorers = [dataclasses.replace(scorer, is_reward=True) for scorer in known.values()]
     if names and known.keys() >= {*names} and len(settings.objective.reward_weights) in (0, len(names)):
         return scorers, Rewards(settings, names)
-    advice = "A run's own rewards are run only if you name them, as metrics or in objective.rewards."
-    if not scorers:
-        raise UserError(advice)
-    messages.note(f"There is no loss, only metrics. {advice}")
+    messages.note(
+        f"There is no loss without all of the rewards: {', '.join(names) or 'none are set'}. Such code is run only if "
+        "you name it, among the metrics or in objective.rewards."
+    )
     return scorers, None
 
 
@@ -145,10 +147,8 @@ def own_loss(loaded: Loaded, model: Model, data: DataSet | PromptSet) -> Evaluat
     objective = make_objective(settings, vocabulary=model.files.tokenizer.size)
     if isinstance(val, Sequences):
         steps = validation_batches(val, layout, settings.data.batch_size)
-        shape, chooser = (
-            MicroBatch(steps.sequences_per_step, val.seq_len, val.shares_prompts),
-            KernelChooser(steps, [val]),
-        )
+        shape = MicroBatch(steps.sequences_per_step, val.seq_len, val.shares_prompts)
+        chooser = KernelChooser(steps, [val])
         batches: Iterable[Batch] = (step.batch for step in steps.one_epoch())
     else:
         rollouts, chooser = RolloutShape(settings, int(val.lengths.max()), layout), KernelChooser()

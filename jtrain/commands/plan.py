@@ -68,12 +68,8 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
     assumptions.append("There is no autotuning here, so a real run may pick matmuls with other workspaces.")
     assumptions.append("The speeds leave out the time of traffic between devices, and to the host.")
     assumptions.append("Each host runs one process, and saves in groups. With memory to spare, it saves all at once.")
-    host, peak, sampling, advice = (
-        host_memory_needed(built),
-        built.peak_bytes,
-        {},
-        None if built.fits else advise(built),
-    )
+    host, peak, advice = host_memory_needed(built), built.peak_bytes, None if built.fits else advise(built)
+    sampling: dict[str, Any] = {}
     if built.rollouts:
         slots, while_sampling = built.sampling
         sampling = {"step_peak_bytes": peak, "sampling": {"peak_bytes": while_sampling, "batch_size": slots * devices}}

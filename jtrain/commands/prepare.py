@@ -95,10 +95,8 @@ def _describe_source(source: SourceSequences, tokenizer: Tokenizer, examples: in
     tallies, corpus, shown = source.corpus.tallies, source.corpus, []
     for piece in np.argsort(source.starts)[:examples]:
         start, length = source.starts[piece], int(source.lengths[piece])
-        ids, is_target = (
-            corpus.ids[start : start + length],
-            np.append(False, corpus.is_target[start + 1 : start + length]),
-        )
+        ids = corpus.ids[start : start + length]
+        is_target = np.append(False, corpus.is_target[start + 1 : start + length])
         split = corpus.splits_at(start)[1] or length
         rejected = {"rejected": _example(ids[split:], is_target[split:], tokenizer)} if corpus.holds_pairs else {}
         shown.append(_example(ids[:split], is_target[:split], tokenizer) | rejected)

@@ -276,11 +276,8 @@ class LanguageJob(Job):
 
     def _describe(self) -> dict[str, str]:
         settings, step, layout, spec = self.settings, self.step, self.step.layout, self.step.spec
-        schedule, devices, other = (
-            self._built.schedule,
-            len(layout.devices),
-            settings.objective.teacher or settings.objective.reference,
-        )
+        schedule, devices = self._built.schedule, len(layout.devices)
+        other = settings.objective.teacher or settings.objective.reference
         sharding = f", ZeRO stage {layout.stage} over {layout.shards}" if devices > 1 else ""
         kernels = ", ".join(f"{backend} {operation}" for operation, backend in step.kernels.items())
         if layout.hardware.peak_flops and not layout.hardware.is_listed:

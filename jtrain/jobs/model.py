@@ -19,8 +19,8 @@ from jtrain.hf.export import listed_stop_ids
 from jtrain.hf.hub import find_model
 from jtrain.hf.load import TABLES, Pretrained, load_weights
 from jtrain.jobs.dataset import DataSet
+from jtrain.jobs.forward_pass import MicroBatch, frozen_shapes, make_forward, make_sampler
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import MicroBatch, frozen_shapes, make_forward, make_sampler
 from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, lora_spec, read_model, settle_lora
 from jtrain.jobs.prompt_set import Prompts
 from jtrain.kernels.nf4.format import Nf4

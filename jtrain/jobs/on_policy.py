@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -37,6 +37,8 @@ from jtrain.stored import StoredAs, from_stored, to_stored
 from jtrain.train.job import Sampled
 from jtrain.train.metrics import Evaluation, Scored
 from jtrain.train.step import TrainState
+
+_Scalars = Callable[[dict[str, Any]], dict[str, Any]]
 
 _TRAINING, _VALIDATION = 1, 2  # streams of random numbers
 _SHOWN_EVERY, _SHOWN_COMPLETIONS, _SHOWN_CHARACTERS = 10, 8, 2000
@@ -152,8 +154,8 @@ class OnPolicyJob(LanguageJob):
             rollout = from_stored(Rollout, progress.rollout or {})
         progress.rollout = to_stored(rollout) if iteration + 1 < (settings.objective.iterations or 1) else None
 
-        scalars, work = length_scalars(rollout.answers), data.work.tokens + sum(len(ids) for ids, _ in rollout.answers)
-        finish: Any = dict
+        scalars = length_scalars(rollout.answers)
+        finish: _Scalars = dict
         if isinstance(self._objective, Grpo):
             groups, finish = self._with_advantages(self._objective, prompts, rollout, is_fresh)
             scalars |= self._reward_scalars(rollout)
@@ -161,9 +163,10 @@ class OnPolicyJob(LanguageJob):
             groups = [
                 Group(prompt.ids, [Reply(ids)]) for prompt, (ids, _) in zip(prompts, rollout.answers, strict=True)
             ]
-        serial = progress.step * self._shape.batch_size * self._shape.micro_batches
+        serial = progress.step * len(rollout.answers)  # no step has more sequences, on any number of devices
         batch, micro_batches = self._shape.batch(groups, self._objective.extras, serial)
-        data = data._replace(batch=batch, micro_batches=micro_batches, work=Work(work, 0))
+        tokens = data.work.tokens + sum(len(ids) for ids, _ in rollout.answers)  # also of the groups that are left out
+        data = data._replace(batch=batch, micro_batches=micro_batches, work=Work(tokens, 0))
         return Sampled(data, lambda of_step: scalars | finish(of_step), events)
 
     def _roll_out(
@@ -182,7 +185,7 @@ class OnPolicyJob(LanguageJob):
 
         scores, logged, columns = processes.on_primary(score)
         is_last = step + iterations >= self.total_steps
-        if scores:
+        if self._reward_scorers:
             self._rewards.watch(scores, shape.generations, is_last)
         if step // iterations % _SHOWN_EVERY == 0 or is_last:
             shown = [
@@ -201,7 +204,7 @@ class OnPolicyJob(LanguageJob):
 
     def _with_advantages(
         self, objective: Grpo, prompts: list[Prompt], rollout: Rollout, is_fresh: bool
-    ) -> tuple[list[Group], Any]:
+    ) -> tuple[list[Group], _Scalars]:
         """The groups that have a gradient, and the function that turns the step's sums into its scalars."""
         lengths_gs = np.array([len(ids) for ids, _ in rollout.answers]).reshape(len(prompts), -1)
         advantages_gs = objective.advantages(self._rewards.totals(rollout.scores).reshape(lengths_gs.shape))

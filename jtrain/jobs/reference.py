@@ -13,7 +13,8 @@ from jtrain.config.schema import Settings
 from jtrain.data.tokenizer import Tokenizer
 from jtrain.errors import UserError
 from jtrain.files import digest
-from jtrain.jobs.language_step import IN_NF4, OtherModel
+from jtrain.jobs.forward_pass import OtherModel
+from jtrain.jobs.language_step import IN_NF4
 from jtrain.jobs.model import Model
 from jtrain.jobs.model_files import config_dtype, lora_spec, nf4_obstacle, read_outline, settle_lora
 from jtrain.jobs.source import find_source, folder_settings

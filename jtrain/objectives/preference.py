@@ -70,11 +70,8 @@ class Preference(Objective):
     def loss(
         self, hidden_nd: Array, head: ChunkedHead, batch: Batch, reference: Outputs | None = None
     ) -> tuple[Statistics, Array | None]:
-        targets_n, numbers_n, is_supervised_n = (
-            batch.targets.ravel(),
-            reply_numbers(batch),
-            _is_supervised(batch).ravel(),
-        )
+        targets_n, numbers_n = batch.targets.ravel(), reply_numbers(batch)
+        is_supervised_n = _is_supervised(batch).ravel()
         reference_n = reference.head.log_probs(reference.hidden_nd, targets_n) if reference else 0
 
         def by_reply(values_n: Array) -> Array:

@@ -138,10 +138,8 @@ class Sampler:
         """
         layout, capacity = self._layout, _rounded_up(bounds.longest_sequence)
         programs, changed, room = self._readying(shapes, self._room(bounds) - offloaded_bytes)
-        slots, row = (
-            self._count_slots(bounds.requests, capacity, batch_size, room),
-            self._row_lengths(bounds.longest_prompt)[-1],
-        )
+        slots = self._count_slots(bounds.requests, capacity, batch_size, room)
+        row = self._row_lengths(bounds.longest_prompt)[-1]
         weights = shapes | layout.placed(changed, None)
 
         def own(size: int, *rest: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import pytest
 import support
 
+from jtrain.jobs.forward_pass import compute_dtype, frozen_shapes, make_sampler
 from jtrain.jobs.kernel_choice import KernelChooser
-from jtrain.jobs.language_step import compute_dtype, frozen_shapes, make_sampler
 from jtrain.kernels.decode.dispatch import load_decode
 from jtrain.memory.cost import Rates, kernel_costs
 from jtrain.memory.hlo import Module, collectives

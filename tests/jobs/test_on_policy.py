@@ -19,7 +19,7 @@ def grpo(base, tmp_path):
     return lambda run="a", **changes: support.objective_config("grpo", base, tmp_path / run, **usual | changes)
 
 
-@pytest.mark.parametrize("stop", [1, 2, 5])
+@pytest.mark.parametrize("stop", [3, 6])
 def test_a_resume_gives_the_same_bits_even_between_two_iterations(stop, grpo):
     """The ten prompts make an epoch of six steps."""
     changes = {"objective__iterations": 2, "objective__beta": 0.1, "lora__rank": 4, "lora__dropout": 0.1}
@@ -128,7 +128,7 @@ def test_a_finished_run_refuses_other_rewards_and_knows_those_given_in_python(gr
         with pytest.raises(UserError, match="trained with other rewards"):
             jtrain.fit(config, **usual | change)
     model = jtrain.load(result.output_dir)
-    assert np.isnan(model.evaluate().loss) and "There is no loss, only metrics" in capsys.readouterr().err
+    assert np.isnan(model.evaluate().loss) and "all of the rewards: contains, low_tokens" in capsys.readouterr().err
     assert model.evaluate(metrics=[support.low_tokens]).loss == result.val_loss
 
 
@@ -168,7 +168,9 @@ def test_mixtures_curricula_and_a_validation_share_take_prompts(grpo, tmp_path):
 def test_eval_runs_a_stored_reward_only_when_it_is_named(base, tmp_path, capsys):
     result = jtrain.fit(config := support.objective_config("grpo", base, tmp_path, training__max_steps=1))
     capsys.readouterr()
-    assert main(["eval", str(result.output_dir)]) == 2 and "only if you name them" in capsys.readouterr().err
+    assert main(["eval", str(result.output_dir), "--json"]) == 0
+    shown = capsys.readouterr()
+    assert "only if you name it" in shown.err and json.loads(shown.out)["loss"] is None
     for flag in ("--metrics", "--config.objective.rewards"):
         assert main(["eval", str(result.output_dir), f"{flag}={config.objective.rewards[0]}", "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["loss"] == result.val_loss

@@ -48,3 +48,24 @@ def test_a_loss_too_large_for_the_quick_sum_is_still_exact():
     (losses, _), d_hidden, _ = loss_and_gradients(hidden, head, np.array([0, 1]))
     np.testing.assert_allclose(losses, np.log1p(np.exp(-1)) + np.array([300, 0]), atol=1e-4)
     assert np.isfinite(d_hidden).all()
+
+
+@pytest.mark.parametrize("head_trains", [False, True], ids=["in one pass", "in two"])
+def test_any_function_of_log_probs_at_a_temperature_has_autodiffs_gradient(head_trains):
+    random = np.random.default_rng(0)
+    hidden, table = random.standard_normal((7, 8), np.float32), random.standard_normal((11, 8), np.float32)
+    targets = np.array([3, -1, 0, 10, -1, 5, 5])
+
+    def function(log_probs):
+        return jnp.sin(jnp.cumsum(log_probs)).sum(), None
+
+    def plain(hidden, table):
+        log_probs = jax.nn.log_softmax(hidden @ table.T / 0.6)[np.arange(7), targets]
+        return 3 * function(jnp.where(targets >= 0, log_probs, 0))[0]
+
+    head_sum = jax.new_ref(jnp.zeros_like(table)) if head_trains else None
+    head = ChunkedHead(Head(table), 2, jnp.float32(3), head_sum, temperature=0.6)
+    d_hidden, d_table = jax.grad(plain, (0, 1))(hidden, table)
+    np.testing.assert_allclose(head.from_log_probs(function, hidden, targets)[2], d_hidden, atol=1e-3)
+    if head_trains:
+        np.testing.assert_allclose(head_sum[...], d_table, atol=1e-3)

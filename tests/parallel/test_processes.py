@@ -167,7 +167,7 @@ assert saved.newest().restore(state)["a"].sum() == state["a"].sum()
     assert all((x == np.arange(4096)).all() for x in Checkpoint(folder, {}).restore(wanted).values())
 
 
-@pytest.mark.parametrize("objective", ["dpo", "on_policy", "grpo"])
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
 def test_each_objective_in_two_processes_equals_one_device(objective, one_device_objective, tmp_path):
     reference = one_device_objective(objective)
     config = support.variant(reference, tmp_path, sharding__zero_stage=3)

@@ -21,14 +21,15 @@ SMALLER = ("model.architecture.hidden_size=32", "model.architecture.intermediate
 INTERVALS = ("training.save_interval=20", "training.eval_interval=40", "training.max_checkpoints=1")
 # With an odd interval, every other checkpoint lies between the two iterations of a rollout.
 GRPO = (
-    *("objective.name=grpo", f"objective.rewards={__file__}:letters", "objective.iterations=2", "objective.beta=0.05"),
+    *("objective.name=grpo", f"objective.rewards={__file__}:checksum", "objective.iterations=2", "objective.beta=0.05"),
     *("generation.max_new_tokens=24", "evaluation.max_records=8", "training.save_interval=15"),
 )
 STEPS_PER_KILL = 60
 
 
-def letters(completions: list[str]) -> list[int]:
-    return [sum(map(str.isalpha, text)) for text in completions]
+def checksum(completion_ids: list[list[int]]) -> list[int]:
+    """A reward that cannot be learnt, so that every step has a gradient, and that any wrong token changes."""
+    return [sum(ids) % 101 for ids in completion_ids]
 
 
 def start(folder: Path, steps: int, more_keys: Sequence[str]) -> subprocess.Popen:

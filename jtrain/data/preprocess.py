@@ -47,6 +47,7 @@ _MOST_TURNS = 1000  # each has a generation prompt, so the work grows with their
 _LONG_TEXT = 1 << 17
 _TOO_LONG_REASON = f"longer than the limit of {MOST_AT_ONCE:,} characters for one example"
 
+SKIPPING_ADVICE = "To leave out such records, set data.skip_bad_records=true."
 RECORD_FAULTS = (UserError, UnicodeEncodeError, RecursionError, OverflowError)
 
 Transform = Callable[[Fields], Fields | list[Fields] | None]
@@ -114,7 +115,7 @@ class Preprocessor:
     def _refuse(self, place: str, error: Exception) -> None:
         cause = describe_fault(error)
         if not self.skip_bad_records:
-            raise UserError(f"{place}: {cause} To leave out such records, set data.skip_bad_records=true.") from None
+            raise UserError(f"{place}: {cause} {SKIPPING_ADVICE}") from None
         self.tallies.dropped["bad"] += 1
         self.tallies.first_bad_record = self.tallies.first_bad_record or f"{place}: {cause}"
 
@@ -130,7 +131,7 @@ class Preprocessor:
         return results
 
     def _plain_text(self, place: str, content: PlainText) -> Iterator[Rendered]:
-        if self.reads_pairs:
+        if self.reads_pairs and any(map(str.strip, content.stretches)):
             raise UserError(f"{place} is plain text, with no preference pairs. Such data suits objective.name=sft.")
         if self.columns.output or self.columns.input not in (None, "text"):
             raise UserError(f"{place} is plain text, which has no field {self.columns.input}. Unset data.input_column.")

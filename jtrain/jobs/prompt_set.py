@@ -19,6 +19,7 @@ from jtrain.data.chat_turns import ChatOptions
 from jtrain.data.corpus import hold_out
 from jtrain.data.packing import Work
 from jtrain.data.pairs import is_pair
+from jtrain.data.preprocess import SKIPPING_ADVICE
 from jtrain.data.prompts import Prompt, PromptReader
 from jtrain.data.record_forms import Columns
 from jtrain.errors import UserError
@@ -125,11 +126,13 @@ class PromptSet(DataFiles):
     def _read(self, name: str, files: list[Path], columns: Columns, most: int | None = None) -> SourcePrompts:
         settings, data, arch = self.settings, self.settings.data, self.model.arch
         require_positions(settings, arch)
-        options: dict[str, Any] = {"skip_bad_records": data.skip_bad_records, "transform": self.transform}
+        options: dict[str, Any] = {"skip_bad_records": True, "transform": self.transform}
         reader = PromptReader(self.model.tokenizer, data.seq_len, columns, ChatOptions(date=self.date), **options)
         prompts: list[Prompt] = []
         dropped, first = Counter[str](), dict[str, str]()
         for prompt in reader.read_files(files, data.encoding):
+            if prompt.error and not (prompt.written or data.skip_bad_records):
+                raise UserError(f"{prompt.place}: {prompt.error} {SKIPPING_ADVICE}")
             if prompt.error:
                 reason = _TOO_LONG_REASON if prompt.written else "bad"
                 dropped[reason] += 1

@@ -46,7 +46,13 @@ class Rewards:
     def evaluation(self, scored: Scored) -> Evaluation:
         """GRPO's own loss is noise around 0. Minus the mean reward takes its place, so that lower is still better."""
         scalars = self.scalars(scored.scores) | length_scalars(scored.answers)
-        return Evaluation(0.0 - scalars["reward"], sum(len(ids) for ids, _ in scored.answers), None, scalars)
+        if np.isnan(scalars["reward"]):  # a loss of NaN would mean that training has diverged
+            messages.warn(
+                "Every reward returned None for every validation answer, so the validation loss is given as 0."
+            )
+        return Evaluation(
+            0.0 - float(np.nan_to_num(scalars["reward"])), sum(len(ids) for ids, _ in scored.answers), None, scalars
+        )
 
     def watch(self, scores: Mapping[str, Scores], generations: int, is_last: bool) -> None:
         """Takes each rollout, and warns of rewards that teach nothing."""

@@ -66,6 +66,12 @@ def test_rewards_that_never_differ_cost_no_backward_pass_and_get_a_warning(grpo,
     support.assert_same_tensors(support.final_tensors(config), support.read_tensors(base))
 
 
+def test_a_run_whose_answers_get_no_score_still_ends_with_its_model(grpo, capsys):
+    config, rewards = grpo(training__max_steps=1), [lambda completions: [None] * len(completions)]
+    result = jtrain.fit(config, val=support.questions(2), rewards=rewards)
+    assert (result.status, result.val_loss) == ("complete", 0) and "returned None for every" in capsys.readouterr().err
+
+
 def test_a_reward_that_fails_leaves_the_run_saved_and_the_mended_one_goes_on(grpo):
     def failing(completion_ids, trainer_state):
         return support.low_tokens(completion_ids) if trainer_state.global_step < 2 else 1 / 0
@@ -143,6 +149,8 @@ def test_prompts_without_room_are_left_out_and_counted(grpo, capsys):
     records = [{"prompt": "x" * length} for length in (5, 28, 32, 900)]
     prepared = jtrain.prepare(grpo(), train=records)["train"]
     assert prepared["records"] == 2 and list(prepared["sources"][0]["dropped"].values()) == [2]
+    with pytest.raises(UserError, match=r"line 5: the record's prompt is empty.*data\.skip_bad_records"):
+        jtrain.prepare(grpo(), train=[*records, {"prompt": ""}])
     jtrain.fit(config := grpo(training__max_steps=1), train=records, rewards=[support.low_tokens])
     warnings = capsys.readouterr().err
     assert "left out 2 records that are too long" in warnings and "1 prompts leave room for fewer" in warnings

@@ -19,6 +19,7 @@ def grpo(base, tmp_path):
     return lambda run="a", **changes: support.objective_config("grpo", base, tmp_path / run, **usual | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 6])
 def test_a_resume_gives_the_same_bits_even_between_two_iterations(stop, grpo):
     """The ten prompts make an epoch of six steps."""
@@ -33,6 +34,7 @@ def test_a_resume_gives_the_same_bits_even_between_two_iterations(stop, grpo):
     support.assert_same_tensors(support.final_tensors(broken), support.final_tensors(unbroken))
 
 
+@pytest.mark.slow
 def test_it_samples_from_the_weights_that_train_and_so_learns(grpo):
     config = grpo(training__max_steps=40, optimizer__lr=3e-3, objective__generations=8)
     result = jtrain.fit(config, rewards=[support.low_tokens], val=support.questions(3))
@@ -41,6 +43,7 @@ def test_it_samples_from_the_weights_that_train_and_so_learns(grpo):
     assert result.val_loss == -result.metrics["low_tokens"]["mean"] == -1.5
 
 
+@pytest.mark.slow
 def test_noise_around_zero_alarms_no_guard(grpo):
     """Its signal is rare, so that most gradients are 0."""
     random = np.random.default_rng(0)
@@ -125,6 +128,7 @@ def test_a_reward_gets_every_column_in_every_step_and_odd_prompts_get_warnings(g
     assert "1 training records have no reply that final_number" in warnings and "chat_template=none" in warnings
 
 
+@pytest.mark.slow
 def test_a_finished_run_refuses_other_rewards_and_knows_those_given_in_python(grpo, capsys):
     config, records = grpo(training__max_steps=1), [{"prompt": "a", "answer": "1", "level": 1}]
     usual = {"train": records, "val": records, "rewards": ["contains", support.low_tokens]}
@@ -157,6 +161,7 @@ def test_prompts_without_room_are_left_out_and_counted(grpo, capsys):
     assert support.logged(config, "scalars")[0]["completions/mean_length"] == (6 + 4) / 2
 
 
+@pytest.mark.slow
 def test_mixtures_curricula_and_a_validation_share_take_prompts(grpo, tmp_path):
     files = [support.write_jsonl(tmp_path / f"{x}.jsonl", [{"prompt": f"{x}{n}"} for n in range(6)]) for x in "xy"]
     stages, seen = [{"data": str(files[0]), "until_step": 2}, {"data": str(files[1])}], []

@@ -94,7 +94,10 @@ def test_an_ordinary_run_is_not_warned(changes, make_config, before_compiling):
 def test_no_shipped_config_is_warned_with_enough_data(path, base, tmp_path, before_compiling):
     config = jtrain.load_config(str(path))
     records = [{"input_ids": [index % 256] * 500} for index in range(700)]
+    if config.objective.name in ("dpo", "grpo"):
+        records = [{"prompt": "x" * 200, "chosen": f"{index}", "rejected": "no"} for index in range(700)]
     changes = {"data__train": support.write_jsonl(tmp_path / "train.jsonl", records), "data__tokenizer": None}
+    changes["objective__teacher"] = config.objective.teacher and base
     changes["evaluation__metrics"] = ""  # there is no validation data here
     if config.model.init == "pretrained":
         changes["model__path"] = base

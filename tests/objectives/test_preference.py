@@ -107,6 +107,7 @@ def test_packed_equals_unpacked(backend, pairs_config):
     support.assert_same_run(packed, unpacked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -129,6 +130,7 @@ def test_the_reference_is_the_model_at_step_0_also_after_a_resume(changes, pairs
         )
 
 
+@pytest.mark.slow
 def test_going_on_from_an_adapter_takes_a_frozen_copy_of_it(make_config, pairs_config, tmp_path):
     sft = jtrain.fit(make_config("sft", lora__rank=4, optimizer__lr=0.01, training__max_steps=2)).output_dir
     usual = {"lora__adapter": sft / "final", "training__max_steps": 3, "optimizer__eps": 1e-5}

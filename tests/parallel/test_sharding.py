@@ -74,6 +74,7 @@ def test_the_split_follows_the_shape_and_spares_the_layers():
     assert shards == [(4, 2, 8), (4, 14, 2), (4, 14, 6), (4, 8), (1, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", support.OBJECTIVES)
 def test_each_objective_on_four_devices_at_stage_3_equals_one_device(
     objective, one_device_objective, use_devices, tmp_path

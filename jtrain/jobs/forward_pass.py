@@ -123,7 +123,7 @@ def make_reference(
             spec = spec if settings.lora.adapter else spec_of(spec.arch, None)
             return Reference(spec, layout, forward, layout.placed(spec.adapters))
     else:
-        layout = layout.sharded(settings.sharding, spec.parameters)
+        layout = layout.sharded(own.settings.sharding, spec.parameters)
         theirs = make_forward(settings, spec, layout, shape, NO_GRADIENT, chooser)[0]
         forward = ForwardPass(theirs.attention, forward.dtype, forward.head_chunk, remat)
     products = step_products(spec.base, layout.share_of(shape.sequences) * shape.seq_len, remat)

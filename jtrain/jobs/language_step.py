@@ -69,10 +69,8 @@ class StepBuilder:
 
     def changed(self, changes: Changes) -> "StepBuilder":
         settings, other = with_values(self.settings, changes), self.other
-        if other:
-            theirs = {name: value for name, value in changes.items() if name.startswith("sharding.")}
-            theirs |= IN_NF4 if "objective.quantize_teacher" in changes else {}
-            other = other._replace(settings=with_values(other.settings, theirs))
+        if other and "objective.quantize_teacher" in changes:
+            other = other._replace(settings=with_values(other.settings, IN_NF4))
         return dataclasses.replace(
             self, settings=settings, other=other, seq_len=min(self.seq_len, settings.data.seq_len)
         )

@@ -24,7 +24,7 @@ from jtrain.models.spec import spec_of
 from jtrain.parameters import Weights
 from jtrain.run.resume import adapter_digests
 
-_HOW_IT_RUNS = ("training.mixed_precision", "training.deterministic", "kernels.", "sharding.")
+_HOW_IT_RUNS = ("training.mixed_precision", "training.deterministic", "kernels.")
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Returns the arguments, whose `run` is the command's function, and the values of `--config.KEY=VALUE` flags."""
-    parser = argparse.ArgumentParser(prog="jtrain", description="Trains Qwen2, Qwen3 and Llama models.")
+    parser = argparse.ArgumentParser(prog="jtrain", description="Trains Qwen, Llama and Mistral models.")
     parser.add_argument("--version", action="version", version=f"jtrain {jtrain.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, run in (

@@ -27,6 +27,10 @@ class Kind(enum.Enum):
     LORA_A = enum.auto()
     LORA_B = enum.auto()
     TOKEN_ROWS = enum.auto()
+    EXPERTS = enum.auto()
+    """A matrix for each expert."""
+    ROUTER = enum.auto()
+    CONVOLUTION = enum.auto()
     OTHER = enum.auto()
 
 
@@ -61,7 +65,12 @@ class Parameter:
     @property
     def allows_16_bits(self) -> bool:
         """The others are small, and stay in fp32 under mixed precision."""
-        return self.kind in (Kind.MATRIX, Kind.EMBEDDING, Kind.LORA_A, Kind.LORA_B)
+        return self.kind in (Kind.MATRIX, Kind.EXPERTS, Kind.ROUTER, Kind.EMBEDDING, Kind.LORA_A, Kind.LORA_B)
+
+    @property
+    def is_projection(self) -> bool:
+        """Those are what QLoRA holds in NF4."""
+        return self.kind in (Kind.MATRIX, Kind.EXPERTS)
 
 
 Parameters = Mapping[str, Parameter]

@@ -1,5 +1,6 @@
 """jtrain against transformers with PEFT on a CPU: SmolLM2-135M in fp32, in turns, on the same records.
 
+The race `qwen3.5-lora` has Qwen3.5-0.8B instead, with random weights in the released layout and SmolLM2's tokenizer.
 Both count real tokens, never padding. Needs the extra `peers`.
 """
 
@@ -32,6 +33,18 @@ class Race(NamedTuple):
     peer_rows: int
     our_rows: int
     seq_len: int
+    model: str = MODEL
+
+
+def write_qwen3_5(folder: Path) -> str:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "tie_word_embeddings": True}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    vision = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "out_hidden_size": 1024}
+    config = transformers.Qwen3_5Config(text_config=sizes, vision_config=vision, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return str(folder)
 
 
 def gsm8k_records(path: Path, count: int) -> list[Record]:
@@ -47,7 +60,7 @@ def gsm8k_records(path: Path, count: int) -> list[Record]:
 
 def peer_steps(race: Race) -> Iterator[int]:
     """Yields each step's tokens."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(race.model, dtype=torch.float32)
     if race.lora_rank:
         model = peft.get_peft_model(model, peft.LoraConfig(r=race.lora_rank, target_modules="all-linear"))
     step = make_step(model)
@@ -59,7 +72,7 @@ def peer_steps(race: Race) -> Iterator[int]:
 def our_steps(race: Race, folder: Path) -> Iterator[int]:
     (data := folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in race.records))
     config = jtrain.default_config()
-    config.model.path, config.lora.rank, config.optimizer.lr = MODEL, race.lora_rank, 1e-5
+    config.model.path, config.lora.rank, config.optimizer.lr = race.model, race.lora_rank, 1e-5
     config.data.update(train=str(data), batch_size=race.our_rows, seq_len=race.seq_len)
     config.training.update(output_dir=str(folder / "run"), max_steps=10_000, save_interval=0, save_minutes=0)
     with jtrain.build(config) as trainer:
@@ -91,12 +104,14 @@ def main() -> None:
         "dense-lora": lambda: Race(random_records(64, 256, 49152), 16, 4, 4, 256),
         "dense-full": lambda: Race(random_records(64, 256, 49152), 0, 4, 4, 256),
         "gsm8k-lora": lambda: Race(gsm8k_records(arguments.gsm8k, 512), 16, 8, 2, 1024),
+        "qwen3.5-lora": lambda: Race(gsm8k_records(arguments.gsm8k, 128), 16, 2, 1, 512, write_qwen3_5(Path(scratch))),
     }
     parser.add_argument("--turns", type=int, default=5, help="of one step each")
     parser.add_argument("--only", choices=races)
     arguments = parser.parse_args()
     for name in [arguments.only] if arguments.only else races:
-        print(f"{name}: {run(races[name](), arguments.turns)}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"{name}: {run(races[name](), arguments.turns)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ The groups run in this order, each within nine minutes:
   speed      the tuned step, its profile by kernel, and what `plan` says of it
   sampling   64 sequences from Qwen2.5-1.5B, by transformers' `generate` and by jtrain's sampler
   objectives a few steps of DPO and of GRPO on that model
+  families   windows, heads of 256, the delta rule and the grouped matmul; then a hybrid trains and answers
 
 The main job has the Hub's weights if they come within a minute, and random ones otherwise.
 
@@ -54,6 +55,7 @@ GROUPS = {
     "speed": {"step": 10, "profile": 6, "plan": 4},
     "sampling": {"torch_generate": 1, "generate": 3},
     "objectives": {"objective:dpo": 1, "objective:grpo": 1},
+    "families": {"wide_attention": 2, "delta_rule": 2, "experts:pallas": 3, "experts:xla": 2, "family": 9},
 }
 OPTIONAL = {
     "torch": "the peer is skipped, and final/ is not loaded in transformers",

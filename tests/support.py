@@ -22,10 +22,13 @@ from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.jobs.language_step import StepBuilder
 from jtrain.jobs.objective import make_objective
 from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.experts.dispatch import load_experts
 from jtrain.kernels.gpus import Hardware
 from jtrain.memory.policy import MemoryPolicy
 from jtrain.models.architecture import parse_architecture
 from jtrain.models.decoder import ForwardPass
+from jtrain.models.spec import spec_of
+from jtrain.parameters import file_shapes
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,6 +77,57 @@ LLAMA_8B = QWEN_7B | {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+
+QWEN3_30B = QWEN2 | {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+QWEN3_5_9B = QWEN2 | {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+}
+QWEN3_5_27B = QWEN3_5_9B | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+_HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "tie_word_embeddings": False}
+FAMILIES = {
+    "windows": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "rope_parameters": YARN},
+    "mistral": {"model_type": "mistral", "sliding_window": 7, "tie_word_embeddings": False},
+    "qwen3_5": _HYBRID,
+    "qwen3_moe": _EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_5_moe": _HYBRID | _EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64},
+}
+"""Changes to `QWEN2`."""
 
 METHODS = {
     "full": {"optimizer__weight_decay": 0.1, "tracking__sample_prompts": "hi", "tracking__sample_tokens": 4},
@@ -127,8 +181,47 @@ def write_model(folder, seed=0, dtype=np.float32, **changes):
     return folder
 
 
+def write_family(folder, family, seed=0, **changes):
+    """A model of any family, with the tensors that jtrain asks for. The peers' tests have transformers write them."""
+    config, random = QWEN2 | FAMILIES[family] | changes, np.random.default_rng(seed)
+    arch = parse_architecture(config, "")
+    tensors = {
+        name: _random_weight(random, name, shape, arch) for name, shape in file_shapes(spec_of(arch, None).base).items()
+    }
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    byte_tokenizer().save(folder)
+    return folder
+
+
+def _random_weight(random, name, shape, arch):
+    """A delta net decays slowly enough for its state to matter."""
+    mean = -2 if "A_log" in name else "linear_attn.norm" in name or ("norm" in name and not arch.norm_offset)
+    return mean + (0.5 if "conv1d" in name else 0.1) * random.standard_normal(shape, np.float32)
+
+
 def read_tensors(folder):
     return {k: v for path in Path(folder).glob("*.safetensors") for k, v in safetensors.numpy.load_file(path).items()}
+
+
+def positions_of(*sequences):
+    """A document is a length, or a tuple of the lengths of a prompt and its replies."""
+
+    def of_document(prompt, *replies):
+        return np.concatenate([np.arange(prompt), *(prompt + np.arange(length) for length in replies)])
+
+    return np.array([np.concatenate([of_document(*np.ravel(x)) for x in row]) for row in sequences], np.int32)
+
+
+def paths_of(row):
+    """For one sequence of `positions_of`: the indices of each document, or of each reply with its prompt."""
+    start = 0
+    for prompt, *replies in map(np.ravel, row):
+        shared, start = np.arange(start, start + prompt), start + prompt
+        for length in replies or [0]:
+            yield np.concatenate([shared, np.arange(start, start + length)])
+            start += length
 
 
 def write_jsonl(path, records):
@@ -204,7 +297,7 @@ def step_inputs(built):
     """Random weights, and a batch whose sequences each hold two documents and have some targets."""
     random, shape = np.random.default_rng(0), built.step.batch.tokens.shape
     weights = {
-        name: ("norm" in name) + 0.1 * random.standard_normal(parameter.shape, np.float32)
+        name: _random_weight(random, name, parameter.shape, built.arch)
         for name, parameter in built.spec.parameters.items()
     }
     tokens, targets = random.integers(0, 256, (2, *shape), np.int32)
@@ -225,11 +318,16 @@ def take_step(built, weights, batch):
     return {name: weights[name] - np.asarray(x) for name, x in state.weights.items()}, metrics
 
 
+def plain_logits(model, batch):
+    cpu = Hardware("cpu", None)
+    forward = ForwardPass(load_attention("xla", cpu), jnp.dtype("float32"), 0, experts=load_experts("xla", cpu))
+    return model.head(forward.dtype).logits(forward.hidden_states(model, batch))
+
+
 def plain_log_probs(spec, weights, batch):
     """Of the targets, from the whole logits of the whole step at once."""
     model, flat = spec.model(weights), jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
-    forward = ForwardPass(load_attention("xla", Hardware("cpu", None)), jnp.dtype("float32"), head_chunk=0)
-    log_probs = jax.nn.log_softmax(model.head(forward.dtype).logits(forward.hidden_states(model, flat)))
+    log_probs = jax.nn.log_softmax(plain_logits(model, flat))
     return log_probs[np.arange(flat.targets.size), flat.targets.ravel()].reshape(batch.targets.shape)
 
 

@@ -12,6 +12,7 @@ from jtrain.jobs.forward_pass import compute_dtype
 from jtrain.kernels.attention.dispatch import NAMES, AttentionShape, attention_backends
 from jtrain.kernels.decode.dispatch import Heads, decode_backends
 from jtrain.kernels.dispatch import Backends, obstacle
+from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import nf4_backends
 from jtrain.parallel import launch
@@ -34,10 +35,12 @@ def diagnose() -> dict[str, Any]:
     shape = AttentionShape(1, 256, 14, 2, 64, dtype, documents=4)
     attention, nf4 = attention_backends(hardware, shape), nf4_backends(hardware, [(128, 896)], dtype)
     decode = decode_backends(hardware, Heads(shape.heads, shape.kv_heads, shape.head_dim, dtype))
+    experts = experts_backends(hardware, ExpertsShape(((128, 256),), (16,), dtype, is_quantised=True))
     kernels = {
         "attention": {name: _outcome(attention, name) for name in NAMES},
         "decode": {name: _outcome(decode, name) for name in decode.names},
         "nf4": {name: _outcome(nf4, name) for name in nf4.names},
+        "experts": {name: _outcome(experts, name) for name in experts.names},
     }
     problem, unused = None, [] if hardware.is_gpu else find_gpus()
     if unused:

@@ -31,7 +31,12 @@ from jtrain.train.metrics import Evaluation
 GGUF_NAME = "model.gguf"
 _NO_REPLIES = "That takes records with replies, in a form for SFT. Pass --config.data.val."
 _CHECK_FLOPS = 1e13  # a minute or two on two cores
-_ON_CPU = {"training.mixed_precision": "auto", "kernels.attention": "auto", "kernels.nf4": "auto"}
+_ON_CPU = {
+    "training.mixed_precision": "auto",
+    "kernels.attention": "auto",
+    "kernels.nf4": "auto",
+    "kernels.experts": "auto",
+}
 
 
 def vacant_folder(name: str) -> Path:
@@ -108,7 +113,8 @@ class Export:
         if options.merge and not self.lora:
             messages.note("This model has no adapter, so there is nothing to merge.")
         dtype = next((dtype for dtype in FLOAT_TYPES.values() if dtype.name == options.dtype), self._run.dtype)
-        self._writer.write_model(destination, self._of_one_step(self._whole_model(dequantised)), dtype, self._facts)
+        named = self._of_one_step(self._whole_model(dequantised))
+        self._writer.write_model(destination, named, dtype, self._facts, self._model.exported_base)
         return f"The model {origin} is in {destination}"
 
     def _of_one_step(self, named: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:

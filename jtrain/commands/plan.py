@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jtrain.config.schema import Settings
+from jtrain.data.packing import Work
 from jtrain.errors import UserError
 from jtrain.jobs.language_step import StepBuilder, fastest_that_fits
 from jtrain.jobs.memory_checks import advise, host_memory_needed
@@ -65,6 +66,8 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
             )
     if step.kernels.get("nf4") == "pallas" and not settings.training.deterministic:
         assumptions.append("Training times NF4's products. One that is faster unfused holds its matrix in 16 bits.")
+    if outline.arch.experts:
+        assumptions.append("The routing is the one that needs the most padding. Experts run at attention's rate.")
     assumptions.append("There is no autotuning here, so a real run may pick matmuls with other workspaces.")
     assumptions.append("The speeds leave out the time of traffic between devices, and to the host.")
     assumptions.append("Each host runs one process, and saves in groups. With memory to spare, it saves all at once.")
@@ -124,7 +127,9 @@ def best_case(built: StepBuilder, gpu: Gpu) -> dict[str, Any]:
 def _expected_share(built: StepBuilder, gpu: Gpu, matmul: Matmul) -> float:
     operation = matmul.pallas_call.partition("_")[0]
     sides, rates = zip(*_MATMUL_BY_SHORTEST_SIDE.items(), strict=True)
-    on_h100 = _ATTENTION if operation == "attention" else float(np.interp(matmul.shortest_side, sides, rates))
+    on_h100 = (
+        _ATTENTION if operation in ("attention", "experts") else float(np.interp(matmul.shortest_side, sides, rates))
+    )
     share = on_h100 / _H100.matrix_teraflops
     if not operation:
         return share
@@ -146,10 +151,11 @@ def _estimate(built: StepBuilder, rates: Rates) -> dict[str, Any]:
     kernels = kernel_costs(built.compiled, rates)
     seconds = sum(kernel.seconds for kernel in kernels)
     tokens = math.prod(built.batch_shape)
+    work = Work.of([(seq_len, ())] * (tokens // seq_len))
     return {
         "step_seconds": seconds,
         "tokens_per_second": tokens / seconds,
         "executed_flops": sum(kernel.flops for kernel in kernels) * len(built.layout.devices),
-        "model_flops": built.arch.training_flops(tokens, tokens, tokens * (seq_len + 1) // 2, not settings.lora.rank),
+        "model_flops": built.arch.training_flops(tokens, tokens, work.attended_pairs, not settings.lora.rank),
         "slowest_kernels": [kernel._asdict() for kernel in kernels[:_KERNELS_SHOWN]],
     }

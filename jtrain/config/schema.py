@@ -309,6 +309,12 @@ class TrainingSettings:
         choices=("auto", "fp32", "bf16", "fp16", "fp8"),
     )
     z_loss: float = key(0.0, "Weight of the squared log-sum-exp of the logits.", at_least=0)
+    router_aux_loss_coef: float | None = key(
+        None,
+        "Weight of the experts' load-balancing loss. Unset: that in `config.json`, if it sets `output_router_logits` "
+        "or the model is new; else 0.",
+        at_least=0,
+    )
     seed: int = key(0, "Seeds new weights and the order of sequences.", at_least=0, below=2**32)
     shuffle: bool = key(True, "Shuffle the sequences in each epoch. Off: the file's order.")
     deterministic: bool = key(False, "Make a GPU repeat its results bit for bit, at some cost in speed. A CPU does.")
@@ -339,7 +345,7 @@ class LoraSettings:
     rank: int = key(0, "Rank of the adapters; 0 trains all weights.", at_least=0)
     alpha: float | None = key(None, "The adapter's output is scaled by `alpha / rank`. Unset: twice the rank.", above=0)
     target_modules: tuple[str, ...] = key(
-        ("all_linear",), "Projections such as `q_proj`, or `all_linear`, `attention`, `qv`, `mlp`."
+        ("all_linear",), "Projections such as `q_proj`, or `all_linear`, `attention`, `qv`, `mlp`, `experts`."
     )
     use_rslora: bool = key(False, "Scale by `alpha / sqrt(rank)` instead.")
     dropout: float = key(0.0, "Share of an adapter's inputs that are dropped.", at_least=0, below=1)
@@ -387,6 +393,11 @@ class KernelSettings:
     nf4: str = key(
         "auto",
         "For a quantised base; `auto` is Pallas on compute capability 8.0 and up.",
+        choices=("auto", "xla", "pallas"),
+    )
+    experts: str = key(
+        "auto",
+        "The grouped matmul of a mixture of experts; `auto` is Pallas on compute capability 8.0 and up.",
         choices=("auto", "xla", "pallas"),
     )
 

@@ -75,23 +75,33 @@ class Batch(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The size of a batch, for counting FLOPs: its real tokens, and the query-key pairs of its attention."""
+    """The size of a batch, for counting FLOPs."""
 
     tokens: int
-    attended_pairs: int
+    """The real ones."""
+    runs: tuple[tuple[int, int], ...] = ()
+    """Of consecutive positions: the first, and the one after the last."""
     reply_tokens: int = 0
     """Of the replies that share a prompt."""
 
     @classmethod
     def of(cls, documents: Iterable[tuple[int, Sequence[int]]]) -> "Work":
         """From each document's length and splits."""
-        tokens = attended_pairs = reply_tokens = 0
+        runs, reply_tokens = [], 0
         for length, splits in documents:
             replies = [stop - start for start, stop in itertools.pairwise([*splits, length])]
-            unseen = (sum(replies) ** 2 - sum(size**2 for size in replies)) // 2
-            tokens, attended_pairs = tokens + length, attended_pairs + length * (length + 1) // 2 - unseen
-            reply_tokens += sum(replies)
-        return cls(tokens, attended_pairs, reply_tokens)
+            prompt, reply_tokens = length - sum(replies), reply_tokens + sum(replies)
+            runs += [(0, prompt), *((prompt, prompt + size) for size in replies)]
+        return cls(sum(stop - first for first, stop in runs), tuple(runs), reply_tokens)
+
+    def attended_pairs(self, window: int | None) -> int:
+        """How often a query sees a key, in a layer with this sliding window."""
+
+        def before(position: int) -> int:
+            seen = min(position, window or position)
+            return seen * (seen + 1) // 2 + (position - seen) * seen
+
+        return sum(before(stop) - before(first) for first, stop in self.runs)
 
 
 def _split_documents(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:

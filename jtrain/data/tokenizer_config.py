@@ -39,6 +39,8 @@ _NOT_COPIED = (
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_PATTERN = _QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_IMPOSED_PATTERNS = {"qwen2": _QWEN_PATTERN, "qwen3_5_text": QWEN3_5_PATTERN, "qwen3_5_moe_text": QWEN3_5_PATTERN}
 
 
 def is_format_1(folder: Path) -> bool:
@@ -209,14 +211,14 @@ def portable_config(
     own = {name: text for name, text in named.items() if name not in _STANDARD_NAMES}
     if own:
         written["extra_special_tokens"] = own  # a list here, as version 5 writes it, does not load in version 4
-    if model_type == "qwen2" and not _is_qwens_pipeline(parts):
-        # Beside a qwen2 config, version 5 takes only the vocabulary and the merges from the file, whatever the class.
+    if model_type in _IMPOSED_PATTERNS and not _is_qwens_pipeline(parts, _IMPOSED_PATTERNS[model_type]):
+        # Beside such a config, version 5 takes only the vocabulary and the merges from the file, whatever the class.
         # This field makes it take the whole file. It lets no code run: only the caller's argument can do that.
         written["trust_remote_code"] = True
     return written
 
 
-def _is_qwens_pipeline(parts: Mapping[str, Any]) -> bool:
+def _is_qwens_pipeline(parts: Mapping[str, Any], expected: str) -> bool:
     model, steps = parts["model"], (parts.get("pre_tokenizer") or {}).get("pretokenizers")
     options = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
     if model.get("type") != "BPE" or any(model.get(name) for name in (*options, "ignore_merges")):
@@ -228,5 +230,5 @@ def _is_qwens_pipeline(parts: Mapping[str, Any]) -> bool:
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
         ]:
-            return pattern == _QWEN_PATTERN
+            return pattern == expected
     return False

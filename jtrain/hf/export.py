@@ -15,24 +15,29 @@ from jtrain.config.schema import SAMPLE_DATA
 from jtrain.errors import TrainingError
 from jtrain.files import write_json
 from jtrain.hf import adapter
-from jtrain.hf.load import TABLES, Pretrained, file_tensors
-from jtrain.hf.safetensors import is_finite, require_finite
+from jtrain.hf.load import TABLES, Pretrained, expert_parts, file_tensors
+from jtrain.hf.safetensors import IN_MULTIMODAL, is_finite, require_finite
 from jtrain.kernels.nf4.format import dequantise
 from jtrain.messages import one_line
-from jtrain.models.architecture import FAMILIES, parse_architecture, rope_fields
-from jtrain.models.lora import LoraSpec
+from jtrain.models.architecture import FULL, parse_architecture
+from jtrain.models.families import FAMILIES, unwrapped, wrapped
+from jtrain.models.lora import LoraSpec, by_expert
+from jtrain.models.rope import rope_fields
 from jtrain.models.spec import ModelSpec
 from jtrain.parameters import Kind, Weights
 
 
 def write_model_config(folder: Path, config: Mapping[str, Any], dtype: np.dtype) -> None:
-    arch = parse_architecture(config, "config.json")
-    written = {**config, **rope_fields(arch), "num_key_value_heads": arch.kv_heads}
+    arch, (text, wrapper) = parse_architecture(config, "config.json"), unwrapped(config)
+    written = text | {"num_key_value_heads": arch.kv_heads}
+    if not FAMILIES[arch.family].is_hybrid:  # only transformers 5 has those, and reads their RoPE as it is
+        written |= rope_fields(arch.rope_theta, arch.rope_scaling)
     written["architectures"] = [FAMILIES[arch.family].class_name]
     written["dtype"] = written["torch_dtype"] = dtype.name  # as transformers 5 and 4 spell it
     written.pop("quantization_config", None)  # what we write is dense
-    written.pop("transformers_weights", None)  # the name of the base's file
-    write_json(folder / "config.json", written)
+    whole = wrapped(written, wrapper)
+    whole.pop("transformers_weights", None)  # the name of the base's file
+    write_json(folder / "config.json", whole)
 
 
 def listed_stop_ids(generation_config: Mapping[str, Any]) -> list[int]:
@@ -75,6 +80,27 @@ def _to_either_neighbour(name: str, tensor: np.ndarray) -> np.ndarray:
     return bits.astype(np.uint16)
 
 
+def as_stored(
+    named: Iterable[tuple[str, np.ndarray]], base: Pretrained | None, is_multimodal: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    """A whole model's tensors for its files: laid out as those of `base`, and followed by its untrained ones.
+
+    Experts are otherwise written one by one, which every version of transformers reads.
+    """
+    for name, tensor in named:
+        parts = {} if is_multimodal and base and base.stored_name(name) else expert_parts(name, tensor.shape)
+        pieces = (
+            zip(parts, tensor.reshape(len(parts), -1, tensor.shape[-1]), strict=True) if parts else [(name, tensor)]
+        )
+        yield from ((in_multimodal(part) if is_multimodal else part, piece) for part, piece in pieces)
+    yield from base.untrained_tensors() if base else ()
+
+
+def in_multimodal(name: str) -> str:
+    """The name of a language model's tensor, or of its adapter's, inside a multimodal model."""
+    return re.sub(r"^(base_model\.model\.)?model\.(?!lm_head)", rf"\1{IN_MULTIMODAL}", name)
+
+
 def merged_tensors(
     spec: ModelSpec, base: Pretrained, adapter: Weights, double_quantised: bool | None
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -83,12 +109,16 @@ def merged_tensors(
     trained = dict(file_tensors(adapter, spec.parameters))
     for name, parameter in spec.base.items():
         for layer, file_name in enumerate(parameter.file_names):
-            if double_quantised is not None and parameter.kind == Kind.MATRIX:
+            if double_quantised is not None and parameter.is_projection:
                 tensor = np.asarray(dequantise(base.read_nf4(file_name, double_quantised)))
             else:
                 tensor = base.read(file_name)
             parts = {x.kind: trained[x.file_names[layer]] for x in spec.adapters.values() if x.adapts == name}
-            if Kind.LORA_A in parts:
+            if Kind.LORA_A in parts and parameter.kind == Kind.EXPERTS:
+                own = spec.lora.of_experts(file_name.rpartition(".")[2])
+                a_eri, b_eor = by_expert(parts[Kind.LORA_A], parts[Kind.LORA_B], own.rank)
+                tensor = tensor.astype(np.float32) + own.scale * b_eor @ a_eri
+            elif Kind.LORA_A in parts:
                 tensor = tensor.astype(np.float32) + spec.lora.scale * parts[Kind.LORA_B] @ parts[Kind.LORA_A]
             if Kind.TOKEN_ROWS in parts:
                 tensor = tensor.astype(np.float32)
@@ -149,7 +179,11 @@ def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mappi
     Only numbers go into the code, and no text of the user's.
     """
     arch = parse_architecture(model_config, "config.json")
-    fields = rope_fields(arch)
+    fields = rope_fields(arch.rope_theta, arch.rope_scaling)
+    if FAMILIES[arch.family].is_hybrid:  # only transformers 5 has those
+        fields = {
+            "rope_parameters": fields["rope_parameters"] | {"partial_rotary_factor": arch.rotary_dim / arch.head_dim}
+        }
     if adapter.changes_base_config(config):
         fields |= {
             "num_hidden_layers": arch.layers,
@@ -160,15 +194,15 @@ def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mappi
             "rms_norm_eps": arch.norm_eps,
             "tie_word_embeddings": arch.tied,
         }
-        if FAMILIES[arch.family].has_layer_types:
-            fields |= {"layer_types": ["full_attention"] * arch.layers}
+        if unwrapped(model_config)[0].get("layer_types") or FAMILIES[arch.family].has_window_switch or arch.delta_net:
+            fields |= {"layer_types": list(arch.layer_types) or [FULL] * arch.layers}
     elif arch.rope_scaling is None:
-        del fields["rope_scaling"]  # transformers 5 warns of the name
+        fields.pop("rope_scaling", None)  # transformers 5 warns of the name
     lines = [
         "adapter = peft.PeftConfig.from_pretrained(folder)",
         "name, revision = adapter.base_model_name_or_path, adapter.revision",
         "config = transformers.AutoConfig.from_pretrained(name, revision=revision)",
-        "config.update({  # as in training, whichever version of transformers saved the base",
+        "config.get_text_config().update({  # as in training, whichever version of transformers saved the base",
         *(f"    {name!r}: {value!r}," for name, value in fields.items()),
         "})",
     ]

@@ -12,7 +12,16 @@ from jtrain.errors import UserError
 from jtrain.files import read_json_object
 from jtrain.hf.adapter import CONFIG_FILE as ADAPTER_CONFIG
 
-_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES]
+PROCESSOR_FILES = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"]
+"""A multimodal model needs these wherever it is loaded whole."""
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    ADAPTER_CONFIG,
+    *PROCESSOR_FILES,
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 

@@ -20,13 +20,16 @@ from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.hf.safetensors import FLOAT_TYPES, TensorFiles
 from jtrain.kernels.nf4.format import BLOCK, GROUP, LEVELS, SCALE_LEVELS, Nf4, dequantise, quantise, quantise_scales
+from jtrain.models.families import FAMILIES
+from jtrain.models.spec import ModelSpec
 from jtrain.parallel.layout import put, short_lived
-from jtrain.parameters import Kind, Parameters, Weights, file_shapes
+from jtrain.parameters import Parameters, Weights, file_shapes
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _SIDE_TENSORS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+_UNTRAINED = ("model.visual.", "mtp.")  # Qwen3.5's vision tower, and its head for multi-token prediction
 _NF4_REMEDY = "Use the model's 16-bit release, with lora.quantize_base=true."
 _REMEDY = "Check that config.json, model.config and model.architecture belong to these weights."
 
@@ -74,23 +77,51 @@ def _on_host(array: Any, layer: int | None) -> np.ndarray:
     return np.asarray(_whole(array, layer, NamedSharding(array.sharding.mesh, P())))
 
 
+def expert_parts(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """The names and shapes under which files hold a layer's experts one by one, in their order. Empty for any other."""
+    owner, _, projection = name.rpartition(".")
+    if not owner.endswith(".experts"):
+        return {}
+    parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+    return {f"{owner}.{n}.{part}.weight": (shape[1] // len(parts), shape[2]) for n in range(shape[0]) for part in parts}
+
+
 class Pretrained:
     """A model folder's tensors, checked against its config."""
 
     def __init__(
-        self, folder: Path, parameters: Parameters, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
+        self, folder: Path, spec: ModelSpec, own_rows: Collection[int], new_tokens: Mapping[int, Sequence[int]]
     ) -> None:
         """The files' tables may stop short of `own_rows`. `new_tokens` gives the pieces that each was made of."""
-        self.files, self._new_tokens = TensorFiles(folder, expects_finite=True), new_tokens
-        self._parameters, self._shapes = parameters, file_shapes(parameters)
-        for name, shape in self._shapes.items():
+        self.files, self._new_tokens = TensorFiles(folder, of_language_model=True), new_tokens
+        self._parameters, self._shapes = spec.base, file_shapes(spec.base)
+        self._parts = {
+            name: expert_parts(name, shape) for name, shape in self._shapes.items() if name not in self.files.entries
+        }
+        """Of experts that are stored one by one."""
+        stored = {
+            part: x
+            for name, shape in self._shapes.items()
+            for part, x in (self._parts.get(name) or {name: shape}).items()
+        }
+        for name, shape in stored.items():
             table = self.files.entries.get(name) if name in TABLES else None
             grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
             self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
-        self._check_unused(layers=max(len(parameter.file_names) for parameter in parameters.values()))
+        others = [
+            name
+            for name in self.files.entries
+            if name not in stored and not name.endswith(("rotary_emb.inv_freq", *_SIDE_TENSORS))
+        ]
+        self._untrained = [
+            name for name in others if FAMILIES[spec.arch.family].multimodal_type and name.startswith(_UNTRAINED)
+        ]
+        self._check_unused({*others} - {*self._untrained}, spec.arch.layers)
         self.dtype = FLOAT_TYPES[self.files.entries[TABLES[0]].dtype]
 
     def read(self, name: str) -> np.ndarray:
+        if name in self._parts:
+            return np.stack([self.read(part) for part in self._parts[name]]).reshape(self._shapes[name])
         if is_quantised(self.files, name):
             return np.asarray(dequantise(read_nf4(self.files, name)))
         tensor = self.files.read(name)
@@ -101,16 +132,37 @@ class Pretrained:
         return tensor
 
     def read_nf4(self, name: str, double: bool) -> Nf4:
-        if not is_quantised(self.files, name):
-            return quantise(self.files.read(name), double)
-        stored = read_nf4(self.files, name)
+        if not self._is_quantised(name):
+            return quantise(self.read(name), double)
+        if name in self._parts:
+            parts = [(x.codes, x.block_scales()) for x in (read_nf4(self.files, part) for part in self._parts[name])]
+            stored = Nf4(
+                *(np.stack(arrays).reshape(*self._shapes[name][:2], -1) for arrays in zip(*parts, strict=True))
+            )
+        else:
+            stored = read_nf4(self.files, name)
         if stored.is_double == double:
             return stored
         return quantise_scales(stored) if double else Nf4(stored.codes, stored.block_scales())
 
     def dense_projections(self) -> list[str]:
-        matrices = (parameter for parameter in self._parameters.values() if parameter.kind == Kind.MATRIX)
-        return [name for matrix in matrices for name in matrix.file_names if not is_quantised(self.files, name)]
+        matrices = (parameter for parameter in self._parameters.values() if parameter.is_projection)
+        return [name for matrix in matrices for name in matrix.file_names if not self._is_quantised(name)]
+
+    def stored_name(self, name: str) -> str | None:
+        """What the files call a tensor. None if they do not have it whole."""
+        return self.files.entries[name].stored_name if name in self.files.entries else None
+
+    def is_in_fp32(self, name: str) -> bool:
+        return name in self.files.entries and self.files.entries[name].dtype == "F32"
+
+    def untrained_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Those that are no part of the language model."""
+        for name in self._untrained:
+            yield name, self.read(name).astype(self.dtype) if self._is_quantised(name) else self.read(name)
+
+    def _is_quantised(self, name: str) -> bool:
+        return all(is_quantised(self.files, part) for part in self._parts.get(name, [name]))
 
     def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         entry = self.files.entries.get(name)
@@ -123,9 +175,8 @@ class Pretrained:
         if entry.shape != shape:
             raise UserError(f"{entry.file}: {name} has shape {entry.shape}, but the config needs {shape}. {_REMEDY}")
 
-    def _check_unused(self, layers: int) -> None:
-        files, ignored = self.files, ("rotary_emb.inv_freq", *_SIDE_TENSORS)
-        unused = {name for name in files.entries if name not in self._shapes and not name.endswith(ignored)}
+    def _check_unused(self, unused: set[str], layers: int) -> None:
+        files = self.files
         if TABLES[1] in unused:
             if not np.array_equal(files.read(TABLES[0]), files.read(TABLES[1])):
                 raise UserError(
@@ -174,12 +225,12 @@ def read_state(files: TensorFiles, name: str) -> dict[str, Any]:
 
 def read_nf4(files: TensorFiles, name: str) -> Nf4:
     state = read_state(files, name)
-    outputs, is_double = state["shape"][0], "nested_offset" in state
+    rows, is_double = state["shape"][:-1], "nested_offset" in state
     tables = {".quant_map": LEVELS} | ({".nested_quant_map": SCALE_LEVELS} if is_double else {})
     if not all(np.allclose(files.read(name + suffix), levels, atol=1e-6) for suffix, levels in tables.items()):
         raise UserError(f"{files.folder}: {name} is quantised to other levels than NF4's. {_NF4_REMEDY}")
     # The codes may be stored under a wider type, for PyTorch's sharding.
-    arrays = files.read(name).view(np.uint8).reshape(outputs, -1), files.read(name + ".absmax").reshape(outputs, -1)
+    arrays = files.read(name).view(np.uint8).reshape(*rows, -1), files.read(name + ".absmax").reshape(*rows, -1)
     if not is_double:
         return Nf4(*arrays)
     return Nf4(*arrays, files.read(name + ".nested_absmax"), np.float32(state["nested_offset"]))

@@ -19,32 +19,39 @@ FLOAT_TYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
 }
 SHARD_BYTES = 2 << 30
+IN_MULTIMODAL = "model.language_model."
+"""What a multimodal model's files have for `model.`."""
 
 
 class _Entry(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str
+    stored_name: str
 
 
 class TensorFiles:
     """The tensors of `STEM.safetensors`, or of the shards that its index lists."""
 
-    def __init__(self, folder: Path, stem: str = "model", *, expects_finite: bool = False) -> None:
-        """`expects_finite` is for a language model: a user's own may have infinity in a mask."""
-        self.folder, self._expects_finite = folder, expects_finite
+    def __init__(self, folder: Path, stem: str = "model", *, of_language_model: bool = False) -> None:
+        """A language model's are expected to be finite, and are listed under the names that they have on their own.
+
+        A user's own model may have infinity in a mask.
+        """
+        self.folder, self._expects_finite = folder, of_language_model
         self.files = _list_files(folder, stem)
         self.entries: dict[str, _Entry] = {}
         for path in self.files:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     header = file.get_slice(name)
-                    self.entries[name] = _Entry(path, tuple(header.get_shape()), header.get_dtype())
+                    own_name = name.replace(IN_MULTIMODAL, "model.", 1) if of_language_model else name
+                    self.entries[own_name] = _Entry(path, tuple(header.get_shape()), header.get_dtype(), name)
 
     def read(self, name: str) -> np.ndarray:
         # Opened anew each time: the pages of an open file count as our memory.
         with _open(self.entries[name].file) as file:
-            tensor = file.get_tensor(name)
+            tensor = file.get_tensor(self.entries[name].stored_name)
         # NF4 codes may be stored under the name of a float type.
         is_codes = f"{name}.absmax" in self.entries
         if self._expects_finite and not is_codes and not is_finite(tensor):

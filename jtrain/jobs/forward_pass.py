@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from jtrain.models.remat import NO_GRADIENT, Remat
 from jtrain.models.spec import ModelSpec, spec_of
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import Kind, Parameters, Weights
+from jtrain.sampling.programs import MLP_TOKENS, Programs
 from jtrain.sampling.sampler import Sampler
 from jtrain.train.job import compiler_options
 from jtrain.train.reference import Reference
@@ -62,13 +64,13 @@ def frozen_shapes(
     }
     if not settings.lora.quantize_base:
         return layout.placed(shapes), {}
-    matrices = {name: x for name, x in parameters.items() if x.kind == Kind.MATRIX}
-    sizes = tuple(sorted({matrix.shape[1:] for matrix in matrices.values()}))
+    matrices = {name: x for name, x in parameters.items() if x.is_projection}
+    sizes = tuple(sorted({x.shape[1:] for x in matrices.values() if x.kind == Kind.MATRIX}))
     kernel, backend = chooser.nf4(settings, layout, sizes, dtype, products)
     quantise_layers = jax.vmap(functools.partial(quantise, double=settings.lora.double_quantize))
     for name, matrix in matrices.items():
         quantised = jax.eval_shape(quantise_layers, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
-        shapes[name] = dataclasses.replace(quantised, backend=backend)
+        shapes[name] = dataclasses.replace(quantised, backend=backend if matrix.kind == Kind.MATRIX else None)
     return layout.placed(shapes), {"nf4": kernel}
 
 
@@ -87,7 +89,7 @@ def make_forward(
     heads = AttentionShape(
         layout.share_of(shape.sequences), shape.seq_len, arch.heads, arch.kv_heads, arch.head_dim, dtype
     )
-    heads = heads._replace(shares_prompts=shape.shares_prompts)
+    heads = heads._replace(shares_prompts=shape.shares_prompts, window=arch.window_within(shape.seq_len))
     name, attention = chooser.attention(settings, layout, heads, remat)
     if name == "mosaic" and not layout.hardware.is_gpu:
         if remat.policy != "none" or remat.offload_inputs:
@@ -95,7 +97,9 @@ def make_forward(
         remat = dataclasses.replace(remat, keeps_all=True)
     in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.hardware, remat)
     dropout_seed = training.seed if spec.lora and spec.lora.dropout else None
-    return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed), {"attention": name}
+    tile = math.ceil(heads.batch * heads.length / remat.mlp_tiles)
+    kernels, experts = chooser.experts(settings, layout, spec, [tile], dtype)
+    return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed, experts), {"attention": name} | kernels
 
 
 class OtherModel(NamedTuple):
@@ -125,7 +129,7 @@ def make_reference(
     else:
         layout = layout.sharded(own.settings.sharding, spec.parameters)
         theirs = make_forward(settings, spec, layout, shape, NO_GRADIENT, chooser)[0]
-        forward = ForwardPass(theirs.attention, forward.dtype, forward.head_chunk, remat)
+        forward = ForwardPass(theirs.attention, forward.dtype, forward.head_chunk, remat, experts=theirs.experts)
     products = step_products(spec.base, layout.share_of(shape.sequences) * shape.seq_len, remat)
     shapes = frozen_shapes(settings, spec.base, layout, base_dtype, chooser, products)[0]
     return Reference(spec, layout, forward, shapes | layout.placed(spec.adapters))
@@ -136,7 +140,9 @@ def make_sampler(settings: Settings, spec: ModelSpec, layout: Layout, known_toke
     heads = Heads(arch.heads, arch.kv_heads, arch.head_dim, dtype)
 
     def attention_for(length: int) -> Attention:
-        return chooser.attention(settings, layout, AttentionShape(1, length, *heads), NO_GRADIENT)[1]
+        shape = AttentionShape(1, length, *heads, window=arch.window_within(length))
+        return chooser.attention(settings, layout, shape, NO_GRADIENT)[1]
 
     decode, options = chooser.decode(settings, layout, heads), compiler_options(settings, layout)
-    return Sampler(spec, layout, dtype, known_tokens, attention_for, decode, options)
+    _, experts = chooser.experts(settings, layout, spec, [1, MLP_TOKENS], dtype)
+    return Sampler(Programs(spec, layout, dtype, known_tokens, decode, experts, options), attention_for)

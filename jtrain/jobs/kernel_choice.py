@@ -14,9 +14,13 @@ from jtrain.kernels.attention.dispatch import Attention, AttentionShape, Passes,
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.decode.dispatch import DecodeAttention, Heads, decode_backends
 from jtrain.kernels.dispatch import Backends
+from jtrain.kernels.experts import matmul as grouped
+from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
+from jtrain.kernels.experts.groups import tiling
 from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
 from jtrain.kernels.nf4.format import Backend
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
+from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import Kind, Parameters
@@ -33,6 +37,7 @@ class KernelChooser:
         self._documents = max((sequences.documents for sequences in all_sequences), default=None)
         self._attention_backends = functools.cache(attention_backends)
         self._nf4_backends = functools.cache(nf4_backends)
+        self._experts_backends = functools.cache(experts_backends)
         self._fastest_attention: dict[tuple[AttentionShape, Passes], str] = {}
         self._is_faster_fused: dict[Product, bool] = {}
 
@@ -62,6 +67,25 @@ class KernelChooser:
         """It follows `kernels.attention` where that names a backend which decoding has too."""
         backends, named = decode_backends(layout.hardware, heads, present=layout.present), settings.kernels.attention
         return backends.choose(named if named in backends.names else "auto")[1]
+
+    def experts(
+        self, settings: Settings, layout: Layout, spec: ModelSpec, token_counts: Sequence[int], dtype: jnp.dtype
+    ) -> tuple[dict[str, str], grouped.Backend | None]:
+        """The grouped matmul for these numbers of tokens at a time, and its entry among the step's kernels."""
+        hidden, sizes = spec.arch.hidden_size, spec.arch.experts
+        if sizes is None:
+            return {}, None
+        own = {"gate_up_proj": (2 * sizes.intermediate_size, hidden), "down_proj": (hidden, sizes.intermediate_size)}
+        matrices = list(own.values())
+        for name, (outputs, inputs) in own.items():
+            if spec.lora and spec.lora.adapts_experts:
+                rank = spec.lora.of_experts(name).rank
+                matrices += [(rank, inputs), (outputs, rank)]
+        rows = sorted({tiling(tokens, sizes.per_token, sizes.count)[1] for tokens in token_counts})
+        shape = ExpertsShape(tuple(matrices), tuple(rows), dtype, settings.lora.quantize_base)
+        backends = self._experts_backends(layout.hardware, shape, present=layout.present)
+        name, backend = backends.choose(settings.kernels.experts)
+        return {"experts": name}, backend
 
     def nf4(
         self,

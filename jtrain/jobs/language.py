@@ -169,7 +169,9 @@ class LanguageJob(Job):
         )
         unchecked = functools.partial(self._write_assets, check=False)
         self._writer = FolderWriter(unchecked, self.resolved, identity["base"], step.forward.dtype.name)
-        self.export_bytes = count(spec.trainable) * (4 if spec.lora else model.dtype.itemsize)
+        self.export_bytes = count(spec.trainable) * (
+            model.dtype.itemsize if not spec.lora else 8 if model.files.wrapper else 4
+        )
 
         with self.explaining_memory():
             self._frozen = model.weights({name: x for name, x in step.frozen.items() if x is not None})
@@ -270,7 +272,9 @@ class LanguageJob(Job):
 
     def export(self, destination: Path, state: TrainState, facts: dict[str, Any]) -> None:
         spec = self.step.spec
-        self._writer.write_trained(destination, state.weights, spec, self._model.dtype, facts)
+        self._writer.write_trained(
+            destination, state.weights, spec, self._model.dtype, facts, self._model.exported_base
+        )
         if spec.lora and destination == self._directory.final and processes.is_primary():
             note_vllm_limits(self._directory.path, self.resolved, spec.lora)
 

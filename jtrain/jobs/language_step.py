@@ -24,7 +24,7 @@ from jtrain.jobs.forward_pass import (
 )
 from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.jobs.model_files import lora_spec
-from jtrain.jobs.objective import guards_in_use
+from jtrain.jobs.objective import guards_in_use, make_balance
 from jtrain.memory.hlo import memory_use
 from jtrain.memory.policy import MemoryPolicy
 from jtrain.models.architecture import Architecture
@@ -77,7 +77,7 @@ class StepBuilder:
 
     @property
     def spec(self) -> ModelSpec:
-        return spec_of(self.arch, lora_spec(self.settings.lora, self.token_ids))
+        return spec_of(self.arch, lora_spec(self.settings.lora, self.arch, self.token_ids))
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -148,6 +148,7 @@ class StepBuilder:
             kernels=kernels | frozen_kernels,
             compiler_options=compiler_options(settings, layout) | (_NO_XLA_REMAT if layout.hardware.is_gpu else {}),
             reference=reference,
+            balance=make_balance(settings, self.arch),
             measures_noise=not settings.objective.samples,
         )
 
@@ -216,7 +217,7 @@ class StepBuilder:
             return device_bytes(layout.placed(weights, role))
 
         def frozen_size(parameters: Parameters, lora: LoraSettings, stored: np.dtype) -> int:
-            quantised = {name: x for name, x in parameters.items() if lora.quantize_base and x.kind == Kind.MATRIX}
+            quantised = {name: x for name, x in parameters.items() if lora.quantize_base and x.is_projection}
             dense = {name: x for name, x in parameters.items() if name not in quantised}
             bits = 4.127 if lora.double_quantize else 4.5
             return int(size(quantised, Role.WEIGHT) * bits / 32) + size(dense, Role.WEIGHT) // 4 * min(
@@ -236,7 +237,7 @@ class StepBuilder:
 
     def warn_of_whole_matrices(self) -> None:
         layout = self.layout
-        matrices = {name: x for name, x in self.spec.base.items() if x.kind in (Kind.MATRIX, Kind.EMBEDDING)}
+        matrices = {name: x for name, x in self.spec.base.items() if x.is_projection or x.kind == Kind.EMBEDDING}
         whole = [name for name, x in matrices.items() if layout.split_axis(name, x.shape, Role.OPTIMIZER) is None]
         if whole and layout.stage and layout.shards > 1:
             messages.warn(

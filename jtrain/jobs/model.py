@@ -25,6 +25,7 @@ from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, l
 from jtrain.jobs.prompt_set import Prompts
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
+from jtrain.models.families import FAMILIES
 from jtrain.models.lora import untrained_rows
 from jtrain.models.remat import NO_GRADIENT
 from jtrain.models.spec import ModelSpec, spec_of
@@ -61,7 +62,7 @@ class Model:
 
     @property
     def spec(self) -> ModelSpec:
-        return spec_of(self.files.arch, lora_spec(self.settings.lora, self.token_ids))
+        return spec_of(self.files.arch, lora_spec(self.settings.lora, self.files.arch, self.token_ids))
 
     @property
     def dtype(self) -> np.dtype:
@@ -81,13 +82,27 @@ class Model:
     @functools.cached_property
     def base(self) -> Pretrained | None:
         """The pretrained weights, checked but not yet read. None if the seed or the checkpoint gives all weights."""
-        model, files = self.settings.model, self.files
-        if model.init == "random" or (self.checkpoint and not self.spec.lora):
+        if self.settings.model.init == "random" or (self.checkpoint and not self.spec.lora):
             return None
+        return self._open_base()
+
+    @property
+    def exported_base(self) -> Pretrained | None:
+        """What a whole model's export takes its untrained tensors from. No checkpoint holds a vision tower."""
+        if not FAMILIES[self.files.arch.family].multimodal_type:
+            return None
+        if self.base or self.files.wrapper is None:
+            return self.base
+        try:
+            return self._open_base()
+        except UserError as error:
+            raise UserError(f"The export takes the vision tower from the run's base model. {error}") from None
+
+    def _open_base(self) -> Pretrained:
+        model, files = self.settings.model, self.files
         source = find_model(str(model.path), model.revision) if self.checkpoint else files.source
         assert source is not None
-        parameters = spec_of(files.arch, None).base
-        base = Pretrained(source.fetch_weights(), parameters, self.token_ids, files.tokenizer.new_tokens)
+        base = Pretrained(source.fetch_weights(), spec_of(files.arch, None), self.token_ids, files.tokenizer.new_tokens)
         dense = base.dense_projections()
         if files.stored_double is not None and dense:
             messages.note(f"{source.name} keeps {len(dense)} projections in 16 bits. They are quantised too.")
@@ -95,8 +110,8 @@ class Model:
             self._check_adapter(files.adapter, base)
         if self.checkpoint and base.files.fingerprint() != self.checkpoint.metadata["identity"]["base"]:
             raise UserError(
-                f"The weights in {model.path} are not those that this adapter was trained on. "
-                "Give the right ones with --config.model.path."
+                f"The weights in {model.path} are not those that this {'adapter' if self.spec.lora else 'run'} was "
+                "trained on. Give the right ones with --config.model.path."
             )
         return base
 
@@ -116,6 +131,10 @@ class Model:
         """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
         files, used = self.files, sequences.added_tokens
         stops = listed_stop_ids(files.generation_config) or [files.tokenizer.eos_id]
+        if files.source and not (
+            self.settings.data.tokenizer or (files.source.folder / "generation_config.json").exists()
+        ):
+            stops = files.stop_ids  # some chat models, such as Qwen3.5, name the end of a turn only in their tokenizer
         if not used or (sequences.is_chat and not set(files.tokenizer.end_of_turn_ids()) <= set(stops)):
             return used  # a model that does not stop at the end of a turn was never tuned on this template
         assert self.base is not None

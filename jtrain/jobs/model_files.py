@@ -27,9 +27,9 @@ from jtrain.models.architecture import (
     Architecture,
     as_format_1_trained,
     parse_architecture,
-    with_default_sizes,
     with_overrides,
 )
+from jtrain.models.families import unwrapped, with_default_sizes
 from jtrain.models.lora import LoraSpec, expand_targets
 from jtrain.run.directory import RunDirectory
 from jtrain.run.model_folders import MANIFEST, recover, warn_of_changes
@@ -51,6 +51,9 @@ class ModelOutline:
 
     source: ModelSource | None
     config: dict[str, Any]
+    """Of the language model."""
+    wrapper: dict[str, Any] | None
+    """What a multimodal model's config has around that."""
     arch: Architecture
     adapter: Adapter | None
     stored_double: bool | None
@@ -117,8 +120,9 @@ def read_outline(settings: Settings) -> ModelOutline:
         config_file = Path(model.config).expanduser()
     if config_file and not config_file.is_file():
         raise UserError(f"There is no {config_file}. Point model.path at a model folder, or set model.config.")
+    wrapper = None
     if config_file:
-        config = read_json_object(config_file)
+        config, wrapper = unwrapped(read_json_object(config_file))
         if _is_stored_in_format_1(config_file.parent):
             config = as_format_1_trained(config)
         config = with_default_sizes(config)
@@ -130,7 +134,8 @@ def read_outline(settings: Settings) -> ModelOutline:
     config, origin = with_overrides(config, overrides), str(config_file or "model.architecture")
     arch = parse_architecture(config, origin)
     stored_double = is_double_quantised(config, origin) if model.init == "pretrained" else None
-    return ModelOutline(source, config, arch, adapter, stored_double)
+    # A new model has no vision tower.
+    return ModelOutline(source, config, wrapper if model.init == "pretrained" else None, arch, adapter, stored_double)
 
 
 def read_model(settings: Settings) -> ModelFiles:
@@ -155,7 +160,7 @@ def read_model(settings: Settings) -> ModelFiles:
         generation |= read_json_object(source.folder / "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}
     arch = dataclasses.replace(outline.arch, vocab_size=rows)
-    files = ModelFiles(source, config, arch, adapter, outline.stored_double, generation, tokenizer)
+    files = ModelFiles(source, config, outline.wrapper, arch, adapter, outline.stored_double, generation, tokenizer)
     return files.with_tokenizers_ids() if settings.model.init == "random" and settings.data.tokenizer else files
 
 
@@ -214,9 +219,9 @@ def _is_stored_in_format_1(folder: Path) -> bool:
 def settle_lora(settings: Settings, model: ModelOutline) -> Settings:
     """Fills in the keys that an adapter, or a base that is stored quantised, decides."""
     lora = settings.lora
-    expand_targets(lora.target_modules)
     if model.adapter:
-        lora = _from_adapter(lora, model.adapter)
+        lora = _from_adapter(lora, model.adapter, model.arch)
+    expand_targets(lora.target_modules, model.arch)
     if model.stored_double is not None:
         lora = dataclasses.replace(
             lora, quantize_base=True, double_quantize=lora.double_quantize or model.stored_double
@@ -229,18 +234,23 @@ def settle_lora(settings: Settings, model: ModelOutline) -> Settings:
 
 def nf4_obstacle(arch: Architecture) -> str | None:
     """Why the model's projections cannot be quantised, if they cannot."""
+    net, experts = arch.delta_net, arch.experts
     for name, size, multiple in (
         ("hidden_size", arch.hidden_size, BLOCK),
         ("intermediate_size", arch.intermediate_size, BLOCK),
         ("the size of all query heads", arch.heads * arch.head_dim, BLOCK),
         ("the size of all key heads", arch.kv_heads * arch.head_dim, 16),  # the smallest tile of a GPU's matmul
+        ("the size of all linear value heads", net.values if net else 0, BLOCK),
+        ("the size of all linear key heads", net.keys if net else 0, 8),
+        ("moe_intermediate_size", experts.intermediate_size if experts else 0, BLOCK),
+        ("shared_expert_intermediate_size", experts.shared_size if experts else 0, BLOCK),
     ):
         if size % multiple:
             return f"NF4 needs {name} to be a multiple of {multiple}, not {size}."
     return None
 
 
-def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
+def _from_adapter(lora: LoraSettings, adapter: Adapter, arch: Architecture) -> LoraSettings:
     spec = adapter.spec
     theirs = {
         "rank": spec.rank,
@@ -248,7 +258,7 @@ def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
         "target_modules": spec.targets,
         "use_rslora": spec.rank_stabilised,
     }
-    ours = dataclasses.asdict(lora) | {"target_modules": expand_targets(lora.target_modules)}
+    ours = dataclasses.asdict(lora) | {"target_modules": expand_targets(lora.target_modules, arch)}
     for name, value in theirs.items():
         if getattr(lora, name) != getattr(LoraSettings, name) and ours[name] != value:
             raise UserError(f"lora.{name} is {ours[name]}, but {adapter.folder} has {value}. Set it so, or unset it.")
@@ -257,6 +267,7 @@ def _from_adapter(lora: LoraSettings, adapter: Adapter) -> LoraSettings:
 
 def require_trainable(settings: Settings, model: ModelOutline) -> None:
     lora = settings.lora
+    _require_suited_experts(settings, model.arch)
     if lora.quantize_base and not lora.rank:
         cause = "lora.quantize_base is on" if model.stored_double is None else f"{settings.model.path} is quantised"
         raise UserError(f"{cause}, and 4-bit weights cannot train. Set lora.rank, for example to 16.")
@@ -266,11 +277,31 @@ def require_trainable(settings: Settings, model: ModelOutline) -> None:
         messages.warn("lora.rank is 0, so all weights train and the other lora keys have no effect.")
 
 
-def lora_spec(lora: LoraSettings, token_ids: tuple[int, ...] = ()) -> LoraSpec | None:
+def _require_suited_experts(settings: Settings, arch: Architecture) -> None:
+    training, lora = settings.training, lora_spec(settings.lora, arch)
+    if arch.experts is None:
+        is_set = {
+            "training.router_aux_loss_coef": training.router_aux_loss_coef,
+            "kernels.experts": settings.kernels.experts != "auto",
+        }
+        for name in (name for name in is_set if is_set[name]):
+            raise UserError(f"{name} has no effect, because this {arch.family} has no experts. Unset it.")
+    elif training.mixed_precision == "fp8":
+        raise UserError(f"The experts of a {arch.family} have no FP8 matmul. Set training.mixed_precision=auto.")
+    elif lora and lora.adapts_experts and lora.dropout:
+        raise UserError("Adapters on experts take no dropout, here as in PEFT. Set lora.dropout=0.")
+
+
+def lora_spec(lora: LoraSettings, arch: Architecture, token_ids: tuple[int, ...] = ()) -> LoraSpec | None:
     if not lora.rank:
         return None
-    targets = expand_targets(lora.target_modules)
-    return LoraSpec(lora.rank, lora.alpha or 2 * lora.rank, targets, lora.use_rslora, lora.dropout, token_ids)
+    targets = expand_targets(lora.target_modules, arch)
+    return dataclasses.replace(untargeted_spec(lora), targets=targets, token_ids=token_ids)
+
+
+def untargeted_spec(lora: LoraSettings) -> LoraSpec:
+    """What the settings say whatever the model is."""
+    return LoraSpec(lora.rank, lora.alpha or 2 * lora.rank, (), lora.use_rslora, lora.dropout)
 
 
 def given_token_ids(settings: Settings, model: ModelFiles) -> tuple[int, ...]:

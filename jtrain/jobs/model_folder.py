@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import shlex
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,15 +21,19 @@ from jtrain.hf import safetensors as tensors
 from jtrain.hf.adapter import vllm_obstacle, vllm_rank_flag, write_adapter
 from jtrain.hf.export import (
     adapter_usage,
+    as_stored,
+    in_multimodal,
     model_usage,
     rounded,
     write_generation_config,
     write_model_card,
     write_model_config,
 )
-from jtrain.hf.load import file_tensors
+from jtrain.hf.hub import PROCESSOR_FILES
+from jtrain.hf.load import Pretrained, file_tensors
 from jtrain.jobs.model_files import ModelFiles
 from jtrain.kernels.rounding import round_master
+from jtrain.models.families import wrapped
 from jtrain.models.lora import LoraSpec
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
@@ -47,7 +52,10 @@ def write_assets(folder: Path, model: ModelFiles, dtype: np.dtype, is_chat: bool
     """The tokenizer and the configs that go into every folder. To `check` the tokenizer is to read it back."""
     tokenizer = model.tokenizer
     tokenizer.save(folder, model.arch.family)
-    write_model_config(folder, model.config, dtype)
+    write_model_config(folder, wrapped(model.config, model.wrapper), dtype)
+    for name in PROCESSOR_FILES:
+        if model.wrapper and model.source and (model.source.folder / name).is_file():
+            shutil.copyfile(model.source.folder / name, folder / name)
     stop_ids = [*(tokenizer.end_of_turn_ids() if is_chat else ()), tokenizer.eos_id]
     write_generation_config(folder, model.generation_config, stop_ids, tokenizer.pad_id)
     difference = tokenizer.difference_from(load_tokenizer(folder)) if check else None
@@ -82,7 +90,13 @@ class FolderWriter:
     """If not, `config` says nothing of how it was trained."""
 
     def write_trained(
-        self, destination: Path, weights: Weights, spec: ModelSpec, dtype: np.dtype, facts: Mapping[str, Any]
+        self,
+        destination: Path,
+        weights: Weights,
+        spec: ModelSpec,
+        dtype: np.dtype,
+        facts: Mapping[str, Any],
+        base: Pretrained | None,
     ) -> None:
         """The adapter, or else the whole model. Every process calls it to all-gather the weights, and one writes."""
         named = file_tensors(weights, spec.parameters)
@@ -90,24 +104,38 @@ class FolderWriter:
             if processes.is_primary() and spec.lora:
                 self.write_adapter(destination, named, spec.lora, facts)
             elif processes.is_primary():
-                self.write_model(destination, named, dtype, facts)
+                self.write_model(destination, named, dtype, facts, base)
         except TrainingError:
             collections.deque(named, maxlen=0)  # the other processes are still gathering
             raise
         collections.deque(named, maxlen=0)
 
     def write_model(
-        self, destination: Path, named: Iterable[tuple[str, np.ndarray]], dtype: np.dtype, facts: Mapping[str, Any]
+        self,
+        destination: Path,
+        named: Iterable[tuple[str, np.ndarray]],
+        dtype: np.dtype,
+        facts: Mapping[str, Any],
+        base: Pretrained | None,
     ) -> None:
         # A full run in bf16 is written as it computed, so that this is the model that was validated.
         # A dequantised base lies between bf16's values anyway.
         lora, in_bf16 = self.config["lora"], self.precision in ("bfloat16", "float8")
         stochastic = not lora["quantize_base"] if lora["rank"] else not in_bf16
         if in_bf16 and dtype == jnp.bfloat16 and not (lora["rank"] or self.rounds_to_nearest):
-            named = ((name, round_master(x, dtype) if x.ndim == 2 and tensors.is_finite(x) else x) for name, x in named)
+            named = ((name, round_master(x, dtype) if x.ndim >= 2 and tensors.is_finite(x) else x) for name, x in named)
+
+        def dtype_of(name: str, tensor: np.ndarray) -> np.dtype:
+            """Qwen3.5 comes with its decay rates in fp32."""
+            return (
+                tensor.dtype if base and base.dtype == dtype and tensor.ndim == 1 and base.is_in_fp32(name) else dtype
+            )
+
         with self._folder(destination, facts, adapter=None) as folder:
-            write_model_config(folder, read_json_object(folder / "config.json"), dtype)
-            tensors.write_sharded(folder, ((name, rounded(name, x, dtype, stochastic)) for name, x in named))
+            config = read_json_object(folder / "config.json")
+            write_model_config(folder, config, dtype)
+            named = ((name, rounded(name, x, dtype_of(name, x), stochastic)) for name, x in named)
+            tensors.write_sharded(folder, as_stored(named, base, is_multimodal="text_config" in config))
 
     def write_adapter(
         self, destination: Path, named: Iterable[tuple[str, np.ndarray]], spec: LoraSpec, facts: Mapping[str, Any]
@@ -115,8 +143,12 @@ class FolderWriter:
         model, lora = self.config["model"], self.config["lora"]
         base = {"base": self.base_fingerprint} | {key: lora[key] for key in ("quantize_base", "double_quantize")}
         with self._folder(destination, {**facts, **base}, adapter=spec) as folder:
+            trained = dict(named)
+            # PEFT and vLLM match names to the class that was loaded, text alone or whole, and pass over the others.
+            if "text_config" in read_json_object(folder / "config.json"):
+                trained |= {in_multimodal(name): tensor for name, tensor in trained.items()}
             (folder / "config.json").unlink()  # transformers would take the folder for a whole model
-            write_adapter(folder, dict(named), spec, model["path"], model["revision"])
+            write_adapter(folder, trained, spec, model["path"], model["revision"])
 
     @contextlib.contextmanager
     def _folder(self, destination: Path, facts: Mapping[str, Any], adapter: LoraSpec | None) -> Iterator[Path]:

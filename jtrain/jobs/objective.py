@@ -4,7 +4,9 @@ from jtrain import messages
 from jtrain.config.keys import with_values
 from jtrain.config.schema import DataSettings, GuardSettings, Settings
 from jtrain.errors import UserError
+from jtrain.models.architecture import Architecture
 from jtrain.objectives import Objective
+from jtrain.objectives.balance import Balance
 from jtrain.objectives.distillation import Distillation
 from jtrain.objectives.grpo import Grpo
 from jtrain.objectives.next_token import NextToken
@@ -33,6 +35,15 @@ def make_objective(settings: Settings, loss: LossFunction | None = None, vocabul
             "generation.top_k, or raise them."
         )
     return Grpo.of(objective, rollout_temperature(settings), settings.max_new_tokens)
+
+
+def make_balance(settings: Settings, arch: Architecture) -> Balance | None:
+    """None without experts. A new model's routers would collapse without the loss."""
+    if arch.experts is None:
+        return None
+    weight = settings.training.router_aux_loss_coef
+    is_on = arch.experts.asks_for_balance or settings.model.init == "random"
+    return Balance(arch, weight if weight is not None else arch.experts.balance_weight if is_on else 0)
 
 
 def _supervised(settings: Settings, loss: LossFunction | None) -> Objective:

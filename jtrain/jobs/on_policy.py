@@ -4,7 +4,6 @@ Before a step, the sampler runs on the weights that train. Its KV cache is gone 
 """
 
 import dataclasses
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ from jtrain.jobs.answers import Answerer, shown_prompt
 from jtrain.jobs.language import LanguageJob
 from jtrain.jobs.prompt_set import Prompts, PromptSet
 from jtrain.jobs.rewards import Rewards, length_scalars
+from jtrain.objectives.balance import LOAD_SCALARS
 from jtrain.objectives.grpo import Grpo, differs
 from jtrain.parallel import processes
 from jtrain.parameters import Weights
@@ -166,7 +166,7 @@ class OnPolicyJob(LanguageJob):
         serial = progress.step * len(rollout.answers)  # no step has more sequences, on any number of devices
         batch, micro_batches = self._shape.batch(groups, self._objective.extras, serial)
         tokens = data.work.tokens + sum(len(ids) for ids, _ in rollout.answers)  # also of the groups that are left out
-        data = data._replace(batch=batch, micro_batches=micro_batches, work=Work(tokens, 0))
+        data = data._replace(batch=batch, micro_batches=micro_batches, work=Work(tokens))
         return Sampled(data, lambda of_step: scalars | finish(of_step), events)
 
     def _roll_out(
@@ -220,7 +220,12 @@ class OnPolicyJob(LanguageJob):
                 values = advantages_gs.flat[at], weights_gs.flat[at], math.nan if is_fresh else rollout.log_probs[at]
                 replies.append(Reply(rollout.answers[at][0], dict(zip(objective.extras, values, strict=True))))
             groups.append(Group(prompt.ids, replies))
-        return groups, functools.partial(objective.means, lengths_gs=lengths_gs, left_out=left_out)
+
+        def finish(of_step: dict[str, Any]) -> dict[str, Any]:
+            load = {name: of_step[name] for name in LOAD_SCALARS if name in of_step and groups}
+            return objective.means(of_step, lengths_gs=lengths_gs, left_out=left_out) | load
+
+        return groups, finish
 
     def _reward_scalars(self, rollout: Rollout) -> dict[str, float]:
         has_signal_g = differs(self._rewards.totals(rollout.scores).reshape(-1, self._shape.generations))

@@ -82,7 +82,9 @@ def outline_of_other(settings: Settings) -> OtherModel | None:
         outline = read_outline(own)
         own = _as_held(settings, settle_lora(own, outline), outline.arch)
     token_ids = outline.adapter.spec.token_ids if outline.adapter else ()
-    return OtherModel(own, spec_of(outline.arch, lora_spec(own.lora, token_ids)), config_dtype(outline.config))
+    return OtherModel(
+        own, spec_of(outline.arch, lora_spec(own.lora, outline.arch, token_ids)), config_dtype(outline.config)
+    )
 
 
 @contextlib.contextmanager

@@ -156,7 +156,7 @@ class Examples:
         return ExampleBatch(stacked, serials.astype(np.uint32))
 
     def work(self, indices: np.ndarray) -> Work:
-        return Work(len(indices), 0)
+        return Work(len(indices))
 
     def _example(self, index: int, epoch: int) -> Any:
         is_table = isinstance(self._data, dict)

@@ -7,7 +7,7 @@ from jtrain import messages
 from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource
 from jtrain.data.packing import Sequences
-from jtrain.jobs.model_files import lora_spec
+from jtrain.jobs.model_files import untargeted_spec
 from jtrain.run.resume import Progress
 from jtrain.train.optimizer import Schedule
 
@@ -102,11 +102,11 @@ def _low_rate(outlook: Outlook) -> str | None:
     optimizer, lora = outlook.settings.optimizer, outlook.settings.lora
     if optimizer.lr == 0:
         return "optimizer.lr is 0, so no weight will change. Set it above 0."
-    adapter = lora_spec(lora) if outlook.sequences and not outlook.settings.objective.takes_pairs else None
-    if adapter is None or optimizer.name not in ("adam", "adamw"):
+    is_supervised = outlook.sequences and not outlook.settings.objective.takes_pairs
+    if not (lora.rank and is_supervised) or optimizer.name not in ("adam", "adamw"):
         return None
     # A larger alpha, rsLoRA and LoRA+ each move the model further at the same rate.
-    rate = optimizer.lr * max(adapter.scale / 2, 1) * max(lora.lora_plus_ratio, 1)
+    rate = optimizer.lr * max(untargeted_spec(lora).scale / 2, 1) * max(lora.lora_plus_ratio, 1)
     if rate >= _LOW_LORA_RATE or rate * outlook.total_steps >= _USUAL_LORA_RATE * _ENOUGH_LORA_STEPS:
         return None
     usual = _USUAL_LORA_RATE * optimizer.lr / rate

@@ -13,3 +13,13 @@ def trips(count: float) -> contextlib.AbstractContextManager:
 def flops(count: int) -> contextlib.AbstractContextManager:
     """Around a Pallas call: the FLOPs of its matmuls."""
     return jax.named_scope(f"flops={count}")
+
+
+def share(of_flops: float) -> contextlib.AbstractContextManager:
+    """Around matmuls that skip blocks: the share of their FLOPs that remains."""
+    return jax.named_scope(f"share={of_flops:.6f}")
+
+
+def traffic(count: int) -> contextlib.AbstractContextManager:
+    """Around a Pallas call that reads only a part of its inputs: the bytes that it reads and writes."""
+    return jax.named_scope(f"bytes={count}")

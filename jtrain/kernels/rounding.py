@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jtrain.parameters import Kind, Parameter
+from jtrain.parameters import Parameter
 
 Values = TypeVar("Values", jax.Array, np.ndarray)
 Tree = TypeVar("Tree")
@@ -23,7 +23,7 @@ _GOLDEN_RATIO = np.uint32(0x9E3779B1)  # Knuth's multiplicative hash: the produc
 def needs_rounding(parameter: Parameter, weight: Any, dtype: jnp.dtype) -> bool:
     """Whether it is the master copy of a matrix. An adapter starts at zero or at random, and so hides no update."""
     is_master = isinstance(weight, jax.Array | jax.ShapeDtypeStruct) and weight.dtype == jnp.float32
-    return is_master and dtype != jnp.float32 and parameter.kind in (Kind.MATRIX, Kind.EMBEDDING)
+    return is_master and dtype != jnp.float32 and parameter.allows_16_bits and not parameter.adapts
 
 
 def round_master(weight: Values, dtype: jnp.dtype) -> Values:

@@ -19,7 +19,7 @@ _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", 
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # the operand that is written
 _PHASES = {"rematted": "recomputed ", "transpose(": "backward "}  # by the first of these in a scope
-_WRAPPERS = re.compile(r"(trips|flops)=[\d.]+|jit\([^)]*\)|\w+\(|\)")
+_WRAPPERS = re.compile(r"(trips|flops|share|bytes)=[\d.]+|jit\([^)]*\)|\w+\(|\)")
 _STRUCTURE = re.compile("while|body|cond|checkpoint|closed_call|shard_map|pallas_call|mpmd_map|rematted_computation")
 
 
@@ -105,15 +105,16 @@ def _matmuls(module: Module, computation: Computation, instruction: Instruction)
     elif instruction.opcode in ("dot", "custom-call") and instruction.operands:
         inputs = [array for name in instruction.operands for array in computation[name].results]
         axes = instruction.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^}\]]*)')
+        share = math.prod(map(float, set(re.findall(r"share=([\d.]+)", instruction.scope))))
         hinted = re.findall(r"flops=(\d+)/(\w+)", instruction.scope)
         if axes:
             depth = math.prod(inputs[0].shape[int(axis)] for axis in re.findall(r"\d+", axes))
             result = instruction.results[0]
-            yield Matmul(2 * result.size * depth, _bits(inputs[0]), min((depth, *result.shape[-2:])))
+            yield Matmul(2 * result.size * depth * share, _bits(inputs[0]), min((depth, *result.shape[-2:])))
         elif hinted:
             flops, name = hinted[-1]
             first = next(array for array in inputs if "f" in array.dtype)
-            yield Matmul(int(flops), _bits(first), min(*first.shape, *instruction.results[0].shape), name)
+            yield Matmul(int(flops) * share, _bits(first), min(*first.shape, *instruction.results[0].shape), name)
 
 
 def _bits(array: ArrayType) -> int:
@@ -122,6 +123,9 @@ def _bits(array: ArrayType) -> int:
 
 def _traffic(module: Module, computation: Computation, instruction: Instruction) -> int:
     """Bytes read and written. A slice reads only its part, and an update in place writes only its part."""
+    hinted = re.search(r"bytes=(\d+)/", instruction.scope)
+    if hinted and instruction.opcode == "custom-call":
+        return int(hinted[1])
     if instruction.opcode in FUSIONS:
         body = module.computations[instruction.callees[0]]
         inputs = [name for name, inner in body.items() if inner.opcode == "parameter"]

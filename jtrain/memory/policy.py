@@ -11,7 +11,8 @@ import numpy as np
 from jtrain.config.schema import MemorySettings
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.gpus import Hardware
-from jtrain.models.layers import MEAN_SQUARE
+from jtrain.models.architecture import Architecture, LayerKind
+from jtrain.models.layers import MEAN_SQUARE, ROUTING
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel.layout import Layout
@@ -41,16 +42,19 @@ class MemoryPolicy:
             tile = int(np.clip(self.tokens // _MLP_TILES, self._smallest_tile, _LARGEST_TILE))
             return Remat(policy, offloads, mlp_tiles=math.ceil(self.tokens / tile))
         run_tokens = self.tokens * self.micro_batches * self.total_steps
-        flops = self.spec.arch.training_flops(run_tokens, run_tokens, 0, weights_train=not self.spec.lora)
+        flops = self.spec.arch.training_flops(
+            run_tokens, run_tokens, lambda window: 0, weights_train=not self.spec.lora
+        )
         is_long = hardware.has_bf16 and flops >= _UNROLLED_FROM_SECONDS * (hardware.peak_flops or np.inf)
         # Unrolled, the compiler would be free to all-gather or dequantise all layers at once.
         expands_weights = self.is_quantised or (layout.stage > 1 and layout.shards > 1)
-        return Remat(policy, offloads, unroll=is_long and not (expands_weights or offloads))
+        compiles_slowly = self.spec.arch.experts is not None or self.spec.arch.delta_net is not None
+        return Remat(policy, offloads, unroll=is_long and not (expands_weights or offloads or compiles_slowly))
 
     @property
     def _smallest_tile(self) -> int:
         """Each tile reads the weights again, which costs least in fused NF4, and most if they have a gradient."""
-        if not self.spec.lora:
+        if not self.spec.lora or self.spec.arch.experts:  # each expert gets only a few of a tile's tokens
             return 4096
         return 256 if self.is_quantised and self.layout.hardware.has_bf16 else 1024
 
@@ -76,18 +80,34 @@ class MemoryPolicy:
     def activation_bytes(self, itemsize: int) -> int:
         """A quick estimate, for ruling out a policy without compiling it."""
         arch, remat, tokens = self.spec.arch, self.remat, self.tokens
-        sizes = {
-            "qkv": (arch.heads + 2 * arch.kv_heads) * arch.head_dim,
-            SAVED_NAME: arch.heads * arch.head_dim,
-            "residual": arch.hidden_size,
-            MEAN_SQUARE: 2,
-            "gate_up": 2 * arch.intermediate_size // remat.mlp_tiles,
-        }
+        sizes = [_activation_sizes(arch, kind, remat.mlp_tiles) for kind in arch.kinds]
         kept_input = 0 if remat.offload_inputs else arch.hidden_size
-        saved = arch.layers * (kept_input + sum(sizes[name] for name in SAVED_ACTIVATIONS[remat.policy]))
-        layer_at_work = tokens * 2 * sum(sizes.values())
+        saved = sum(kept_input + sum(own[name] for name in SAVED_ACTIVATIONS[remat.policy]) for own in sizes)
+        layer_at_work = tokens * 2 * max(sum(own.values()) for own in sizes)
         chunk = min(tokens, head_chunk(self.spec, self.layout.hardware, remat))
         return itemsize * (tokens * saved + max(layer_at_work, arch.vocab_size * (chunk + arch.hidden_size)))
+
+
+def _activation_sizes(arch: Architecture, kind: LayerKind, mlp_tiles: int) -> dict[str, int]:
+    """Of one token in one layer, under each name that can be saved."""
+    inputs, outputs = (arch.heads + 2 * arch.kv_heads) * arch.head_dim, arch.heads * arch.head_dim
+    inner, routing = arch.intermediate_size, 0
+    if kind.is_recurrent and arch.delta_net:
+        inputs, outputs = arch.delta_net.channels + arch.delta_net.values, arch.delta_net.values
+    if kind.has_experts and arch.experts:
+        inner, routing = (
+            arch.experts.per_token * arch.experts.intermediate_size + arch.experts.shared_size,
+            arch.experts.count,
+        )
+    residual, gate_up = arch.hidden_size, 2 * inner // mlp_tiles
+    return {
+        "qkv": inputs,
+        SAVED_NAME: outputs,
+        "residual": residual,
+        MEAN_SQUARE: 2,
+        ROUTING: routing,
+        "gate_up": gate_up,
+    }
 
 
 def head_chunk(spec: ModelSpec, hardware: Hardware, remat: Remat) -> int:

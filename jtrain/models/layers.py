@@ -1,12 +1,12 @@
-"""The decoder's building blocks: linear layers, embeddings and the head, RMSNorm, and rotary position embeddings.
+"""The decoder's building blocks: linear layers, the MLP, embeddings and the head, and RMSNorm.
 
-Axes: b batch, t position, h head, d hidden size, v vocabulary, c tokens of a chunk, r trained token rows.
+Axes: b batch, t position, d hidden size, v vocabulary, c tokens of a chunk, r trained token rows.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,9 @@ from jtrain.kernels import fp8
 from jtrain.kernels.nf4 import format as nf4
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.parameters import Kind
-from jtrain.stored import StoredAs
 
-MEAN_SQUARE = "mean_square"
-"""The name under which gradient checkpointing can save a norm's statistic."""
+MEAN_SQUARE, ROUTING = "mean_square", "routing"
+"""The names under which gradient checkpointing can save a norm's statistic, and a router's choices."""
 
 _LARGEST_FP16_INPUT = 16.0  # leaves a factor of 4,000 for the sum over a row
 
@@ -68,26 +67,39 @@ def project(x: Array, weight_oi: Array | Nf4 | Unstacked) -> Array:
     return jnp.einsum("ni,oi->no", x.reshape(-1, x.shape[-1]), weight_oi.astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
+def within_fp16(product: Callable[[Array], Array], x: Array) -> Array:
+    """A linear `product` in fp16, of an `x` or with a result that may pass 65,504. Large rows are scaled. In fp32."""
+    largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True)).astype(jnp.float32)
+    scale = jnp.maximum(largest / _LARGEST_FP16_INPUT, 1)
+    return product((x / scale).astype(jnp.float16)) * scale
+
+
 class Linear(nnx.Module):
     """A projection. Its `weight` may be given in NF4 and its `adapter` set from outside: models know of neither."""
 
-    def __init__(self, inputs: Axis, outputs: Axis, *, bias: bool, std: float, key: Array) -> None:
+    def __init__(
+        self,
+        inputs: Axis,
+        outputs: Axis,
+        *,
+        bias: bool,
+        std: float,
+        key: Array,
+        kind: Kind = Kind.MATRIX,
+        allows_fp8: bool = True,
+    ) -> None:
         weight = std * jax.random.normal(key, (outputs.size, inputs.size))
-        self.weight = declare(Kind.MATRIX, (outputs.name, inputs.name), weight)
+        self.weight = declare(kind, (outputs.name, inputs.name), weight)
         self.bias = declare(Kind.BIAS, (outputs.name,), jnp.zeros(outputs.size)) if bias else None
         self.adapter: Any = nnx.data(None)
-        self.in_fp8 = False
+        self.allows_fp8, self.in_fp8 = allows_fp8, False
 
     def __call__(self, x: Array) -> Array:
         return self._add_bias(self._product(x))
 
     def without_overflow(self, x: Array, dtype: jnp.dtype) -> Array:
-        """For an `x` or a result that may pass fp16's 65,504. Under fp16, large rows are scaled, and fp32 comes out."""
-        if dtype != jnp.float16:
-            return self(x.astype(dtype))
-        largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True)).astype(jnp.float32)
-        scale = jnp.maximum(largest / _LARGEST_FP16_INPUT, 1)
-        return self._add_bias(self._product((x / scale).astype(dtype)) * scale)
+        """Under fp16, fp32 comes out."""
+        return self._add_bias(within_fp16(self._product, x)) if dtype == jnp.float16 else self(x.astype(dtype))
 
     def _product(self, x: Array) -> Array:
         y = (fp8.project if self.in_fp8 else project)(x, self.weight.get_value())
@@ -97,10 +109,25 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+class Mlp(nnx.Module):
+    def __init__(self, hidden: Axis, size: int, *, bias: bool, std: float, key: Array) -> None:
+        keys, inner = jax.random.split(key, 3), Axis("mlp", size)
+        self.gate_proj = Linear(hidden, inner, bias=bias, std=std, key=keys[0])
+        self.up_proj = Linear(hidden, inner, bias=bias, std=std, key=keys[1])
+        self.down_proj = Linear(inner, hidden, bias=bias, std=std, key=keys[2])
+
+    @jax.named_scope("mlp")
+    def __call__(self, x_btd: Array) -> Array:
+        gate, up = (
+            checkpoint_name(linear(x_btd), "gate_up").astype(jnp.float32) for linear in (self.gate_proj, self.up_proj)
+        )
+        return self.down_proj.without_overflow(jax.nn.silu(gate) * up, x_btd.dtype)
+
+
 def turn_on_fp8(model: nnx.Module) -> None:
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            module.in_fp8 = True
+            module.in_fp8 = module.allows_fp8
 
 
 class TokenRows(nnx.Module):
@@ -161,49 +188,14 @@ class Embedding(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, features: Axis, eps: float) -> None:
-        self.weight = declare(Kind.NORM, (features.name,), jnp.ones(features.size))
-        self.eps = eps
+    def __init__(self, features: Axis, eps: float, offset: int = 0) -> None:
+        """It scales by `offset` plus its weight."""
+        self.weight = declare(Kind.NORM, (features.name,), jnp.full(features.size, 1 - offset, jnp.float32))
+        self.eps, self.offset = eps, offset
 
     @jax.named_scope("norm")
     def __call__(self, x: Array, dtype: jnp.dtype) -> Array:
         exact = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(checkpoint_name(jnp.mean(exact * exact, axis=-1, keepdims=True), MEAN_SQUARE) + self.eps)
-        return (exact * scale * self.weight[...].astype(jnp.float32)).astype(dtype)
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    """Llama 3's RoPE scaling: it slows the long wavelengths by `factor`, keeps the short ones, and blends between."""
-
-    factor: Annotated[float, StoredAs("factor")]
-    low_freq_factor: Annotated[float, StoredAs("low_freq_factor")]
-    high_freq_factor: Annotated[float, StoredAs("high_freq_factor")]
-    original_max_position_embeddings: Annotated[float, StoredAs("original_max_position_embeddings")]
-
-    def apply(self, frequencies: np.ndarray) -> np.ndarray:
-        turns = frequencies * self.original_max_position_embeddings / (2 * np.pi)
-        kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
-        return kept * frequencies + (1 - kept) * frequencies / self.factor
-
-
-class Rotation(NamedTuple):
-    """RoPE at a batch's positions, shared by all layers."""
-
-    cos_bt1d: Array
-    sin_bt1d: Array
-
-    @classmethod
-    def at(cls, positions_bt: Array, head_dim: int, theta: float, scaling: Llama3Scaling | None) -> "Rotation":
-        # Rounded to fp32 where transformers rounds: at late positions the last bit of a frequency shows.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-        if scaling:
-            frequencies = scaling.apply(frequencies)
-        angles = positions_bt[:, :, None, None].astype(jnp.float32) * frequencies
-        return cls(jnp.cos(angles), jnp.sin(angles))
-
-    def apply(self, x_bthd: Array) -> Array:
-        low, high = jnp.split(x_bthd.astype(jnp.float32), 2, axis=-1)
-        cos, sin = self
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x_bthd.dtype)
+        weight = self.weight[...].astype(jnp.float32)
+        return (exact * scale * (weight + self.offset if self.offset else weight)).astype(dtype)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,14 +11,30 @@ import numpy as np
 from flax import nnx
 
 from jtrain.errors import UserError, suggest
+from jtrain.kernels.experts.groups import Groups
+from jtrain.kernels.experts.matmul import Backend, grouped_matmul
+from jtrain.models.architecture import Architecture
+from jtrain.models.experts import GroupedLinear
 from jtrain.models.layers import Embedding, Linear, TokenRows, declare, project
 from jtrain.parameters import Kind
 
 Tree = TypeVar("Tree")
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_SHORTHANDS = {"all_linear": _ATTENTION + _MLP, "attention": _ATTENTION, "qv": ("q_proj", "v_proj"), "mlp": _MLP}
+_LINEAR = (*_ATTENTION, *_DELTA_NET, *_MLP, "shared_expert_gate")
+EXPERTS = tuple(f"experts.{name}" for name in _MLP)
+"""Gate and up are one matrix, whose adapter has twice the rank and alpha, as PEFT gives it for these names."""
+FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+TARGETS = (*_LINEAR, *EXPERTS[:2], *FUSED_EXPERTS)
+_SHORTHANDS = {
+    "all_linear": _LINEAR,
+    "attention": _ATTENTION + _DELTA_NET,
+    "qv": ("q_proj", "v_proj"),
+    "mlp": _MLP,
+    "experts": EXPERTS,
+}
 
 _DROPOUT_STREAM = 2  # 0 and 1 are the two halves into which the seed is split for new weights
 
@@ -41,21 +57,44 @@ class LoraSpec:
     def scale(self) -> float:
         return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
 
+    @property
+    def adapts_experts(self) -> bool:
+        return FUSED_EXPERTS[1] in self.targets
 
-def expand_targets(names: Iterable[str]) -> tuple[str, ...]:
-    """Projection names, in the model's order, from names and shorthands."""
-    projections = _SHORTHANDS["all_linear"]
-    chosen: set[str] = set()
+    def of_experts(self, projection: str) -> "LoraSpec":
+        is_doubled = projection == "gate_up_proj" and EXPERTS[0] in self.targets
+        return replace(self, rank=2 * self.rank, alpha=2 * self.alpha) if is_doubled else self
+
+
+def expand_targets(names: Iterable[str], arch: Architecture) -> tuple[str, ...]:
+    """Those of `TARGETS` that names and shorthands stand for in this model, in that order."""
+    present, chosen = _present_targets(arch), set[str]()
+    known = [*present, *(name for name, targets in _SHORTHANDS.items() if {*targets} & {*present})]
     for name in names:
         name = name.replace("-", "_")  # PEFT writes all-linear
-        if name not in projections and name not in _SHORTHANDS:
-            raise UserError(
-                f"lora.target_modules: {name} matches nothing. {suggest(name, [*projections, *_SHORTHANDS])}"
-            )
-        chosen.update(_SHORTHANDS.get(name, (name,)))
+        targets = _SHORTHANDS.get(name, (name,))
+        if name != "all_linear" and not {*targets} & {*present}:  # with no plain MLP, PEFT too takes the experts'
+            targets = tuple(f"experts.{target}" for target in targets)
+        if not {*targets} & {*present}:
+            raise UserError(f"lora.target_modules: {name} matches nothing. {suggest(name, known)}")
+        chosen.update(targets)
     if not chosen:
         raise UserError("lora.target_modules is empty, so nothing would train. Set it to all_linear.")
-    return tuple(name for name in projections if name in chosen)
+    if chosen - {*_LINEAR} not in (set(), {*EXPERTS}, {*FUSED_EXPERTS}):
+        raise UserError("lora.target_modules: an expert's projections are adapted all together. Name them as experts.")
+    return tuple(name for name in present if name in chosen)
+
+
+def _present_targets(arch: Architecture) -> list[str]:
+    has_shared_expert = bool(arch.experts and arch.experts.shared_size)
+    present = {
+        _ATTENTION: arch.windows,
+        _DELTA_NET: arch.delta_net,
+        _MLP: arch.intermediate_size or has_shared_expert,
+        ("shared_expert_gate",): has_shared_expert,
+        (*EXPERTS[:2], *FUSED_EXPERTS): arch.experts,
+    }
+    return [name for names, is_present in present.items() if is_present for name in names]
 
 
 class _Dropout(NamedTuple):
@@ -91,11 +130,36 @@ class Lora(nnx.Module):
         return project(project(x_btd, self.a[...]) * scale, self.b[...])
 
 
+class ExpertLora(nnx.Module):
+    """An adapter for each expert, with A and B as PEFT lays them out."""
+
+    def __init__(self, weight: nnx.Param, spec: LoraSpec, key: jax.Array) -> None:
+        *layers, experts, outputs, inputs = weight.shape
+        _, output_axis, input_axis = weight.axis_names
+        bound = inputs**-0.5
+        a = jax.random.uniform(key, (*layers, experts * spec.rank, inputs), minval=-bound, maxval=bound)
+        self.a = declare(Kind.LORA_A, ("rank", input_axis), a)
+        self.b = declare(Kind.LORA_B, (output_axis, "rank"), jnp.zeros((*layers, outputs, spec.rank * experts)))
+        self.spec = spec
+
+    def __call__(self, x_rd: jax.Array, groups: Groups, backend: Backend) -> jax.Array:
+        a_eri, b_eor = by_expert(self.a[...], self.b[...], self.spec.rank)
+        return grouped_matmul(backend, grouped_matmul(backend, x_rd, a_eri, groups) * self.spec.scale, b_eor, groups)
+
+
+def by_expert(a: Any, b: Any, rank: int) -> tuple[Any, Any]:
+    """Each expert's A and B. PEFT orders A's rows by expert first, and B's columns by rank first."""
+    return a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1).transpose(2, 0, 1)
+
+
 def add_lora(model: nnx.Module, spec: LoraSpec, key: jax.Array) -> None:
     projections = [(path[-1], module) for path, module in nnx.iter_modules(model) if isinstance(module, Linear)]
     for index, (name, linear) in enumerate(projections):
         if name in spec.targets:
             linear.adapter = Lora(linear.weight, spec, jax.random.fold_in(key, index))
+    grouped = [(path[-1], module) for path, module in nnx.iter_modules(model) if isinstance(module, GroupedLinear)]
+    for index, (name, experts) in enumerate(grouped if spec.adapts_experts else (), len(projections)):
+        experts.adapter = ExpertLora(experts.weight, spec.of_experts(str(name)), jax.random.fold_in(key, index))
     if spec.token_ids:
         for table in [module for _, module in nnx.iter_modules(model) if isinstance(module, Embedding)]:
             table.adapter = TokenRows(table.weight[...], spec.token_ids)

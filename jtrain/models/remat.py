@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jtrain.kernels.attention.flash import SAVED_NAME
-from jtrain.models.layers import MEAN_SQUARE
+from jtrain.models.layers import MEAN_SQUARE, ROUTING
 from jtrain.models.lora import for_tokens
 
 Module = TypeVar("Module")
+Sums = TypeVar("Sums")
 
 LAYER_INPUT = "layer_input"
 
 # What each policy keeps for the backward pass, besides a layer's input. Norms, SwiGLU and casts are
 # cheaper to redo than to store, so even "none" redoes them.
 SAVED_ACTIVATIONS = {
-    "none": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, "gate_up"),
-    "selective": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE),
+    "none": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, ROUTING, "gate_up"),
+    "selective": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, ROUTING),
     "full": (),
 }
 
@@ -39,7 +40,8 @@ class Remat:
     keeps_all: bool = False
     """No `jax.checkpoint` at all."""
 
-    def applied_to(self, layer: Callable[..., Any]) -> Callable[..., Any]:
+    def applied_to(self, layer: Callable[..., Any], is_unrolled: bool) -> Callable[..., Any]:
+        """Unless a loop holds one layer, the compiler must be kept from sharing or hoisting what is recomputed."""
         if self.keeps_all:
             return layer
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(
@@ -48,27 +50,39 @@ class Remat:
             offload_src="device",
             offload_dst="pinned_host",
         )
-        return jax.checkpoint(layer, policy=policy, prevent_cse=self.unroll)
+        return jax.checkpoint(layer, policy=policy, prevent_cse=is_unrolled)
 
 
 NO_GRADIENT = Remat("none", keeps_all=True)
 
 
-def in_tiles(apply: Callable[[Module, Array], Array], module: Module, x_btd: Array, tiles: int) -> Array:
-    """`apply(module, x_btd)`, for a module that treats each token alone. One tile's activations exist at a time."""
+def in_tiles(
+    apply: Callable[[Module, Array, Array], tuple[Array, Sums]],
+    module: Module,
+    x_btd: Array,
+    is_text_bt: Array,
+    tiles: int,
+) -> tuple[Array, Sums]:
+    """`apply`, for a module that treats each token alone, and may also return sums over the tokens that are text.
+
+    One tile's activations exist at a time.
+    """
     if tiles == 1:
-        return apply(module, x_btd)
-    batch, length, hidden = x_btd.shape
+        return apply(module, x_btd, is_text_bt)
+    batch, length, _ = x_btd.shape
     tokens = batch * length
     size = math.ceil(tokens / tiles)
-    x_n1sd = jnp.pad(x_btd.reshape(tokens, hidden), ((0, tiles * size - tokens), (0, 0))).reshape(
-        tiles, 1, size, hidden
-    )
 
-    def apply_to_tile(tile: tuple[Array, Array]) -> Array:
-        index_1s, x_1sd = tile
-        return apply(for_tokens(module, *jnp.divmod(index_1s, length)), x_1sd)
+    def split(x: Array) -> Array:
+        flat = x.reshape(tokens, *x.shape[2:])
+        return jnp.pad(flat, [(0, tiles * size - tokens)] + [(0, 0)] * (flat.ndim - 1)).reshape(
+            tiles, 1, size, *x.shape[2:]
+        )
 
-    index_n1s = jnp.arange(tiles * size).reshape(tiles, 1, size)
-    y_n1sd = lax.map(jax.checkpoint(apply_to_tile, prevent_cse=False), (index_n1s, x_n1sd))
-    return y_n1sd.reshape(tiles * size, -1)[:tokens].reshape(batch, length, -1)
+    def apply_to_tile(tile: tuple[Array, Array, Array]) -> tuple[Array, Sums]:
+        index_1s, x_1sd, is_text_1s = tile
+        return apply(for_tokens(module, *jnp.divmod(index_1s, length)), x_1sd, is_text_1s)
+
+    each = jnp.arange(tiles * size).reshape(tiles, 1, size), split(x_btd), split(is_text_bt)
+    y_n1sd, sums = lax.map(jax.checkpoint(apply_to_tile, prevent_cse=False), each)
+    return y_n1sd.reshape(tiles * size, -1)[:tokens].reshape(batch, length, -1), jax.tree.map(lambda x: x.sum(0), sums)

@@ -26,7 +26,9 @@ class ModelSpec:
     def __init__(self, arch: Architecture, lora: LoraSpec | None) -> None:
         self.arch, self.lora = arch, lora
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._create(jax.random.key(0))))
-        self.parameters = {".".join(map(str, path)): _describe(path, param) for path, param in nnx.to_flat_state(state)}
+        self.parameters = {
+            ".".join(map(str, path)): _describe(path, param, arch) for path, param in nnx.to_flat_state(state)
+        }
         self.adapters = {name: parameter for name, parameter in self.parameters.items() if parameter.adapts}
         self.base = {name: parameter for name, parameter in self.parameters.items() if not parameter.adapts}
         self.trainable, self.frozen = (self.adapters, self.base) if lora else (self.base, {})
@@ -54,17 +56,22 @@ spec_of = functools.lru_cache(maxsize=4)(ModelSpec)
 """Making one traces the whole model, and start-up asks for the same one several times."""
 
 
-def _describe(path: tuple, param: nnx.Param) -> Parameter:
+def _describe(path: tuple, param: nnx.Param, arch: Architecture) -> Parameter:
     """Adds what a module cannot know of its parameter: whether it is stacked, and its names in the files."""
     prefix, adapts = "" if path[0] == "lm_head" else "model.", None
+    if param.kind == Kind.EXPERTS:
+        path = path[:-1]
     if param.kind in PEFT_NAMES:
         owner = path[:-2]
         prefix, adapts = f"base_model.model.{prefix}", ".".join([*owner, "weight"])
+        if "experts" in owner:  # PEFT wraps their module for gate_up_proj, and that wrapper for down_proj
+            owner = (*owner[:-1], "base_layer") if owner[-1] == "gate_up_proj" else owner[:-1]
         path = (*owner, PEFT_NAMES[param.kind])
     if len(param.shape) == len(param.axis_names):
         return Parameter(param.kind, param.shape, (prefix + ".".join(path),), param.axis_names, adapts)
-    stack, inside = path[0], ".".join(path[1:])
-    file_names = tuple(f"{prefix}{stack}.{layer}.{inside}" for layer in range(param.shape[0]))
+    period = len(arch.pattern)
+    place, inside = (int(path[1]), path[2:]) if period > 1 else (0, path[1:])
+    file_names = tuple(f"{prefix}{path[0]}.{layer}.{'.'.join(inside)}" for layer in range(place, arch.layers, period))
     return Parameter(param.kind, param.shape, file_names, (LAYERS, *param.axis_names), adapts)
 
 

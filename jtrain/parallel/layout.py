@@ -22,7 +22,7 @@ from jtrain.errors import UserError
 from jtrain.kernels.gpus import Gpu, Hardware
 from jtrain.parallel import processes
 from jtrain.parallel.devices import absent_devices, idle_fraction
-from jtrain.parameters import Parameters
+from jtrain.parameters import Kind, Parameters
 
 REPLICA, SHARD = AXES = ("replica", "shard")
 _HOST = "pinned_host"
@@ -117,7 +117,10 @@ class Layout:
 
     def split_axis(self, name: str, shape: tuple[int, ...], role: Role | None) -> int | None:
         """Counted from the end, so that it holds for one layer too. Vectors are not worth a collective of their own."""
-        is_stacked = name in self.parameters and self.parameters[name].is_stacked
+        parameter = self.parameters.get(name)
+        is_stacked = parameter is not None and parameter.is_stacked
+        if parameter is not None and parameter.kind == Kind.CONVOLUTION:  # a few vectors
+            return None
         if role is None or self.stage < role or self.shards == 1 or len(shape) < (3 if is_stacked else 2):
             return None
         return next((axis for axis in (-2, -1) if shape[axis] % self.shards == 0), None)

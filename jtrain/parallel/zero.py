@@ -10,17 +10,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jtrain.kernels.experts.matmul import InStack
 from jtrain.kernels.rounding import needs_rounding, round_master
 from jtrain.parallel.layout import AXES, SHARD, Layout, Role
-from jtrain.parameters import Weights
+from jtrain.parameters import Kind, Weights
 
 Tree = TypeVar("Tree")
 Input = TypeVar("Input", Array, None)
@@ -108,12 +109,19 @@ _gradients_together.defvjp(lambda arrays: (arrays, None), lambda _, gradients: (
 
 
 def deferred(layout: Layout, shapes: Weights, local: Weights, dtype: jnp.dtype) -> Weights:
-    """A device's `local` weights, ready for `all_gather` and for arithmetic in `dtype`. `shapes` are global."""
+    """A device's `local` weights, for `all_gather` and arithmetic in `dtype`, with no gradient.
+
+    `shapes` are global.
+    """
+    are_whole = layout.stage < Role.WEIGHT or layout.shards == 1
 
     def defer(name: str, shape: Any, value: Array) -> Any:
         axis = layout.split_axis(name, shape.shape, Role.WEIGHT)
         if needs_rounding(layout.parameters[name], local[name], dtype):
             return Deferred(value, None, axis, is_whole=axis is None, dtype=dtype, is_master=True)
+        is_bulk = value is jax.tree.leaves(local[name])[0]  # of NF4, the codes
+        if are_whole and is_bulk and layout.parameters[name].kind == Kind.EXPERTS:
+            return InStack.of(value)
         return value if axis is None else Deferred(value, None, axis, is_whole=False, dtype=value.dtype)
 
     return {name: jax.tree.map(functools.partial(defer, name), shapes[name], local[name]) for name in local}
@@ -150,8 +158,10 @@ def largest_of_devices(values: Tree) -> Tree:
     return lax.pmax(values, AXES)
 
 
-Body = Callable[[Array, Array, Any, Any], Array]
-"""Takes a layer's input, its number, its weights and what all layers share. It may close over no traced array."""
+Body = Callable[[int, Array, Array, Any, Any], tuple[Array, Any]]
+"""Takes a layer's place in the pattern, its input, the pattern's repeat, its weights and what all layers share.
+
+It returns its output, and arrays to be stacked or None. It may close over no traced array."""
 
 Shards = dict[int, Deferred]
 """The stacks of sharded weights, by their places among a layer's leaves."""
@@ -160,79 +170,128 @@ Wholes = dict[int, Array]
 """One layer of each, gathered."""
 
 
+class _Between(NamedTuple):
+    """What travels between two layers beside the hidden states."""
+
+    next_weights: Wholes
+    last_weights: Wholes
+    """Zeros that nothing reads. In the backward pass, their cotangent holds the weights of the layer before."""
+
+
 def scan_layers(
-    body: Body, x: Array, layers: Any, shared: Any, checkpoint: Callable[[Any], Any], unroll: bool
-) -> Array:
-    """Applies each of the stacked `layers` in turn. `checkpoint` wraps the part that a backward pass recomputes.
+    body: Body, x: Array, pattern: Sequence[Any], shared: Any, checkpoint: Callable[[Any, bool], Any], unroll: bool
+) -> tuple[Array, Any]:
+    """Applies a layer of each of the `pattern`'s stacks in turn, until all are used.
+
+    `checkpoint` wraps the part that a backward pass recomputes.
 
     At stage 3 it prefetches. Going forward, the scan's carry brings each layer its gathered weights. Going backward,
     the carry's cotangent does: the weights' gradient leaves through their sinks, so that place is free. No gathered
     weight is kept between the two passes.
     """
-    leaves, structure = jax.tree.flatten(layers, is_deferred)
-    numbers = jnp.arange(len(jax.tree.leaves(layers)[0]))
-    sharded = {place: leaf for place, leaf in enumerate(leaves) if is_deferred(leaf) and not leaf.is_whole}
-    if not sharded:
-        apply = checkpoint(lambda x, number, layer: body(x, number, layer, shared))
-        return lax.scan(lambda x, each: (apply(x, *each), None), x, (numbers, layers), unroll=unroll)[0]
-
+    repeats, period = jnp.arange(len(jax.tree.leaves(pattern[0])[0])), len(pattern)
+    flat = [jax.tree.flatten(stack, is_deferred) for stack in pattern]
+    sharded = [{at: x for at, x in enumerate(leaves) if is_deferred(x) and not x.is_whole} for leaves, _ in flat]
     # What is scanned of a sharded weight is its sink. Its shards are read a layer ahead, so they stay outside.
-    rest = [leaf.sink if place in sharded else leaf for place, leaf in enumerate(leaves)]
-    shards = {place: dataclasses.replace(leaf, sink=None) for place, leaf in sharded.items()}
+    rests = [
+        [x.sink if at in own else x for at, x in enumerate(leaves)]
+        for (leaves, _), own in zip(flat, sharded, strict=True)
+    ]
+    shards = [{at: dataclasses.replace(leaf, sink=None) for at, leaf in own.items()} for own in sharded]
 
-    @checkpoint
-    def apply_gathered(wholes: Wholes, x: Array, rest: list[Any], number: Array, shared: Any) -> Array:
+    def apply_gathered(place: int, wholes: Wholes, x: Array, rest: list[Any], repeat: Array, shared: Any) -> Any:
         own = list(rest)
-        for place, whole in wholes.items():
-            value = whole.astype(shards[place].dtype)
-            own[place] = dataclasses.replace(shards[place], value=value, sink=rest[place], is_whole=True)
-        return body(x, number, jax.tree.unflatten(structure, own), shared)
+        for at, whole in wholes.items():
+            shard = shards[place][at]
+            own[at] = dataclasses.replace(shard, value=whole.astype(shard.dtype), sink=rest[at], is_whole=True)
+        return body(place, x, repeat, jax.tree.unflatten(flat[place][1], own), shared)
 
-    def scanned(carry: tuple[Wholes, Array], each: tuple[list[Any], Array]) -> tuple[tuple[Wholes, Array], None]:
-        return _layer(apply_gathered, *carry, *each, shared, shards), None
+    def scanned(carry: tuple[_Between, Array], each: tuple[list[Any], Array]) -> tuple[tuple[_Between, Array], list]:
+        (between, x), (rests, repeat), results = carry, each, []
+        for place, rest in enumerate(rests):
+            apply = checkpoint(functools.partial(apply_gathered, place), unroll or period > 1)
+            if any(shards):
+                between, (x, result) = _layer(apply, place, between, x, rest, repeat, shared, shards)
+            else:
+                x, result = apply({}, x, rest, repeat, shared)
+            results += [] if result is None else [result]
+        return (between, x), results
 
-    carry, _ = lax.scan(scanned, (_gather_layer(shards, 0), x), (rest, numbers))
-    return _turn_around(*carry, shards)
+    carry, results = lax.scan(
+        scanned, (_ahead_of(shards, 0, 0), x), (rests, repeats), unroll=unroll and not any(shards)
+    )
+    stacked = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *results) if results else None
+    return _turn_around(*carry, shards) if any(shards) else carry[1], stacked
 
 
-def _gather_layer(shards: Shards, number: Array | int) -> Wholes:
-    """Past either end, it gathers that end's layer again."""
-    wholes = {place: leaf.gather(jnp.clip(number, 0, len(leaf.value) - 1)) for place, leaf in shards.items()}
+def _gather_layer(shards: list[Shards], repeat: Array | int, place: int) -> Wholes:
+    """`place` may lie in the repeat before or after. Past either end, it gathers from that end's repeat again."""
+    repeat, own = repeat + place // len(shards), shards[place % len(shards)]
+    wholes = {at: leaf.gather(jnp.clip(repeat, 0, len(leaf.value) - 1)) for at, leaf in own.items()}
     # Only floats have a cotangent to travel in. bf16 holds NF4's bytes exactly.
-    return {place: x.astype(jnp.bfloat16) if x.dtype == jnp.uint8 else x for place, x in wholes.items()}
+    return {at: x.astype(jnp.bfloat16) if x.dtype == jnp.uint8 else x for at, x in wholes.items()}
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _ahead_of(shards: list[Shards], repeat: Array | int, place: int) -> _Between:
+    """What a layer gets in the forward pass."""
+    return _Between(_gather_layer(shards, repeat, place), _like_layer(shards, place - 1))
+
+
+def _behind(shards: list[Shards], repeat: Array | int, place: int) -> _Between:
+    """What a layer gets in the backward pass."""
+    return _Between(_like_layer(shards, place + 1), _gather_layer(shards, repeat, place))
+
+
+def _like_layer(shards: list[Shards], place: int) -> Wholes:
+    shapes = jax.eval_shape(lambda shards: _gather_layer(shards, 0, place), shards)
+    return {at: jnp.zeros(x.shape, x.dtype) for at, x in shapes.items()}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _layer(
-    apply: Callable[..., Array], wholes: Wholes, x: Array, rest: Any, number: Array, shared: Any, shards: Shards
-) -> tuple[Wholes, Array]:
-    return _gather_layer(shards, number + 1), apply(wholes, x, rest, number, shared)
+    apply: Callable,
+    place: int,
+    between: _Between,
+    x: Array,
+    rest: Any,
+    repeat: Array,
+    shared: Any,
+    shards: list[Shards],
+) -> tuple[_Between, Any]:
+    return _ahead_of(shards, repeat, place + 1), apply(between.next_weights, x, rest, repeat, shared)
 
 
 def _layer_forward(
-    apply: Callable[..., Array], wholes: Wholes, x: Array, rest: Any, number: Array, shared: Any, shards: Shards
-) -> tuple[tuple[Wholes, Array], Any]:
-    y, pull_back = jax.vjp(lambda *inputs: apply(*inputs, number, shared), wholes, x, rest)
+    apply: Callable,
+    place: int,
+    between: _Between,
+    x: Array,
+    rest: Any,
+    repeat: Array,
+    shared: Any,
+    shards: list[Shards],
+) -> tuple[tuple[_Between, Any], Any]:
+    y, pull_back = jax.vjp(lambda *inputs: apply(*inputs, repeat, shared), between.next_weights, x, rest)
     pull_back.args_res[0] = None  # type: ignore[attr-defined]
-    return (_gather_layer(shards, number + 1), y), (pull_back, number, shards)
+    return (_ahead_of(shards, repeat, place + 1), y), (pull_back, repeat, shards)
 
 
-def _layer_backward(apply: Callable[..., Array], saved: Any, cotangents: tuple[Wholes, Array]) -> tuple[Any, ...]:
-    (pull_back, number, shards), (wholes, d_y) = saved, cotangents
-    pull_back.args_res[0] = wholes
+def _layer_backward(apply: Callable, place: int, saved: Any, cotangents: tuple[_Between, Any]) -> tuple[Any, ...]:
+    (pull_back, repeat, shards), (between, d_y) = saved, cotangents
+    pull_back.args_res[0] = between.last_weights
     _, d_x, d_rest = pull_back(d_y)
-    return _gather_layer(shards, number - 1), d_x, d_rest, None, None, None
+    return _behind(shards, repeat, place - 1), d_x, d_rest, None, None, None
 
 
 @jax.custom_vjp
-def _turn_around(wholes: Wholes, x: Array, shards: Shards) -> Array:
+def _turn_around(between: _Between, x: Array, shards: list[Shards]) -> Array:
     """Starts the backward pass with the last layer's weights."""
     return x
 
 
-def _turn_around_backward(shards: Shards, d_x: Array) -> tuple[Wholes, Array, None]:
-    return _gather_layer(shards, len(next(iter(shards.values())).value) - 1), d_x, None
+def _turn_around_backward(shards: list[Shards], d_x: Array) -> tuple[_Between, Array, None]:
+    return _behind(shards, len(jax.tree.leaves(shards)[0]), -1), d_x, None
 
 
 _layer.defvjp(_layer_forward, _layer_backward)
-_turn_around.defvjp(lambda wholes, x, shards: (x, shards), _turn_around_backward)
+_turn_around.defvjp(lambda between, x, shards: (x, shards), _turn_around_backward)

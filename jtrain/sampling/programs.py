@@ -18,13 +18,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.tree_util import Partial
 
 from jtrain.kernels import hints
 from jtrain.kernels.attention.dispatch import Attention
-from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.decode.dispatch import DecodeAttention
 from jtrain.kernels.dispatch import matmul_precision
+from jtrain.kernels.experts.matmul import Backend
 from jtrain.models.decoder import Decoder
 from jtrain.models.layers import Unstacked
 from jtrain.models.remat import NO_GRADIENT
@@ -33,6 +32,7 @@ from jtrain.parallel.layout import AXES, Layout, Role
 from jtrain.parallel.zero import deferred, sum_over_devices
 from jtrain.parameters import Weights
 from jtrain.sampling.choice import Choice
+from jtrain.sampling.contexts import DecodeStep, Prefill
 from jtrain.sampling.kv_cache import KVCache
 
 MOST_STEPS = 32
@@ -80,6 +80,7 @@ class Programs:
     dtype: jnp.dtype
     known_tokens: int
     decode_attention: DecodeAttention
+    experts: Backend | None
     compiler_options: dict[str, Any]
 
     @property
@@ -132,16 +133,11 @@ class Programs:
         return functools.partial(layout.per_device(on_device, in_specs, out_specs), weights)
 
     def _prefill(self, attention: Attention, model: Decoder, cache: KVCache, packed: Packed) -> KVCache:
-        cache_refs, positions_1t = jax.tree.map(jax.new_ref, cache), packed.positions_t[None]
-        segments = Segments.from_positions(positions_1t)
-
-        def attend(layer: Array, q_1thd: Array, k_1tgd: Array, v_1tgd: Array) -> Array:
-            _store(cache_refs, layer, packed.slots_t, packed.positions_t, k_1tgd[0], v_1tgd[0])
-            return attention(q_1thd, k_1tgd, v_1tgd, segments)
-
-        tiled = dataclasses.replace(NO_GRADIENT, mlp_tiles=math.ceil(positions_1t.size / MLP_TOKENS))
-        model(model.embed(packed.tokens_t[None], self.dtype), positions_1t, Partial(attend), self.dtype, tiled)
-        return jax.tree.map(jax.freeze, cache_refs)
+        prefill = Prefill(model.arch, jax.tree.map(jax.new_ref, cache), packed.slots_t, packed.positions_t, attention)
+        context = prefill.context((1, len(packed.tokens_t)), self.experts)
+        tiled = dataclasses.replace(NO_GRADIENT, mlp_tiles=math.ceil(len(packed.tokens_t) / MLP_TOKENS))
+        model(model.embed(packed.tokens_t[None], self.dtype), context, self.dtype, tiled)
+        return jax.tree.map(jax.freeze, prefill.refs)
 
     def _decode(
         self, model: Decoder, cache: KVCache, slots: Slots, choice: Choice, most_steps: Array, enough_free: Array
@@ -167,23 +163,10 @@ class Programs:
 
     def _read_last_tokens(self, model: Decoder, cache: KVCache, slots: Slots) -> tuple[KVCache, Array]:
         """Adds each sequence's last token to the cache, and returns the logits of the next."""
-        cache_refs, is_used_s = jax.tree.map(jax.new_ref, cache), slots.remaining_s > 0
-        written_s = jnp.where(is_used_s, jnp.arange(cache.slots), cache.slots)
-        lengths_s = jnp.where(is_used_s, slots.positions_s + 1, 0)
-
-        def attend(layer: Array, q_s1hd: Array, k_s1gd: Array, v_s1gd: Array) -> Array:
-            filled = _store(cache_refs, layer, written_s, slots.positions_s, k_s1gd[:, 0], v_s1gd[:, 0])
-            q_sgrd = q_s1hd.reshape(cache.slots, k_s1gd.shape[2], -1, q_s1hd.shape[3])
-            return self.decode_attention(q_sgrd, *filled, layer, lengths_s).reshape(q_s1hd.shape)
-
-        x_s1d = model.embed(slots.tokens_s[:, None], self.dtype)
-        hidden_s1d = model(x_s1d, slots.positions_s[:, None], Partial(attend), self.dtype)
-        return jax.tree.map(jax.freeze, cache_refs), model.head(self.dtype).logits(hidden_s1d[:, 0])
-
-
-def _store(cache_refs: KVCache, layer: Array, slots_n: Array, positions_n: Array, k: Array, v: Array) -> KVCache:
-    """The layers' scan carries only hidden states, so the cache goes through it in `jax.Ref`s. Returns its value."""
-    cache = KVCache(*(ref[...] for ref in cache_refs)).written(layer, slots_n, positions_n, k, v)
-    for ref, value in zip(cache_refs, cache, strict=True):
-        ref[...] = value
-    return cache
+        written_s = jnp.where(slots.remaining_s > 0, jnp.arange(cache.slots), cache.slots)
+        step = DecodeStep(
+            model.arch, jax.tree.map(jax.new_ref, cache), written_s, slots.positions_s, self.decode_attention
+        )
+        context = step.context((cache.slots, 1), self.experts)
+        hidden_s1d, _ = model(model.embed(slots.tokens_s[:, None], self.dtype), context, self.dtype)
+        return jax.tree.map(jax.freeze, step.refs), model.head(self.dtype).logits(hidden_s1d[:, 0])

@@ -17,11 +17,11 @@ import psutil
 
 from jtrain.errors import TrainingError, first_line
 from jtrain.kernels.attention.dispatch import Attention
-from jtrain.kernels.decode.dispatch import CAPACITY_MULTIPLE, DecodeAttention
+from jtrain.kernels.decode.dispatch import CAPACITY_MULTIPLE
+from jtrain.kernels.experts.groups import tiling
 from jtrain.kernels.nf4.dispatch import fusing_for
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
-from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout, Role, device_bytes, put
 from jtrain.parameters import Kind, Weights, size_in_bytes
@@ -51,23 +51,13 @@ class Bounds(NamedTuple):
 class Sampler:
     """It keeps compiled programs between calls, but no device memory."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        layout: Layout,
-        dtype: jnp.dtype,
-        known_tokens: int,
-        attention_for: Callable[[int], Attention],
-        decode_attention: DecodeAttention,
-        compiler_options: dict[str, Any],
-    ) -> None:
+    def __init__(self, programs: Programs, attention_for: Callable[[int], Attention]) -> None:
         """`attention_for` gives the kernel for a row of packed prompts of some length."""
-        self._spec, self._layout, self._dtype = spec, layout, dtype
-        self._attention_for = functools.cache(attention_for)
-        self._as_they_are = Programs(spec, layout, dtype, known_tokens, decode_attention, compiler_options)
-        self.programs = dataclasses.replace(self._as_they_are, layout=dataclasses.replace(layout, stage=0))
+        self._spec, self._layout, self._dtype = programs.spec, programs.layout, programs.dtype
+        self._attention_for, self._as_they_are = functools.cache(attention_for), programs
+        self.programs = dataclasses.replace(programs, layout=dataclasses.replace(programs.layout, stage=0))
         """For whole weights."""
-        self._cast = jax.jit(self._in_compute_dtype, out_shardings=layout.replicated)
+        self._cast = jax.jit(self._in_compute_dtype, out_shardings=self._layout.replicated)
 
     def generate(
         self,
@@ -111,7 +101,7 @@ class Sampler:
             decoding = self._for_decoding(weights, slots, room if programs is self.programs else 0)
             first = _rounded_up(bounds.longest_prompt + _FIRST_ROOM)
             cache = self._empty_cache(slots, min(first, capacity) if slots == 1 else capacity)
-            scheduler = Scheduler(requests, self._layout.data_size, slots)
+            scheduler = Scheduler(requests, self._layout.data_size, slots, keeps_prompts=cache.states is None)
 
             def on_devices(tree: Any) -> Any:
                 return jax.tree.map(lambda x: put(x.copy(), programs.slot_sharding), tree)
@@ -244,12 +234,17 @@ class Sampler:
     def _prefill_bytes(self, length: int) -> int:
         """An estimate that errs high: all in fp32, and with one dequantised matrix."""
         arch = self._spec.arch
-        attention = length * (4 * arch.hidden_size + 6 * arch.heads * arch.head_dim)
-        return 4 * (attention + arch.intermediate_size * (3 * min(length, MLP_TOKENS) + arch.hidden_size))
+        mixer = max(6 * arch.heads * arch.head_dim, 8 * arch.delta_net.channels if arch.delta_net else 0)
+        tile, experts = min(length, MLP_TOKENS), arch.experts
+        mlp = arch.intermediate_size * (3 * tile + arch.hidden_size)
+        if experts:
+            rows = math.prod(tiling(tile, experts.per_token, experts.count))
+            mlp = max(mlp, rows * (3 * experts.intermediate_size + 2 * arch.hidden_size))
+        return 4 * (length * (4 * arch.hidden_size + mixer) + mlp)
 
     def _empty_cache(self, slots: int, capacity: int) -> KVCache:
         shapes = KVCache.shapes(self._spec.arch, slots * self._layout.data_size, capacity, self._dtype)
-        return KVCache(*(jnp.zeros(x.shape, x.dtype, device=self.programs.cache_sharding) for x in shapes))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self.programs.cache_sharding), shapes)
 
 
 @jax.jit

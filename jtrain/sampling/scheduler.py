@@ -56,8 +56,9 @@ class Admission(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, requests: Sequence[Request], devices: int, slots: int) -> None:
-        """Each device has so many `slots`."""
+    def __init__(self, requests: Sequence[Request], devices: int, slots: int, keeps_prompts: bool = True) -> None:
+        """Each device has so many `slots`. A recurrent state does not keep its prompt: it moves on with each token."""
+        self._keeps_prompts = keeps_prompts
         self._requests, self._waiting = requests, deque(range(len(requests)))
         self._devices, self._own_slots, total = devices, slots, devices * slots
         self._running: dict[int, Completion] = {}
@@ -86,6 +87,8 @@ class Scheduler:
         prefills: list[list[tuple[int, Sequence[int]]]] = [[] for _ in range(self._devices)]
         own = np.tile(np.arange(self._own_slots, dtype=np.int32), self._devices)
         sources = own.copy()
+        if not self._keeps_prompts:
+            self._prompts = [None] * len(self._prompts)
         for device in range(self._devices):
             places = range(device * self._own_slots, (device + 1) * self._own_slots)
             free = [slot for slot in places if slot not in self._running]

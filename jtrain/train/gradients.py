@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from jtrain.errors import TrainingError, first_line
 from jtrain.kernels import hints
 from jtrain.kernels.rounding import needs_rounding, round_master
 from jtrain.models.decoder import ForwardPass
+from jtrain.models.experts import Load
 from jtrain.objectives import Objective, Statistics
+from jtrain.objectives.balance import Balance
 from jtrain.parallel.layout import AXES, REPLICA, SHARD, Layout, Role
 from jtrain.parallel.zero import Deferred, deferred, reduce_scatter, sum_over_devices
 from jtrain.parameters import Parameter, Weights
@@ -95,21 +97,42 @@ class FirstParts(NamedTuple):
     squared_shares: Array
 
 
+class Passes(Protocol):
+    """What `accumulate` needs of a step."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def forward(self) -> ForwardPass: ...
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def balance(self) -> Balance | None: ...
+
+    def load(self, weights: Weights, batch: Batch) -> Load:
+        """The experts' load, from a forward pass alone."""
+
+    def add_gradient(
+        self, accumulator: Accumulator, reference: Weights, batch: Batch, scale: Array, d_load: Callable[[Any], Any]
+    ) -> tuple[Statistics, Load | None]: ...
+
+
 def accumulate(
-    add_gradient: Callable[[Accumulator, Weights, Batch, Array], Statistics],
-    layout: Layout,
-    forward: ForwardPass,
-    objective: Objective,
+    step: Passes,
     weights: tuple[Weights, Weights, Weights],
     reference_specs: Any,
     batch: Batch,
     micro_batches: Array,
     scale: Array,
-) -> tuple[Statistics, Weights, FirstParts]:
+) -> tuple[Statistics, Load | None, Weights, FirstParts]:
     """Calls `add_gradient` on each device's share of each micro-batch.
 
     `weights` are the trainable, the frozen, and those of a reference model, which `add_gradient` gets as they are.
     """
+    layout, forward, objective, balance = step.layout, step.forward, step.objective, step.balance
     shapes, most_steps = weights[0] | weights[1], len(batch.tokens)
     # From stage 2, a device never holds its own part of the gradient, only a shard of its replica's.
     parts_are_shared = layout.stage >= Role.ACCUMULATOR and layout.shards > 1
@@ -130,28 +153,44 @@ def accumulate(
         def measure_part() -> Array:
             return optax.tree.norm([accumulator.sums[name][...] / scale for name in measured], squared=True)
 
-        def add_micro_batch(index: Any, carry: tuple[Statistics, Array]) -> tuple[Statistics, Array]:
-            statistics = add_gradient(accumulator, reference, jax.tree.map(lambda x: x[index], batch), share * scale)
-            with hints.trips(1 / most_steps):
-                part = lax.cond(index == 0, measure_part, lambda: carry[1]) if measured else carry[1]
-            return carry[0].plus(statistics), part
+        def micro_batch(index: Any) -> Batch:
+            return jax.tree.map(lambda x: x[index], batch)
 
-        carry = objective.zero_statistics(batch.tokens.shape[-1]), jnp.float32(0)
-        with hints.trips(most_steps):
-            if most_steps == 1:
-                statistics, part = add_micro_batch(0, carry)
-            else:
-                statistics, part = lax.fori_loop(0, micro_batches, add_micro_batch, carry)
+        def over_micro_batches(add: Callable[[Any, Any], Any], carry: Any) -> Any:
+            with hints.trips(most_steps):
+                return add(0, carry) if most_steps == 1 else lax.fori_loop(0, micro_batches, add, carry)
+
+        def add_load(index: Any, load: Load) -> Load:
+            return optax.tree.add(load, step.load(accumulator.weights(accumulator.inputs), micro_batch(index)))
+
+        # The balance loss needs the whole step's picks before the first backward pass.
+        no_load = balance.zero_load() if balance else None
+        whole_load = over_micro_batches(add_load, no_load) if balance and balance.weight and most_steps > 1 else None
+
+        def d_load(load: Load | None) -> Load | None:
+            if not (load and balance and balance.weight):
+                return no_load
+            return balance.gradient(sum_over_devices((whole_load or load).picks), scale)
+
+        def add_micro_batch(index: Any, carry: tuple[Statistics, Any, Array]) -> tuple[Statistics, Any, Array]:
+            statistics, load = step.add_gradient(accumulator, reference, micro_batch(index), share * scale, d_load)
+            with hints.trips(1 / most_steps):
+                part = lax.cond(index == 0, measure_part, lambda: carry[2]) if measured else carry[2]
+            return carry[0].plus(statistics), optax.tree.add(carry[1], load), part
+
+        nothing = objective.zero_statistics(batch.tokens.shape[-1]), no_load, jnp.float32(0)
+        statistics, load, part = over_micro_batches(add_micro_batch, nothing)
         own = objective.count(jax.tree.map(lambda x: x[0], batch)) * share
         own_times_part = own * (lax.psum(own, SHARD) if parts_are_shared else own)
-        return statistics.over_devices(), accumulator.total(), sum_over_devices((part, own, own_times_part))
+        load, parts = sum_over_devices((load, (part, own, own_times_part)))
+        return statistics.over_devices(), load, accumulator.total(), parts
 
     in_specs = ((*layout.specs(weights[:2], Role.WEIGHT), reference_specs), layout.batch_sharding.spec, P(), P())
-    out_specs = (P(), layout.specs(weights[0], Role.OPTIMIZER), P())
-    statistics, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(
+    out_specs = (P(), P(), layout.specs(weights[0], Role.OPTIMIZER), P())
+    statistics, load, gradient, parts = layout.per_device(on_device, in_specs, out_specs)(
         weights, batch, micro_batches, scale
     )
-    return statistics, gradient, FirstParts(measured, *parts)
+    return statistics, load, gradient, FirstParts(measured, *parts)
 
 
 def _cast(parameter: Parameter, weight: Array, dtype: jnp.dtype) -> Array:

@@ -129,7 +129,9 @@ def _muon(
     beta: float, adam: optax.GradientTransformation, parameters: Parameters, layout: Layout
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024) orthogonalises each matrix's Nesterov momentum. The other parameters go to `adam`."""
-    matrices = [name for name, x in parameters.items() if x.kind in (Kind.MATRIX, Kind.LORA_A, Kind.LORA_B)]
+    matrices = [
+        name for name, x in parameters.items() if x.kind in (Kind.MATRIX, Kind.EXPERTS, Kind.LORA_A, Kind.LORA_B)
+    ]
 
     def split(tree: Weights) -> tuple[Weights, Weights]:
         return {name: tree[name] for name in matrices}, {name: x for name, x in tree.items() if name not in matrices}

@@ -5,6 +5,7 @@ A step is made from shapes alone. It needs no weights, data or run directory, an
 
 import abc
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
@@ -16,8 +17,10 @@ from jax import Array
 from jtrain.data.packing import Batch
 from jtrain.kernels.dispatch import matmul_precision
 from jtrain.models.decoder import ForwardPass
+from jtrain.models.experts import Load
 from jtrain.models.spec import ModelSpec
 from jtrain.objectives import Objective, Statistics
+from jtrain.objectives.balance import Balance
 from jtrain.objectives.chunked_head import ChunkedHead
 from jtrain.parallel.layout import Layout, Role, in_host_memory
 from jtrain.parallel.zero import write_back
@@ -150,6 +153,8 @@ class LanguageStep(TrainStep):
     """The backend of each operation."""
     compiler_options: dict[str, Any]
     reference: Reference | None = None
+    balance: Balance | None = None
+    """If the model has experts."""
     measures_noise: bool = True
     """The gradient noise scale, which needs targets of equal weight, and a known number of micro-batches."""
 
@@ -165,33 +170,42 @@ class LanguageStep(TrainStep):
         """`micro_batches` is the number of the batch's micro-batches that hold a sequence."""
         objective, weights = self.objective, (state.weights, frozen, reference or {})
         specs = self.reference.specs if self.reference else {}
-        statistics, gradient, first_parts = accumulate(
-            self._add_gradient, self.layout, self.forward, objective, weights, specs, batch, micro_batches, scale
-        )
-        scalars = objective.scalars(statistics)
+        statistics, load, gradient, first_parts = accumulate(self, weights, specs, batch, micro_batches, scale)
+        loss, scalars = objective.mean_loss(statistics), objective.scalars(statistics)
         scalars |= noise_scale(first_parts, gradient, scale, statistics) if self.measures_noise else {}
-        return LossAndGradient(objective.mean_loss(statistics), statistics.count.sum(), gradient, {}, scalars)
+        if self.balance and load:
+            loss, scalars = loss + self.balance.weight * self.balance.loss(load), scalars | self.balance.scalars(load)
+        return LossAndGradient(loss, statistics.count.sum(), gradient, {}, scalars)
 
-    def _add_gradient(self, accumulator: Accumulator, reference: Weights, batch: Batch, scale: Array) -> Statistics:
-        """Adds the gradient of one micro-batch's summed loss, on one device. Here `scale` includes 1 / count."""
+    def load(self, weights: Weights, batch: Batch) -> Any:
+        with matmul_precision(self.forward.dtype):
+            return self.forward(self.spec.model(weights), batch)[1]
+
+    def add_gradient(
+        self, accumulator: Accumulator, reference: Weights, batch: Batch, scale: Array, d_load: Callable[[Any], Any]
+    ) -> tuple[Statistics, Load | None]:
+        """Adds the gradient of one micro-batch's summed loss, on one device. Here `scale` includes 1 / count.
+
+        `d_load` gives the balance loss's gradient for the experts' load.
+        """
         forward = self.forward
 
-        def hidden_states(inputs: Weights) -> Array:
-            return forward.hidden_states(self.spec.model(accumulator.weights(inputs)), batch)
+        def run_model(inputs: Weights) -> tuple[Array, Load | None]:
+            return forward(self.spec.model(accumulator.weights(inputs)), batch)
 
         with matmul_precision(forward.dtype):
             outputs = None
             if self.reference:
                 outputs, batch = self.reference.run_first(reference, accumulator.weights(accumulator.inputs), batch)
-            hidden_nd, backward = jax.vjp(hidden_states, accumulator.inputs)
+            (hidden_nd, load), backward = jax.vjp(run_model, accumulator.inputs)
             # The head is not differentiated by JAX: `ChunkedHead` adds its gradient to `head_sum`, chunk by chunk.
             with accumulator.whole_sum(self.spec.trained_head) as head_sum:
                 model = self.spec.model(accumulator.weights(accumulator.inputs))
                 head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum)
                 statistics, d_hidden_nd = self.objective.loss(hidden_nd, head, batch, outputs)
             # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
-            backward.with_refs(accumulator.sums)(d_hidden_nd)  # type: ignore[attr-defined]
-        return statistics
+            backward.with_refs(accumulator.sums)((d_hidden_nd, d_load(load)))  # type: ignore[attr-defined]
+        return statistics, load
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
         """Call the result with the state, the frozen weights, a batch and its number of micro-batches.

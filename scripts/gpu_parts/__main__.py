@@ -27,6 +27,7 @@ MODULES = {
     "torch_generate": "gpu_parts.peer",
     "generate": "gpu_parts.sampling",
     "objective": "gpu_parts.objectives",
+    **dict.fromkeys(("wide_attention", "delta_rule", "experts", "family"), "gpu_parts.families"),
 }
 
 

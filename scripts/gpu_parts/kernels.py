@@ -24,7 +24,7 @@ _QUEUED_CALLS = 10
 
 def attention(setup: Setup, backend: str) -> Results:
     """Forward and backward, with no recompute that the backend can avoid. The FLOPs are those that MFU counts."""
-    hardware, dtype = _start()
+    hardware, dtype = start()
     reason = obstacle(backend, hardware)
     if reason and not (setup.small and backend == "pallas"):  # that one is interpreted
         raise Skipped(reason)
@@ -58,13 +58,13 @@ def _plain_cudnn_seconds(shape: AttentionShape) -> float:
         return pull_back(out)
 
     heads = shape.heads, shape.kv_heads, shape.kv_heads
-    qkv = [_random((shape.batch, shape.length, count, shape.head_dim), shape.dtype) for count in heads]
+    qkv = [random_array((shape.batch, shape.length, count, shape.head_dim), shape.dtype) for count in heads]
     return least_seconds(functools.partial(run, *qkv))
 
 
 def nf4(setup: Setup) -> Results:
     """Forward and backward. Each way is checked against the dense product, and at each size against the others."""
-    hardware, dtype = _start()
+    hardware, dtype = start()
     matrices, token_counts = (_SMALL_MATRICES, [32]) if setup.small else (_MATRICES, [256, 1024, 4096])
     reason = None if setup.small else obstacle("pallas", hardware)
     if reason:
@@ -82,12 +82,12 @@ def nf4(setup: Setup) -> Results:
 
 def rates(setup: Setup) -> Results:
     """What XLA's own kernels reach: the rates on which `plan` bases its estimate. Attention's are in its parts."""
-    hardware, dtype = _start()
+    hardware, dtype = start()
     matrices, tokens = (_SMALL_MATRICES, 256) if setup.small else (_MATRICES, 16384)
     if hardware.peak_flops:
         yield "data sheet, TFLOP/s", hardware.peak_flops / 1e12
     for outputs, inputs in matrices:
-        x, w, dy = (_random(shape, dtype) for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs)))
+        x, w, dy = (random_array(shape, dtype) for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs)))
         products = {
             "forward": ("ni,oi->no", x, w),
             "input gradient": ("no,oi->ni", dy, w),
@@ -97,10 +97,10 @@ def rates(setup: Setup) -> Results:
             seconds = _queued_seconds(functools.partial(jnp.einsum, subscripts), *operands)
             yield f"matmul, shortest side {inputs}, {name}, TFLOP/s", 2 * tokens * outputs * inputs / seconds / 1e12
 
-    a, b = (_random((1 << (16 if setup.small else 27),), jnp.float32) for _ in range(2))  # far beyond the L2 cache
+    a, b = (random_array((1 << (16 if setup.small else 27),), jnp.float32) for _ in range(2))  # far beyond the L2 cache
     yield "memory, read and written, TB/s", 3 * a.nbytes / _queued_seconds(jnp.add, a, b) / 1e12
     launches = 20 if setup.small else 500
-    seconds = _queued_seconds(functools.partial(tiny_kernels, launches), _random((128,), jnp.float32))
+    seconds = _queued_seconds(functools.partial(tiny_kernels, launches), random_array((128,), jnp.float32))
     yield "launch, microseconds", 1e6 * seconds / launches
 
 
@@ -123,12 +123,12 @@ def _queued_seconds(function: Callable[..., jax.Array], *operands: jax.Array) ->
     return least_seconds(run) / _QUEUED_CALLS
 
 
-def _random(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def random_array(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Not zeros, on which a GPU draws less power and runs faster."""
     return jax.random.normal(jax.random.key(0), shape, dtype)
 
 
-def _start() -> tuple[Hardware, jnp.dtype]:
+def start() -> tuple[Hardware, jnp.dtype]:
     jtrain.start(jtrain.default_config())
     hardware = Hardware.of(jax.devices()[0])
     return hardware, jnp.dtype(jnp.bfloat16 if hardware.has_bf16 else jnp.float16)

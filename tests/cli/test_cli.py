@@ -89,8 +89,8 @@ def test_a_bad_flag(flag, cause, refused):
     [
         ({"model_type": "gpt2"}, "gpt2 is not supported"),
         ({"rope_theta": None}, "rope_theta is missing"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"sliding_window": 16, "use_sliding_window": True}, "sliding-window"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"sliding_window": 16, "model_type": "llama"}, "sliding-window"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"vocab_size": 200}, "tokenizer has 259 tokens"),

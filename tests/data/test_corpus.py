@@ -223,7 +223,8 @@ def test_packed_records_do_not_predict_each_other(read):
     batch = rows.gather(np.array([0]), np.array([0]))
     assert batch.targets.tolist() == [[2, 3, NO_TARGET, 5, 6, 7, 8, NO_TARGET]]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 4]]
-    assert rows.work([0]) == (8, 6 + 15, 0)
+    work = rows.work([0])
+    assert (work.tokens, work.attended_pairs(None), work.attended_pairs(2), work.reply_tokens) == (8, 6 + 15, 5 + 9, 0)
 
 
 def test_padding_is_masked_by_position_when_it_is_also_eos(read):

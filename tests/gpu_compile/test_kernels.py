@@ -14,11 +14,13 @@ from jtrain.memory.hlo import memory_use
 ATTENTION_KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 
 
-def compile_attention(gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS, shares_prompts=False):
+def compile_attention(
+    gpu, heads, kv_heads, head_dim, dtype, options=absent.NO_SPILLS, shares_prompts=False, window=None
+):
     attention = load_attention("pallas", absent.gpus(gpu).hardware)
 
     def differentiate(positions, q, k, v):
-        segments = Segments.from_positions(positions, shares_prompts)
+        segments = Segments.from_positions(positions, shares_prompts, window)
         out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, segments), q, k, v)
         return pull_back(out)
 

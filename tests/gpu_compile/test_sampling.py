@@ -29,7 +29,7 @@ class Compiler:
         shapes = jax.eval_shape(self.sampler._in_compute_dtype, weights | self.layout.placed(spec.adapters))
         self.weights, self.programs = self.layout.placed(shapes, None), self.sampler.programs
         cache = KVCache.shapes(spec.arch, SLOTS * devices, CAPACITY, compute_dtype(settings, self.layout.hardware))
-        self.cache = KVCache(*(Shape(x.shape, x.dtype, sharding=self.programs.cache_sharding) for x in cache))
+        self.cache = jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.programs.cache_sharding), cache)
 
     def own(self, size, *rest, dtype=jnp.int32):
         return Shape((size * self.layout.data_size, *rest), dtype, sharding=self.programs.slot_sharding)
@@ -101,7 +101,18 @@ def test_no_program_copies_the_cache(gpu, devices, changes):
 @pytest.mark.parametrize("gpu", ["a100", "l4", "h100"])
 def test_the_decode_kernel_spills_no_registers(gpu):
     attention = load_decode("pallas", absent.gpus(gpu).hardware)
-    for slots, repeats, head_dim, dtype in ((64, 6, 128, "bfloat16"), (1, 7, 64, "float16"), (8, 4, 128, "float32")):
+    for slots, repeats, head_dim, dtype in (
+        (64, 6, 128, "bfloat16"),
+        (1, 7, 64, "float16"),
+        (8, 4, 128, "float32"),
+        (64, 6, 256, "bfloat16"),
+    ):
         cache = Shape((28, slots, 2, 32768, head_dim), dtype)
-        shapes = Shape((slots, 2, repeats, head_dim), dtype), cache, cache, Shape((), "int32"), Shape((slots,), "int32")
+        shapes = (
+            Shape((slots, 2, repeats, head_dim), dtype),
+            cache,
+            cache,
+            Shape((), "int32"),
+            *[Shape((slots,), "int32")] * 2,
+        )
         assert "decode_attention" in absent.compile_function(gpu, attention, shapes, absent.NO_SPILLS).as_text()

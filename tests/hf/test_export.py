@@ -63,7 +63,19 @@ def test_harmless_fields_of_a_config_change_nothing(fields):
     assert parse_architecture(support.QWEN2 | fields, "") == parse_architecture(support.QWEN2, "")
 
 
-@pytest.mark.parametrize("name", ["llama3.1-8b", "qwen2.5-0.5b", "qwen2.5-1.5b", "qwen2.5-7b", "qwen3-0.6b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama3.1-8b",
+        "qwen2.5-0.5b",
+        "qwen2.5-1.5b",
+        "qwen2.5-7b",
+        "qwen3-0.6b",
+        "qwen3-30b-a3b",
+        "qwen3.5-0.8b",
+        "qwen3.5-35b-a3b",
+    ],
+)
 def test_published_configs_are_read(name):
     assert parse_architecture(read_json(support.shared(f"models/{name}/config.json")), name).rope_theta >= 5e5
 
@@ -74,7 +86,7 @@ def test_published_configs_are_read(name):
         ({"is_causal": False}, "is_causal=False"),
         ({"sliding_window": 8}, "sliding-window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "longrope"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
     ],
 )

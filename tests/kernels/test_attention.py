@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused
+from support import paths_of, positions_of
 
 from jtrain.errors import UserError
 from jtrain.kernels.attention import cudnn, dispatch, reference
@@ -19,15 +20,6 @@ BACKENDS = pytest.mark.parametrize("backend", ["xla", "pallas"])
 SMALL = AttentionShape(1, 64, 2, 1, 16, jnp.dtype("float32"))
 
 
-def positions_of(*sequences):
-    """A document is a length, or a tuple of the lengths of a prompt and its replies."""
-
-    def of_document(prompt, *replies):
-        return np.concatenate([np.arange(prompt), *(prompt + np.arange(length) for length in replies)])
-
-    return np.array([np.concatenate([of_document(*np.ravel(x)) for x in row]) for row in sequences], np.int32)
-
-
 def inputs(positions, heads, kv_heads, head_dim, dtype):
     random = np.random.default_rng(0)
     shapes = [(*positions.shape, count, head_dim) for count in (heads, kv_heads, kv_heads, heads)]
@@ -35,8 +27,9 @@ def inputs(positions, heads, kv_heads, head_dim, dtype):
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="shares_prompts")
-def differentiate(attention, positions, q, k, v, d_out, shares_prompts=False):
-    out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, Segments.from_positions(positions, shares_prompts)), q, k, v)
+def differentiate(attention, positions, q, k, v, d_out, shares_prompts=False, window=None):
+    segments = Segments.from_positions(positions, shares_prompts, window)
+    out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, segments), q, k, v)
     return [x.astype(jnp.float32) for x in (out, *pull_back(d_out.astype(out.dtype)))]
 
 
@@ -56,6 +49,7 @@ def test_the_reference_is_jaxs_attention_on_each_document():
         ([[301], [7, 200, 1, 1, 92]], 6, 2, 24, "float32", 2e-5),
         ([[130, 290, 30]], 7, 1, 64, "bfloat16", 0.06),
         ([[3, 257]], 2, 2, 128, "float16", 0.008),
+        ([[70, 60]], 2, 1, 256, "bfloat16", 0.06),
     ],
 )
 def test_values_and_gradients_match_the_reference(backend, sequences, heads, kv_heads, head_dim, dtype, tolerance):
@@ -129,6 +123,54 @@ def test_blocks_of_other_replies_are_never_read(backend):
         differentiate(attention, positions, *arrays, shares_prompts=True), clean, strict=True
     ):
         np.testing.assert_array_equal(poisoned[:, 128:], expected[:, 128:])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_window_counts_positions_along_a_prompt_and_its_reply(seed):
+    random, shares_prompts = np.random.default_rng(seed), seed > 4
+    documents = [random.integers(1, 6, random.integers(1, 5) if shares_prompts else 1) for _ in range(5)]
+    positions, window = positions_of(documents), 1 + seed % 7
+    index = np.arange(positions.size)
+    expected = np.zeros((len(index), len(index)), bool)
+    for path in paths_of(documents):
+        for place, query in enumerate(path):
+            expected[query, path[: place + 1][-window:]] = True
+    segments = jax.jit(Segments.from_positions, static_argnums=1)(positions, shares_prompts, window)
+    np.testing.assert_array_equal(segments.visible(0, len(index), index)[0], expected)
+    by_ends = (index <= index[:, None]) & (index[:, None] < segments.ends)
+    np.testing.assert_array_equal(by_ends & expected if shares_prompts else by_ends, expected)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas", "cudnn"])
+@pytest.mark.parametrize("sequences", [[[301], [7, 200, 94]], SHARED_PROMPTS], ids=["documents", "shared prompts"])
+def test_windows_match_the_reference(backend, sequences):
+    positions = positions_of(*sequences)
+    arrays = inputs(positions, 2, 1, 16, "float32")
+    attention = cudnn_mask_in_xla if backend == "cudnn" else load_attention(backend, CPU)
+    for window in (3, 100):
+        options = {"shares_prompts": sequences is SHARED_PROMPTS, "window": window}
+        actual, expected = (differentiate(x, positions, *arrays, **options) for x in (attention, reference.attention))
+        for ours, theirs in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=2e-5)
+
+
+@BACKENDS
+def test_blocks_outside_the_window_are_never_read(backend):
+    positions, attention = positions_of([320]), load_attention(backend, CPU)
+    arrays = inputs(positions, 2, 1, 16, "float32")
+    clean = differentiate(attention, positions, *arrays, window=60)
+    for array in arrays:
+        array[:, :64] = array[:, 256:] = np.nan
+    for poisoned, expected in zip(differentiate(attention, positions, *arrays, window=60), clean, strict=True):
+        np.testing.assert_array_equal(poisoned[:, 128:192], expected[:, 128:192])
+
+
+def test_backends_that_cannot_follow_a_window_are_not_offered_one():
+    shape = AttentionShape(1, 8192, 2, 1, 64, jnp.dtype("bfloat16"), documents=1)
+    assert attention_backends(H100, shape).names == ["mosaic", "pallas", "cudnn", "xla"]
+    assert attention_backends(H100, shape._replace(window=9)).names == ["mosaic", "pallas", "xla"]
+    backends = attention_backends(H100, shape._replace(window=9, shares_prompts=True), present=False)
+    assert backends.names == ["pallas", "xla"]
 
 
 def test_the_start_up_check_notices_a_kernel_that_ignores_shared_prompts():

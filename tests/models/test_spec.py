@@ -40,16 +40,16 @@ def test_each_parameter_has_its_kind_and_axes():
 def test_a_new_field_of_the_architecture_leaves_older_runs_resumable():
     @dataclasses.dataclass(frozen=True)
     class Later(Architecture):
-        window: Annotated[int | None, StoredAs("sliding_window")] = None
+        softcap: Annotated[int | None, StoredAs("softcap")] = None
 
     assert Later(**vars(ARCH)).identity() == ARCH.identity()
-    assert Later(**vars(ARCH), window=8).identity() == ARCH.identity() | {"sliding_window": 8}
+    assert Later(**vars(ARCH), softcap=8).identity() == ARCH.identity() | {"softcap": 8}
 
 
 def test_a_new_field_without_a_stored_name_is_refused():
     @dataclasses.dataclass(frozen=True)
     class Later(Architecture):
-        window: int | None = None
+        softcap: int | None = None
 
-    with pytest.raises(TypeError, match=r"Later\.window needs a StoredAs"):
+    with pytest.raises(TypeError, match=r"Later\.softcap needs a StoredAs"):
         Later(**vars(ARCH)).identity()

@@ -1,21 +1,20 @@
 """transformers and PEFT as references."""
 
+import copy
 import functools
 
 import huggingface_hub
 import jax
-import jax.numpy as jnp
 import numpy as np
 import peft
+import safetensors.torch
 import support
 import torch
 import transformers
 
+from jtrain.data.packing import Batch
 from jtrain.data.tokenizer import byte_tokenizer
 from jtrain.jobs.source import folder_model
-from jtrain.kernels.attention.dispatch import load_attention
-from jtrain.kernels.attention.flash import Segments
-from jtrain.kernels.gpus import Hardware
 from jtrain.parallel.layout import Layout
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,14 +29,38 @@ def smol_folder():
     return huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
 
 
-def write_model(folder, model_type="qwen2", dtype=torch.float32, shard_size="5GB", **changes):
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
+
+
+def write_model(folder, model_type="qwen2", dtype=torch.float32, shard_size="5GB", multimodal=False, **changes):
+    """`multimodal` gives Qwen3.5 as it is released."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**support.QWEN2 | {"model_type": model_type} | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(support.QWEN2 | {"model_type": model_type} | changes))
+    if multimodal:
+        parts = {"text_config": config.to_dict(), "vision_config": VISION}
+        config = transformers.AutoConfig.for_model(
+            model_type.removesuffix("_text"), **parts, tie_word_embeddings=config.tie_word_embeddings
+        )
+    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    model = auto.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float("norm" in name), 0.1)
+            is_one = "linear_attn.norm" in name or ("norm" in name and "qwen3_5" not in model_type)
+            parameter.normal_(-2 if "A_log" in name else float(is_one), 0.5 if "conv1d" in name else 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if multimodal:
+        tensors = safetensors.torch.load_file(folder / "model.safetensors") | {
+            "mtp.fc.weight": torch.rand(4, 8, dtype=dtype)
+        }
+        safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
     byte_tokenizer().save(folder)
     return folder
 
@@ -97,13 +120,6 @@ def our_logits(folder, ids):
 
 
 def stored_logits(stored, ids):
-    @jax.jit
-    def run(weights, tokens, positions):
-        attention, model = load_attention("xla", Hardware("cpu", None)), stored.spec.model(weights)
-        segments = Segments.from_positions(positions)
-        hidden = model(
-            model.embed(tokens, jnp.float32), positions, lambda layer, *qkv: attention(*qkv, segments), jnp.float32
-        )
-        return model.head(jnp.float32).logits(hidden[0])
-
-    return np.asarray(run(stored.load(Layout.local()), np.array([ids]), np.arange(len(ids))[None]))
+    batch = Batch(np.array([ids]), np.arange(len(ids))[None], np.array([ids]), np.zeros(1, np.int32))
+    run = jax.jit(lambda weights, batch: support.plain_logits(stored.spec.model(weights), batch))
+    return np.asarray(run(stored.load(Layout.local()), batch))

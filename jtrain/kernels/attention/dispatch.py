@@ -38,6 +38,8 @@ class AttentionShape(NamedTuple):
     documents: int | None = None
     """The most that any sequence will hold, if that is known."""
     shares_prompts: bool = False
+    window: int | None = None
+    """The sliding window of some layers, if it is shorter than a sequence."""
 
 
 def load_attention(name: str, hardware: Hardware, documents: int | None = None) -> Attention:
@@ -67,7 +69,8 @@ def attention_backends(
     documents = _documents_for_cudnn(hardware, shape)
     cudnn_takes_length = documents is not None or shape.length <= cudnn.LONGEST_MASKED_SEQUENCE
     takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable  # it compiles only on a real GPU
-    suits = {"mosaic": is_usual, "pallas": True, "cudnn": takes_cudnn, "xla": True}
+    takes_mosaic = is_usual and not (shape.shares_prompts and shape.window)
+    suits = {"mosaic": takes_mosaic, "pallas": True, "cudnn": takes_cudnn, "xla": True}
     check = functools.partial(check_attention, shape=shape) if present else None
     load = functools.partial(load_attention, hardware=hardware, documents=documents)
     return dispatch.Backends("attention", hardware, [name for name in NAMES if suits[name]], load, check)
@@ -84,7 +87,9 @@ def fastest_attention(
 
 
 def attention_seconds(attention: Attention, shape: AttentionShape, positions: np.ndarray, passes: Passes) -> float:
-    run = jax.jit(functools.partial(run_passes, attention, passes, shares_prompts=shape.shares_prompts))
+    run = jax.jit(
+        functools.partial(run_passes, attention, passes, shares_prompts=shape.shares_prompts, window=shape.window)
+    )
     inputs = [
         jax.random.normal(jax.random.key(seed), (shape.batch, shape.length, heads, shape.head_dim), shape.dtype)
         for seed, heads in enumerate((shape.heads, shape.heads, shape.kv_heads, shape.kv_heads))
@@ -99,9 +104,10 @@ def run_passes(
     d_out: jax.Array,
     *qkv: jax.Array,
     shares_prompts: bool = False,
+    window: int | None = None,
 ) -> tuple[jax.Array, ...]:
     """What a step asks of one layer's attention. cuDNN's output has no checkpoint name, so it is recomputed."""
-    segments = Segments.from_positions(positions, shares_prompts)
+    segments = Segments.from_positions(positions, shares_prompts, window)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return attention(q, k, v, segments)
@@ -121,33 +127,34 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
     A document begins there, so the reference needs only those tokens, and stays small at any length.
     Padding has no target, so what comes out for it need only be finite.
     """
-    window = min(shape.length, _CHECKED_TOKENS)
+    checked = min(shape.length, _CHECKED_TOKENS)
     # A short document, one that spans several blocks, another short one, and padding.
-    lengths = [shape.length - window, window // 7, window * 2 // 3, window // 9]
+    lengths = [shape.length - checked, checked // 7, checked * 2 // 3, checked // 9]
     positions = np.zeros((shape.batch, shape.length), np.int32)
     positions[:, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
     if shape.shares_prompts:  # the long one becomes a prompt and three replies
         first, part = sum(lengths[:2]), max(lengths[2] // 4, 1)
         positions[:, first + part : first + lengths[2]] = part + np.arange(lengths[2] - part) % part
-    is_text = (np.arange(shape.length) < sum(lengths))[-window:, None, None].astype(shape.dtype)
+    window = shape.window and min(shape.window, checked // 3 + 1)  # short enough to hide some keys
+    is_text = (np.arange(shape.length) < sum(lengths))[-checked:, None, None].astype(shape.dtype)
 
     def differentiate(function: Attention, positions: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
         *qkv, d_out = inputs
-        segments = Segments.from_positions(positions, shape.shares_prompts)
+        segments = Segments.from_positions(positions, shape.shares_prompts, window)
         out, pull_back = jax.vjp(lambda q, k, v: function(q, k, v, segments), *qkv)
-        return [out[-1, -window:] * is_text, *(x[-1, -window:] for x in pull_back(d_out))]
+        return [out[-1, -checked:] * is_text, *(x[-1, -checked:] for x in pull_back(d_out))]
 
     @jax.jit
     def run_both(positions: jax.Array, ends: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        before = ((shape.batch - 1, 0), (shape.length - window, 0), (0, 0), (0, 0))
+        before = ((shape.batch - 1, 0), (shape.length - checked, 0), (0, 0), (0, 0))
         with dispatch.matmul_precision(shape.dtype):
             actual = differentiate(attention, positions, *(jnp.pad(x, before, constant_values=1) for x in ends))
         exact = (x.astype(jnp.float32) for x in ends)
-        return actual, differentiate(reference.attention, positions[-1:, -window:], *exact)
+        return actual, differentiate(reference.attention, positions[-1:, -checked:], *exact)
 
     random = np.random.default_rng(0)
     ends = [
-        random.standard_normal((1, window, heads, shape.head_dim), np.float32).astype(shape.dtype)
+        random.standard_normal((1, checked, heads, shape.head_dim), np.float32).astype(shape.dtype)
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
     ]
     ends[-1] *= is_text
@@ -158,7 +165,7 @@ def check_attention(attention: Attention, shape: AttentionShape) -> None:
 
 def _documents_for_cudnn(hardware: Hardware, shape: AttentionShape) -> int | None:
     """The most documents whose offsets cuDNN gets; None if it must be given a mask."""
-    if shape.documents is None or shape.shares_prompts:
+    if shape.documents is None or shape.shares_prompts or shape.window:
         return None
     documents = max(shape.documents, _CHECKED_DOCUMENTS)
     query_size = shape.batch * shape.length * shape.heads * shape.head_dim

@@ -30,6 +30,10 @@ class SharedPrompts(NamedTuple):
     ends: Array
 
 
+class WindowedPrompts(SharedPrompts):
+    """Each reply's window slides off the prompt anew. So `starts` may fall, and `Segments.ends` is only a bound."""
+
+
 class Segments(NamedTuple):
     """Where the documents of packed sequences begin and end.
 
@@ -45,20 +49,30 @@ class Segments(NamedTuple):
     prompts: SharedPrompts | None = None
 
     @classmethod
-    def from_positions(cls, positions_bt: Array, shares_prompts: bool = False) -> "Segments":
+    def from_positions(
+        cls, positions_bt: Array, shares_prompts: bool = False, window: Array | int | None = None
+    ) -> "Segments":
         """A document begins wherever the position is 0. Padding is a run of one-token documents.
 
         With `shares_prompts`, a further reply begins wherever the position falls back to the prompt's length.
+        With a sliding `window`, a query sees only so many positions, its own among them.
         """
         index = jnp.arange(positions_bt.shape[1], dtype=jnp.int32)
         if not shares_prompts:
-            return cls(index - positions_bt, _next_beginning(positions_bt == 0))
+            starts, ends = index - positions_bt, _next_beginning(positions_bt == 0)
+            if window is None:
+                return cls(starts, ends)
+            return cls(jnp.maximum(starts, index - window + 1), jnp.minimum(ends, index + window))
         begins = (positions_bt != jnp.roll(positions_bt, 1, axis=1) + 1) | (index == 0)
         starts, first = (jax.lax.cummax(jnp.where(x, index, 0), axis=1) for x in (begins, positions_bt == 0))
         ends = _next_beginning(begins)
         at_start, at_end = (jnp.take_along_axis(positions_bt, x, 1, mode="fill", fill_value=0) for x in (starts, ends))
-        ends = jnp.where(positions_bt < at_end, _next_beginning(positions_bt == 0), ends)
-        return cls(starts, ends, SharedPrompts(first, first + at_start))
+        is_shared, prompts = positions_bt < at_end, SharedPrompts(first, first + at_start)
+        if window is not None:
+            starts, ends = jnp.maximum(starts, index - window + 1), jnp.minimum(ends, index + window)
+            is_shared &= at_end < positions_bt + window
+            prompts = WindowedPrompts(first + jnp.clip(positions_bt - window + 1, 0, at_start), prompts.ends)
+        return cls(starts, jnp.where(is_shared, _next_beginning(positions_bt == 0), ends), prompts)
 
     @property
     def query_bounds(self) -> list[Array]:

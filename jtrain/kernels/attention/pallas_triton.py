@@ -16,7 +16,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jtrain.kernels.attention.flash import LOG2_E, MASKED_MAXIMUM, Segments, counting_flops, query_head_shares
+from jtrain.kernels.attention.flash import (
+    LOG2_E,
+    MASKED_MAXIMUM,
+    Segments,
+    WindowedPrompts,
+    counting_flops,
+    query_head_shares,
+)
 from jtrain.kernels.dispatch import dot
 
 Carry = TypeVar("Carry")
@@ -49,6 +56,7 @@ class TritonAttention:
             _forward_kernel,
             tiling,
             scale,
+            options={"prompt_starts_fall": isinstance(segments.prompts, WindowedPrompts)},
             grid=(heads, batch, length // tiling.own),
             in_specs=[queries, keys, keys, [bounds] * len(segments.query_bounds)],
             out_specs=[queries, statistics],
@@ -62,13 +70,14 @@ class TritonAttention:
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
         batch, length, heads, head_dim = q.shape
-        groups = k.shape[2]
+        groups, is_windowed = k.shape[2], isinstance(segments.prompts, WindowedPrompts)
         _, dq_tiling, tiling = _tilings(head_dim, q.dtype)
         queries, keys, statistics, bounds = _query_program_specs(q, k, dq_tiling)
         dq = self._call(
             _dq_kernel,
             dq_tiling,
             scale,
+            options={"prompt_starts_fall": is_windowed},
             grid=(heads, batch, length // dq_tiling.own),
             in_specs=[queries, keys, keys, [bounds] * len(segments.query_bounds), statistics, queries, statistics],
             out_specs=queries,
@@ -81,25 +90,27 @@ class TritonAttention:
         keys = pl.BlockSpec((None, tiling.own, None, head_dim), lambda s, b, j: (b, j, s // shares, 0))
         share = pl.BlockSpec((None, tiling.own, None, head_dim), lambda s, b, j: (b, j, s, 0))
         bounds = pl.BlockSpec((None, tiling.own), lambda s, b, j: (b, j))
+        query_bounds = segments.query_bounds if is_windowed else []  # otherwise `ends` says it all
+        of_sequence = [pl.BlockSpec((None, length), lambda s, b, j: (b, 0))] * len(query_bounds)
         dkv = self._call(
             _dkv_kernel,
             tiling,
             scale,
             options={"ends_fall": segments.prompts is not None},
             grid=(groups * shares, batch, length // tiling.own),
-            in_specs=[queries, keys, keys, bounds, statistics, queries, statistics],
+            in_specs=[queries, keys, keys, bounds, of_sequence, statistics, queries, statistics],
             out_specs=[share, share],
             out_shape=[jax.ShapeDtypeStruct((batch, length, groups * shares, head_dim), jnp.float32)] * 2,
-        )(q, k, v, segments.ends, lse, d_out, delta)
+        )(q, k, v, segments.ends, query_bounds, lse, d_out, delta)
         dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3).astype(k.dtype) for x in dkv)
         return dq, dk, dv
 
     def _call(
-        self, kernel: Callable[..., None], tiling: Tiling, scale: float, options: dict | None = None, **layout: Any
+        self, kernel: Callable[..., None], tiling: Tiling, scale: float, options: dict, **layout: Any
     ) -> Callable[..., Any]:
         name = f"attention{kernel.__name__.removesuffix('_kernel')}"
         call = pl.pallas_call(
-            functools.partial(kernel, tiling=tiling, scale=scale, **options or {}),
+            functools.partial(kernel, tiling=tiling, scale=scale, **options),
             name=name,
             compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
             interpret=self.interpret,
@@ -115,8 +126,10 @@ class TritonAttention:
 
 def _tilings(head_dim: int, dtype: jnp.dtype) -> tuple[Tiling, Tiling, Tiling]:
     """For the forward, dq and dkv kernels. In 16 bits they fit an L4's shared memory and spill no registers."""
-    if jnp.dtype(dtype).itemsize == 4 or head_dim > 128:
+    if jnp.dtype(dtype).itemsize == 4 or head_dim > 256:
         return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
+    if head_dim == 256:  # 128 rows of such heads fit neither the registers nor an L4's shared memory
+        return Tiling(64, 32, 8, 2), Tiling(64, 16, 8, 2), Tiling(64, 16, 8, 2)
     if head_dim <= 64:
         return Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)
     # A warp takes 16 rows. With fewer than 128 owned, two of the 8 warps would compute the same scores.
@@ -153,6 +166,7 @@ def _walk_keys(
     bounds_refs: list[Ref],
     tiling: Tiling,
     scale: float,
+    prompt_starts_fall: bool,
 ) -> Carry:
     """Calls `visit(window, k, scores, carry)` for each block of keys that this program's queries see."""
     first_query = (pl.num_programs(2) - 1 - pl.program_id(2)) * tiling.own
@@ -174,14 +188,15 @@ def _walk_keys(
     if prompt_refs:  # the blocks of a prompt that come before those of the queries' own reply
         (first_ref, end_ref), last = prompt_refs, tiling.own - 1
         end = jnp.minimum(end_ref[last], lax.div(starts_ref[0], tiling.walked) * tiling.walked)
-        carry = _walk(visit_block, carry, tiling.walked, (first_ref[0], end), (first_ref[last], end_ref[0]))
+        firsts = (first_ref[...].min(), first_ref[...].max()) if prompt_starts_fall else (first_ref[0], first_ref[last])
+        carry = _walk(visit_block, carry, tiling.walked, (firsts[0], end), (firsts[1], end_ref[0]))
     reach, visible = (starts_ref[0], first_query + tiling.own), (starts_ref[tiling.own - 1], first_query)
     return _walk(visit_block, carry, tiling.walked, reach, visible)
 
 
-def _forward_kernel(
-    q_ref: Ref, k_ref: Ref, v_ref: Ref, bounds_refs: Ref, out_ref: Ref, lse_ref: Ref, *, tiling: Tiling, scale: float
-) -> None:
+def _forward_kernel(*refs: Ref, tiling: Tiling, scale: float, prompt_starts_fall: bool) -> None:
+    q_ref, k_ref, v_ref, bounds_refs, out_ref, lse_ref = refs
+
     def visit(window: Any, k: Array, scores: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, maximum, total = carry
         new_maximum = jnp.maximum(maximum, scores.max(1))
@@ -191,12 +206,12 @@ def _forward_kernel(
 
     zeros = jnp.zeros(tiling.own, jnp.float32)
     start = (jnp.zeros(q_ref.shape, jnp.float32), zeros + MASKED_MAXIMUM, zeros)
-    out, maximum, total = _walk_keys(visit, start, q_ref[...], k_ref, bounds_refs, tiling, scale)
+    out, maximum, total = _walk_keys(visit, start, q_ref[...], k_ref, bounds_refs, tiling, scale, prompt_starts_fall)
     out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
     lse_ref[...] = maximum + jnp.log(total) * LOG2_E
 
 
-def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
+def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float, prompt_starts_fall: bool) -> None:
     q_ref, k_ref, v_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dq_ref = refs
     d_out, lse, delta = d_out_ref[...], lse_ref[...], delta_ref[...]
 
@@ -204,17 +219,18 @@ def _dq_kernel(*refs: Ref, tiling: Tiling, scale: float) -> None:
         d_scores = jnp.exp2(scores - lse[:, None]) * (dot(d_out, v_ref[window, :].T) - delta[:, None])
         return dq + dot(d_scores.astype(k.dtype), k)
 
-    dq = _walk_keys(visit, jnp.zeros(q_ref.shape, jnp.float32), q_ref[...], k_ref, bounds_refs, tiling, scale)
+    zeros = jnp.zeros(q_ref.shape, jnp.float32)
+    dq = _walk_keys(visit, zeros, q_ref[...], k_ref, bounds_refs, tiling, scale, prompt_starts_fall)
     dq_ref[...] = (dq * scale).astype(dq_ref.dtype)
 
 
 def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float, ends_fall: bool) -> None:
     """Scores are transposed here, keys by queries, so that no computed block needs transposing."""
-    q_ref, k_ref, v_ref, ends_ref, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref = refs
+    q_ref, k_ref, v_ref, ends_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref = refs
     first_key = pl.program_id(2) * tiling.own
     k, v, keys, ends = k_ref[...], v_ref[...], first_key + jnp.arange(tiling.own), ends_ref[...]
     least_end, most_end = (ends.min(), ends.max()) if ends_fall else (ends_ref[0], ends_ref[tiling.own - 1])
-    reach, visible = (first_key, most_end), (first_key + tiling.own, least_end)
+    reach, visible = (first_key, most_end), (first_key + tiling.own, first_key if bounds_refs else least_end)
 
     def visit(head: Array, i: Array, carry: tuple[Array, Array], masked: bool) -> tuple[Array, Array]:
         dk, dv = carry
@@ -223,7 +239,11 @@ def _dkv_kernel(*refs: Ref, tiling: Tiling, scale: float, ends_fall: bool) -> No
         scores = dot(k, q.T) * (scale * LOG2_E)
         if masked:
             queries = (i * tiling.walked + jnp.arange(tiling.walked))[None, :]
-            scores = jnp.where((keys[:, None] <= queries) & (queries < ends[:, None]), scores, -jnp.inf)
+            is_visible = (keys[:, None] <= queries) & (queries < ends[:, None])
+            if bounds_refs:
+                start, prompt_start, prompt_end = (ref[window][None, :] for ref in bounds_refs)
+                is_visible &= (start <= keys[:, None]) | (prompt_start <= keys[:, None]) & (keys[:, None] < prompt_end)
+            scores = jnp.where(is_visible, scores, -jnp.inf)
         weights = jnp.exp2(scores - lse_ref[head, window][None, :])
         d_scores = weights * (dot(v, d_out.T) - delta_ref[head, window][None, :])
         return dk + dot(d_scores.astype(q.dtype), q), dv + dot(weights.astype(q.dtype), d_out)

@@ -102,7 +102,8 @@ def _walk_keys(visit: Callable[[Array, Any], Any], carry: Any, segments: Segment
             return lax.fori_loop(first, i + 1, visit, carry)
         # The blocks between a prompt and the queries' own reply hold other replies.
         gap = jnp.minimum((segments.prompts.ends[:, (i + 1) * size - 1].max() + size - 1) // size, first)
-        start, skipped = segments.prompts.starts[:, i * size].min() // size, first - gap
+        earliest = lax.dynamic_slice_in_dim(segments.prompts.starts, i * size, size, axis=1).min()
+        start, skipped = jnp.minimum(earliest // size, gap), first - gap
         return lax.fori_loop(start, i + 1 - skipped, lambda j, carry: visit(j + (j >= gap) * skipped, carry), carry)
 
 

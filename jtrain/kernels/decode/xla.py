@@ -1,6 +1,6 @@
 """Decode attention in plain XLA, for any device.
 
-It lists the filled blocks of all slots, and reads as many at a time as there are slots. So its work follows the
+It lists the visible blocks of all slots, and reads as many at a time as there are slots. So its work follows the
 sequences' mean length, not the longest.
 
 Axes: l layer, s slot, g key heads, r query heads of one key head, c capacity, b blocks read at once, k keys of a block,
@@ -25,9 +25,11 @@ class XlaDecode:
     block: int
     """It divides the capacity."""
 
-    def __call__(self, q_sgrd: Array, k_lsgcd: Array, v_lsgcd: Array, layer: Array, lengths_s: Array) -> Array:
+    def __call__(
+        self, q_sgrd: Array, k_lsgcd: Array, v_lsgcd: Array, layer: Array, starts_s: Array, lengths_s: Array
+    ) -> Array:
         (slots, groups, _, head_dim), block = q_sgrd.shape, self.block
-        counts_s = (lengths_s + block - 1) // block
+        counts_s = (lengths_s + block - 1) // block - starts_s // block
         stops_s = jnp.cumsum(counts_s)
 
         def visit(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -35,7 +37,7 @@ class XlaDecode:
             # Past the end of the list are blocks beyond the last slot's length, which are masked like any others.
             numbers_b = turn * slots + jnp.arange(slots)
             slots_b = jnp.sum(numbers_b[:, None] >= stops_s[:-1], axis=1)
-            starts_b = (numbers_b - (stops_s - counts_s)[slots_b]) * block
+            starts_b = (numbers_b - (stops_s - counts_s - starts_s // block)[slots_b]) * block
 
             def read(cache_lsgcd: Array) -> Array:
                 def one(slot: Array, start: Array) -> Array:
@@ -43,9 +45,10 @@ class XlaDecode:
 
                 return jax.vmap(one)(slots_b, starts_b)[:, 0, 0]
 
-            filled_bk = starts_b[:, None] + jnp.arange(block) < lengths_s[slots_b, None]
+            keys_bk = starts_b[:, None] + jnp.arange(block)
+            visible_bk = (starts_s[slots_b, None] <= keys_bk) & (keys_bk < lengths_s[slots_b, None])
             scores = _einsum("bgrd,bgkd->bgrk", q_sgrd[slots_b], read(k_lsgcd)) * head_dim**-0.5
-            scores = jnp.where(filled_bk[:, None, None], scores, -jnp.inf)
+            scores = jnp.where(visible_bk[:, None, None], scores, -jnp.inf)
             is_own_sb = slots_b == jnp.arange(slots)[:, None]
             largest_sgr = jnp.where(is_own_sb[:, :, None, None], scores.max(-1), -jnp.inf).max(1)
             new_maximum_sgr = jnp.maximum(maximum_sgr, largest_sgr)

@@ -44,7 +44,7 @@ class Backend(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Nf4:
-    """An `[out, in]` matrix. Stacked layers add a leading axis to each array."""
+    """An `[out, in]` matrix, or one for each expert. Stacked layers add a leading axis to each array."""
 
     codes: Any
     """`[out, in / 2]`: two indices into `LEVELS` in each byte, the first in the high half."""
@@ -72,10 +72,10 @@ class Nf4:
 
 @functools.partial(jax.jit, static_argnames="double")
 def quantise(weight_oi: Any, double: bool) -> Nf4:
-    shares, scales = _normalise(weight_oi.astype(jnp.float32).reshape(len(weight_oi), -1, BLOCK))
+    shares, scales = _normalise(weight_oi.astype(jnp.float32).reshape(*weight_oi.shape[:-1], -1, BLOCK))
     # A sum of comparisons fuses into one pass; a search would make index arrays as large as the matrix.
     codes = functools.reduce(jnp.add, [(shares > edge).astype(jnp.uint8) for edge in _boundaries(LEVELS)])
-    pairs = codes.reshape(len(weight_oi), -1, 2)
+    pairs = codes.reshape(*weight_oi.shape[:-1], -1, 2)
     single = Nf4(pairs[..., 0] << 4 | pairs[..., 1], scales)
     return quantise_scales(single) if double else single
 
@@ -92,7 +92,7 @@ def quantise_scales(weight: Nf4) -> Nf4:
 def decode(codes: Array, scales: Array) -> Array:
     """The fp32 matrix, from `codes` and `block_scales()`."""
     levels = jnp.asarray(LEVELS)[jnp.stack([codes >> 4, codes & 15], -1)]
-    return (levels.reshape(*scales.shape, BLOCK) * scales[..., None]).reshape(len(codes), -1)
+    return (levels.reshape(*scales.shape, BLOCK) * scales[..., None]).reshape(*codes.shape[:-1], -1)
 
 
 @jax.jit

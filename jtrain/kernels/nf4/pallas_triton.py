@@ -41,7 +41,7 @@ class TritonNf4:
     def forward(self, x_ni: Array, codes: Array, scales: Array) -> Array:
         if not self._fuses(len(x_ni), codes):
             return x_ni @ self.dequantise(codes, scales, x_ni.dtype).T
-        rows = _tile_rows(codes)
+        rows = tile_rows(codes)
         weight_specs = [pl.BlockSpec((rows, array.shape[1]), lambda n, o: (o, 0)) for array in (codes, scales)]
         return self._fused(_forward_kernel, x_ni, codes, scales, weight_specs, len(codes), rows)
 
@@ -52,7 +52,7 @@ class TritonNf4:
         return self._fused(_backward_kernel, d_no, codes, scales, weight_specs, 2 * codes.shape[1], BLOCK)
 
     def dequantise(self, codes: Array, scales: Array, dtype: jnp.dtype) -> Array:
-        rows, (outputs, blocks) = _tile_rows(codes), scales.shape
+        rows, (outputs, blocks) = tile_rows(codes), scales.shape
         # Neighbouring programs take neighbouring blocks of the same rows, which share cache lines.
         tiles = [pl.BlockSpec((rows, columns), lambda i, o: (o, i)) for columns in (_BYTES, 1, BLOCK)]
         return self._call(
@@ -104,8 +104,8 @@ def tokens_and_warps(all_tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
     return (tokens, _FEW_WARPS) if tokens < _TILE_TOKENS else (_TILE_TOKENS, _MANY_WARPS)
 
 
-def _tile_rows(codes: Any) -> int:
-    return math.gcd(codes.shape[0], _TILE_ROWS)
+def tile_rows(codes: Any) -> int:
+    return math.gcd(codes.shape[-2], _TILE_ROWS)
 
 
 def _decode(codes: Array, scales: Array, levels_ref: Ref, dtype: jnp.dtype) -> Array:
@@ -126,11 +126,11 @@ def _forward_kernel(x_ref: Ref, codes_ref: Ref, scales_ref: Ref, levels_ref: Ref
     def multiply(i: Array, tile: Array) -> Array:
         return dot(x_ref[:, pl.ds(i * BLOCK, BLOCK)], tile.T)
 
-    _sum_over_tiles(scales_ref.shape[1], load, multiply, levels_ref, out_ref)
+    sum_over_tiles(scales_ref.shape[1], load, multiply, levels_ref, out_ref)
 
 
 def _backward_kernel(d_ref: Ref, codes_ref: Ref, scales_ref: Ref, levels_ref: Ref, out_ref: Ref) -> None:
-    rows = _tile_rows(codes_ref)
+    rows = tile_rows(codes_ref)
 
     def load(o: Array) -> tuple[Array, Array]:
         return codes_ref[pl.ds(o * rows, rows), :], scales_ref[pl.ds(o * rows, rows), 0]
@@ -138,10 +138,10 @@ def _backward_kernel(d_ref: Ref, codes_ref: Ref, scales_ref: Ref, levels_ref: Re
     def multiply(o: Array, tile: Array) -> Array:
         return dot(d_ref[:, pl.ds(o * rows, rows)], tile)
 
-    _sum_over_tiles(codes_ref.shape[0] // rows, load, multiply, levels_ref, out_ref)
+    sum_over_tiles(codes_ref.shape[0] // rows, load, multiply, levels_ref, out_ref)
 
 
-def _sum_over_tiles(
+def sum_over_tiles(
     tiles: int,
     load: Callable[[Array], tuple[Array, Array]],
     multiply: Callable[[Array, Array], Array],

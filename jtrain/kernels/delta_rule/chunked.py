@@ -100,9 +100,7 @@ def _span(states_sbhkv: Array, inputs: Inputs, links: _Links) -> tuple[Array, Ar
     inherited_nsbhi = jnp.where(links.inherits_nsbi[:, :, :, None], jnp.exp(total_nbhi)[:, None], 0)
 
     system = beta[..., None] * decay_nbhij * product("nbhik,nbhjk->nbhij", k, k)
-    identity = jnp.broadcast_to(jnp.eye(CHUNK), system.shape)
-    inverse = lax.linalg.triangular_solve(system, identity, left_side=True, lower=True, unit_diagonal=True)
-    inverse *= beta[..., None, :]
+    inverse = _inverse(system) * beta[..., None, :]
     from_values = product("nbhij,nbhjv->nbhiv", inverse, v)
     from_states = product("nsbhij,nbhjk->nsbhik", inverse[:, None] * inherited_nsbhi[..., None, :], k).astype(v.dtype)
 
@@ -124,6 +122,28 @@ def _span(states_sbhkv: Array, inputs: Inputs, links: _Links) -> tuple[Array, Ar
     outputs = product("nsbhik,nsbhkv->nsbhiv", q[:, None] * inherited_nsbhi[..., None], entering).sum(1)
     outputs += product("nbhij,nbhjv->nbhiv", decay_nbhij * product("nbhik,nbhjk->nbhij", q, k), updates)
     return states_sbhkv, outputs.astype(v.dtype), updates
+
+
+@jax.custom_vjp
+def _inverse(system_ij: Array) -> Array:
+    """Of the identity plus what is below the diagonal. Each turn joins pairs of inverted blocks on the diagonal.
+
+    `lax.linalg.triangular_solve` can deadlock on a CPU, where it blocks a thread of the pool that it waits for.
+    """
+    rows, columns = jnp.indices((CHUNK, CHUNK))
+
+    def between_blocks(level: Array | int) -> Array:
+        return jnp.where((rows > columns) & ((rows ^ columns) >> level == 1), system_ij, 0)
+
+    def join(level: Array, inverse_ij: Array) -> Array:
+        return inverse_ij - inverse_ij @ between_blocks(level) @ inverse_ij
+
+    return lax.fori_loop(1, CHUNK.bit_length() - 1, join, jnp.eye(CHUNK) - between_blocks(0))
+
+
+_inverse.defvjp(
+    lambda system: (_inverse(system),) * 2, lambda inverse, d: (-jnp.tril(inverse.mT @ d @ inverse.mT, -1),)
+)
 
 
 def _scan(inputs: Inputs, links: _Links) -> tuple[Array, Array, Array]:

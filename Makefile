@@ -34,7 +34,8 @@ lint: $(VENVS)/lint/installed
 
 test-peers: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server $(VENVS)/transformers4/installed
 	PATH="$$PATH:$(abspath $(VENVS))/llama.cpp/bin" TRANSFORMERS4=$(abspath $(VENVS))/transformers4 \
-		$(VENVS)/peers/bin/python -m pytest tests/peers
+		$(VENVS)/peers/bin/python -m pytest tests/peers --ignore=tests/peers/test_peer_families.py
+	$(VENVS)/peers/bin/python -m pytest --tiny tests/peers/test_peer_families.py
 
 test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisasm
 	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile

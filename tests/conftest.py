@@ -15,11 +15,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 def pytest_addoption(parser):
     parser.addoption("--sequences", type=int, default=4, help="how many random ones test_sequences.py runs")
+    parser.addoption("--tiny", action="store_true", help="these peers' tests have only tiny models, so compile quickly")
 
 
 def pytest_configure(config):
     """Tiny models spend their time compiling. The peers' tests run real ones, with the code that users get."""
-    if not any(folder in argument for argument in config.args for folder in ("peers", "gpu_compile")):
+    has_real_models = any(folder in argument for argument in config.args for folder in ("peers", "gpu_compile"))
+    if config.getoption("--tiny") or not has_real_models:
         older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
         os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0{older_emitters}"
 

@@ -20,6 +20,7 @@ from jtrain.hf.safetensors import FLOAT_TYPES
 from jtrain.jobs.model_files import read_model
 from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_assets
 from jtrain.jobs.source import Source, folder_model
+from jtrain.messages import gib
 from jtrain.parallel.layout import Layout
 from jtrain.parameters import count, file_shapes, size_in_bytes
 from jtrain.run import model_folders
@@ -146,8 +147,17 @@ class Export:
         if self.lora and model.base:
             double = model.settings.lora.double_quantize if self._is_quantised and dequantised else None
             return merged_tensors(model.spec, model.base, model.weights(self._shapes), double)
-        arrays = (model.weights({name: self._shapes[name]}) for name in model.spec.base)
-        return (pair for array in arrays for pair in file_tensors(array, model.spec.parameters))
+        if model.base:
+            base = model.base
+            return ((name, base.read(name).astype(np.float32)) for name in file_shapes(model.spec.base))
+        largest = max(map(size_in_bytes, self._shapes.values()))
+        if largest > psutil.virtual_memory().available:
+            raise UserError(
+                f"A checkpoint is read one weight of all layers at a time, and the largest needs {gib(largest)}, which "
+                "this host has not free. Export the run's final/ or best/ folder, or use a larger host."
+            )
+        names, parameters = model.spec.base, model.spec.parameters
+        return (pair for name in names for pair in file_tensors(model.weights({name: self._shapes[name]}), parameters))
 
     def losses_around_merge(self, merged: Path, most: int | None) -> tuple[Evaluation, Evaluation] | None:
         """On the first sequences of the validation data: by default, as many as a CPU manages in a few minutes."""

@@ -11,7 +11,7 @@ _RECORDS = ("data.input_column", "data.output_column", "data.encoding", "data.sk
 _VALIDATION = ("data.val", *_RECORDS, "data.seq_len", "data.train_on", "data.overlong")
 _RUNNING = (
     *(*_BASE, "data.chat_template", TEMPLATE_VARS, "data.system"),
-    *("training.mixed_precision", "kernels.attention", "kernels.nf4", "sharding.zero_stage"),
+    *("training.mixed_precision", "kernels.attention", "kernels.nf4", "kernels.experts", "sharding.zero_stage"),
     *(name for name in KEYS if name.startswith("generation.")),
 )
 _BY_USE = {

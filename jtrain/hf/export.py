@@ -32,6 +32,9 @@ def write_model_config(folder: Path, config: Mapping[str, Any], dtype: np.dtype)
     written = text | {"num_key_value_heads": arch.kv_heads}
     if not FAMILIES[arch.family].is_hybrid:  # only transformers 5 has those, and reads their RoPE as it is
         written |= rope_fields(arch.rope_theta, arch.rope_scaling)
+    if arch.experts:  # version 4 reads only this spelling, and version 5 either
+        written["num_experts"] = arch.experts.count
+        written.pop("num_local_experts", None)
     written["architectures"] = [FAMILIES[arch.family].class_name]
     written["dtype"] = written["torch_dtype"] = dtype.name  # as transformers 5 and 4 spell it
     written.pop("quantization_config", None)  # what we write is dense
@@ -196,6 +199,10 @@ def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mappi
         }
         if unwrapped(model_config)[0].get("layer_types") or FAMILIES[arch.family].has_window_switch or arch.delta_net:
             fields |= {"layer_types": list(arch.layer_types) or [FULL] * arch.layers}
+        if FAMILIES[arch.family].windows != "none":
+            fields |= {"sliding_window": arch.window, "use_sliding_window": arch.window is not None}
+        if arch.experts:
+            fields |= {"num_experts_per_tok": arch.experts.per_token, "norm_topk_prob": arch.experts.renormalises}
     elif arch.rope_scaling is None:
         fields.pop("rope_scaling", None)  # transformers 5 warns of the name
     lines = [

@@ -5,6 +5,7 @@ The files have a tensor for each layer, and the model has one array for all laye
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -104,10 +105,11 @@ class Pretrained:
             for name, shape in self._shapes.items()
             for part, x in (self._parts.get(name) or {name: shape}).items()
         }
-        for name, shape in stored.items():
-            table = self.files.entries.get(name) if name in TABLES else None
-            grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
-            self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
+        with self.files.kept_open():
+            for name, shape in stored.items():
+                table = self.files.entries.get(name) if name in TABLES else None
+                grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
+                self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
         others = [
             name
             for name in self.files.entries
@@ -121,9 +123,12 @@ class Pretrained:
 
     def read(self, name: str) -> np.ndarray:
         if name in self._parts:
-            return np.stack([self.read(part) for part in self._parts[name]]).reshape(self._shapes[name])
+            with self.files.kept_open():
+                return np.stack([self.read(part) for part in self._parts[name]]).reshape(self._shapes[name])
         if is_quantised(self.files, name):
-            return np.asarray(dequantise(read_nf4(self.files, name)))
+            return np.asarray(dequantise(read_nf4(self.files, name, flat=True))).reshape(
+                read_state(self.files, name)["shape"]
+            )
         tensor = self.files.read(name)
         if name in TABLES and (self._new_tokens or tensor.shape != self._shapes[name]):
             tensor = np.pad(tensor, ((0, self._shapes[name][0] - len(tensor)), (0, 0)))
@@ -135,7 +140,10 @@ class Pretrained:
         if not self._is_quantised(name):
             return quantise(self.read(name), double)
         if name in self._parts:
-            parts = [(x.codes, x.block_scales()) for x in (read_nf4(self.files, part) for part in self._parts[name])]
+            with self.files.kept_open():
+                parts = [
+                    (x.codes, x.block_scales()) for x in (read_nf4(self.files, part) for part in self._parts[name])
+                ]
             stored = Nf4(
                 *(np.stack(arrays).reshape(*self._shapes[name][:2], -1) for arrays in zip(*parts, strict=True))
             )
@@ -170,6 +178,7 @@ class Pretrained:
             raise UserError(f"{self.files.folder} has no tensor {name}. {_REMEDY}")
         if is_quantised(self.files, name):
             entry = entry._replace(shape=read_state(self.files, name)["shape"])
+            _require_blocks(self.files, name, entry.shape[-1])
         elif entry.dtype not in FLOAT_TYPES:
             raise UserError(f"{entry.file}: {name} has type {entry.dtype}. Use the model's 16-bit release.")
         if entry.shape != shape:
@@ -218,14 +227,19 @@ def read_state(files: TensorFiles, name: str) -> dict[str, Any]:
         state["shape"] = tuple(state["shape"])
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{files.folder}: the quantisation state of {name} is damaged. Download it again.") from None
-    if blocks != (BLOCK, GROUP) or state["shape"][-1] % BLOCK:
-        raise UserError(f"{files.folder}: the rows of {name} are not in blocks of {BLOCK}. {_NF4_REMEDY}")
+    _require_blocks(files, name, math.prod(state["shape"]), blocks)
     return state
 
 
-def read_nf4(files: TensorFiles, name: str) -> Nf4:
+def _require_blocks(files: TensorFiles, name: str, length: int, blocks: tuple[int, int] = (BLOCK, GROUP)) -> None:
+    if blocks != (BLOCK, GROUP) or length % BLOCK:
+        raise UserError(f"{files.folder}: the rows of {name} are not in blocks of {BLOCK}. {_NF4_REMEDY}")
+
+
+def read_nf4(files: TensorFiles, name: str, flat: bool = False) -> Nf4:
+    """`flat` gives it as one row. bitsandbytes' blocks run on across rows, as they do in a vision tower's MLP."""
     state = read_state(files, name)
-    rows, is_double = state["shape"][:-1], "nested_offset" in state
+    rows, is_double = (1,) if flat else state["shape"][:-1], "nested_offset" in state
     tables = {".quant_map": LEVELS} | ({".nested_quant_map": SCALE_LEVELS} if is_double else {})
     if not all(np.allclose(files.read(name + suffix), levels, atol=1e-6) for suffix, levels in tables.items()):
         raise UserError(f"{files.folder}: {name} is quantised to other levels than NF4's. {_NF4_REMEDY}")

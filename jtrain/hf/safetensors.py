@@ -1,6 +1,8 @@
 """Reading safetensors files one tensor at a time, and writing them one shard at a time."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +42,7 @@ class TensorFiles:
         """
         self.folder, self._expects_finite = folder, of_language_model
         self.files = _list_files(folder, stem)
+        self._opened: Callable[[Path], Any] | None = None
         self.entries: dict[str, _Entry] = {}
         for path in self.files:
             with _open(path) as file:
@@ -48,10 +51,21 @@ class TensorFiles:
                     own_name = name.replace(IN_MULTIMODAL, "model.", 1) if of_language_model else name
                     self.entries[own_name] = _Entry(path, tuple(header.get_shape()), header.get_dtype(), name)
 
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[Callable[[Path], Any]]:
+        """Around many small reads, since each opening parses a whole header. An open file's pages count as memory."""
+        if self._opened:
+            yield self._opened
+            return
+        with contextlib.ExitStack() as stack:
+            self._opened = functools.cache(lambda path: stack.enter_context(_open(path)))
+            stack.callback(setattr, self, "_opened", None)
+            yield self._opened
+
     def read(self, name: str) -> np.ndarray:
-        # Opened anew each time: the pages of an open file count as our memory.
-        with _open(self.entries[name].file) as file:
-            tensor = file.get_tensor(self.entries[name].stored_name)
+        entry = self.entries[name]
+        with self.kept_open() as opened:
+            tensor = opened(entry.file).get_tensor(entry.stored_name)
         # NF4 codes may be stored under the name of a float type.
         is_codes = f"{name}.absmax" in self.entries
         if self._expects_finite and not is_codes and not is_finite(tensor):

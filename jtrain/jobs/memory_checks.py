@@ -16,6 +16,7 @@ from jtrain.hf.safetensors import SHARD_BYTES
 from jtrain.jobs.language_step import Changes, StepBuilder, fastest_that_fits
 from jtrain.jobs.model_files import nf4_obstacle
 from jtrain.messages import gib
+from jtrain.models.families import FAMILIES
 from jtrain.models.remat import SAVED_ACTIVATIONS
 from jtrain.parallel import devices as gpu_memory
 from jtrain.parallel import processes
@@ -191,8 +192,10 @@ def host_memory_needed(built: StepBuilder) -> HostMemory:
     # A tensor at a time: the file's pages, the tensor, and a copy in fp32.
     loading = _largest_tensor(spec.base) * (2 * base_dtype.itemsize + 4)
     # A file's tensors are held twice while it is written, and rounding one takes three copies in fp32.
-    exported = size_in_bytes(spec.trainable) * (4 if spec.lora else base_dtype.itemsize) // 4
-    exporting = 2 * min(exported, SHARD_BYTES) + 12 * _largest_tensor(spec.trainable)
+    # An adapter is one file, with two names for each tensor if the model is multimodal.
+    names = 2 if FAMILIES[spec.arch.family].multimodal_type else 1
+    exported = size_in_bytes(spec.trainable) * (4 * names if spec.lora else base_dtype.itemsize) // 4
+    exporting = 2 * (exported if spec.lora else min(exported, SHARD_BYTES)) + 12 * _largest_tensor(spec.trainable)
     return HostMemory(
         runtime=process_count * _RUNTIME_BYTES + devices * (pool - pinned + step),
         offloaded=devices * pinned + process_count * built.host_embedding_bytes,

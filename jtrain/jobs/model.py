@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,7 @@ class Model:
         """The pretrained weights, checked but not yet read. None if the seed or the checkpoint gives all weights."""
         if self.settings.model.init == "random" or (self.checkpoint and not self.spec.lora):
             return None
-        return self._open_base()
+        return self._open_base(self.token_ids)
 
     @property
     def exported_base(self) -> Pretrained | None:
@@ -94,15 +94,15 @@ class Model:
         if self.base or self.files.wrapper is None:
             return self.base
         try:
-            return self._open_base()
+            return self._open_base(range(self.files.arch.vocab_size))  # the checkpoint has the tables
         except UserError as error:
             raise UserError(f"The export takes the vision tower from the run's base model. {error}") from None
 
-    def _open_base(self) -> Pretrained:
+    def _open_base(self, own_rows: Collection[int]) -> Pretrained:
         model, files = self.settings.model, self.files
         source = find_model(str(model.path), model.revision) if self.checkpoint else files.source
         assert source is not None
-        base = Pretrained(source.fetch_weights(), spec_of(files.arch, None), self.token_ids, files.tokenizer.new_tokens)
+        base = Pretrained(source.fetch_weights(), spec_of(files.arch, None), own_rows, files.tokenizer.new_tokens)
         dense = base.dense_projections()
         if files.stored_double is not None and dense:
             messages.note(f"{source.name} keeps {len(dense)} projections in 16 bits. They are quantised too.")
@@ -131,10 +131,8 @@ class Model:
         """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
         files, used = self.files, sequences.added_tokens
         stops = listed_stop_ids(files.generation_config) or [files.tokenizer.eos_id]
-        if files.source and not (
-            self.settings.data.tokenizer or (files.source.folder / "generation_config.json").exists()
-        ):
-            stops = files.stop_ids  # some chat models, such as Qwen3.5, name the end of a turn only in their tokenizer
+        if FAMILIES[files.arch.family].multimodal_type and not self.settings.data.tokenizer:
+            stops = files.stop_ids  # Qwen3.5's chat models may name the end of a turn only in their tokenizer
         if not used or (sequences.is_chat and not set(files.tokenizer.end_of_turn_ids()) <= set(stops)):
             return used  # a model that does not stop at the end of a turn was never tuned on this template
         assert self.base is not None

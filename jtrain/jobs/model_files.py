@@ -280,9 +280,10 @@ def require_trainable(settings: Settings, model: ModelOutline) -> None:
 def _require_suited_experts(settings: Settings, arch: Architecture) -> None:
     training, lora = settings.training, lora_spec(settings.lora, arch)
     if arch.experts is None:
+        has_other_model = settings.objective.teacher or settings.objective.reference
         is_set = {
             "training.router_aux_loss_coef": training.router_aux_loss_coef,
-            "kernels.experts": settings.kernels.experts != "auto",
+            "kernels.experts": settings.kernels.experts != "auto" and not has_other_model,
         }
         for name in (name for name in is_set if is_set[name]):
             raise UserError(f"{name} has no effect, because this {arch.family} has no experts. Unset it.")

@@ -37,8 +37,8 @@ class Source(NamedTuple):
     """The manifest of `best/`, if the weights are those. The checkpoint then only says what they mean."""
 
     def model_for_generating(self, overrides: Mapping[str, Any]) -> Model:
-        """The attention backend that a run was told to train with may not exist on this machine."""
-        return self.model({"kernels.attention": "auto", **overrides})
+        """The backends that a run was told to train with may not exist on this machine."""
+        return self.model({"kernels.attention": "auto", "kernels.experts": "auto", **overrides})
 
     def model(self, overrides: Mapping[str, Any]) -> Model:
         if self.directory is None:

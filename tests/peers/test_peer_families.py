@@ -1,9 +1,13 @@
 """Windows, RoPE scalings, the hybrids and experts, against transformers and PEFT."""
 
+import json
+
+import bitsandbytes
 import numpy as np
 import peer
 import peft
 import pytest
+import safetensors.torch
 import support
 import torch
 import transformers
@@ -11,7 +15,8 @@ from support import FAMILIES, YARN, logged, read_tensors, write_jsonl
 
 import jtrain
 from jtrain.data.tokenizer import byte_tokenizer
-from jtrain.jobs.source import folder_model
+from jtrain.jobs.source import find_source, folder_model
+from jtrain.kernels.nf4.format import dequantise
 from jtrain.main import main
 from jtrain.sampling.choice import Choice
 from jtrain.sampling.scheduler import Request
@@ -60,6 +65,12 @@ def load_whole(folder):
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+def as_its_card_says(folder):
+    code = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    exec(code.replace('folder = "."', f"folder = {str(folder)!r}"), names := {})
+    return names["model"]
 
 
 def test_logits_at_2000_positions(family):
@@ -118,10 +129,7 @@ def test_an_adapter_reloads_in_peft_and_merges(family, make_config, tmp_path):
     ours = peer.our_logits(final, SHORT)
     assert abs(ours - peer.our_logits(family, SHORT)).max() > 0.1
     assert main(["export", str(final), str(tmp_path / "merged"), "--merge"]) == 0
-    models = [peer.load(final), peer.load(tmp_path / "merged")]
-    code = (final / "README.md").read_text().split("```python")[1].split("```")[0]
-    exec(code.replace('folder = "."', f"folder = {str(final)!r}"), names := {})
-    models.append(names["model"])
+    models = [peer.load(final), peer.load(tmp_path / "merged"), as_its_card_says(final)]
     if "qwen3_5" in family.name:
         models.append(peft.PeftModel.from_pretrained(load_whole(family), final))
     for model in models:
@@ -164,3 +172,28 @@ def test_the_balance_loss_and_its_gradient_over_two_micro_batches(name, make_con
         (outputs.loss.item(), outputs.aux_loss.item()), abs=1e-4
     )
     torch.testing.assert_close(peer.load(tmp_path / "run/final").state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_an_adapters_model_card_restores_the_window_and_routing_of_its_config(make_config, tmp_path):
+    base = peer.write_model(tmp_path / "base", **FAMILIES["qwen3_moe"])
+    changes = {"use_sliding_window": True, "sliding_window": 5, "num_experts_per_tok": 3, "norm_topk_prob": False}
+    (tmp_path / "own.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | changes))
+    lora = {"lora__rank": 2, "lora__target_modules": "experts.gate_up_proj,experts.down_proj", "optimizer__lr": 1e-2}
+    jtrain.fit(make_config(model__path=base, model__config=tmp_path / "own.json", **lora))
+    ours = peer.stored_logits(find_source(tmp_path / "run").model({}), SHORT)
+    np.testing.assert_allclose(peer.logits(as_its_card_says(tmp_path / "run/final"), SHORT), ours, atol=1e-4)
+
+
+def test_experts_and_a_vision_tower_that_bitsandbytes_has_quantised(tmp_path):
+    folder = peer.write_model(tmp_path / "model", **RELEASED["qwen3_5_moe"])
+    tensors, dense = safetensors.torch.load_file(folder / "model.safetensors"), {}
+    for name in [name for name in tensors if ".experts." in name or "linear_fc2.weight" in name]:
+        codes, state = bitsandbytes.functional.quantize_4bit(tensors[name], blocksize=64, quant_type="nf4")
+        dense[name] = bitsandbytes.functional.dequantize_4bit(codes, state).numpy()
+        tensors |= {name: codes} | {f"{name}.{part}": x.clone() for part, x in state.as_dict(packed=True).items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    base, name = folder_model(str(folder), {}).base, "model.layers.1.mlp.experts.down_proj"
+    expected = [dense[f"model.language_model.layers.1.mlp.experts.{n}.down_proj.weight"] for n in range(8)]
+    np.testing.assert_allclose(dequantise(base.read_nf4(name, double=False)), expected, atol=1e-7)
+    name = "model.visual.blocks.0.mlp.linear_fc2.weight"
+    np.testing.assert_allclose(dict(base.untrained_tensors())[name], dense[name], atol=1e-7)

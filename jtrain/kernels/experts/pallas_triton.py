@@ -89,9 +89,9 @@ def _largest_block(x: Any) -> int:
 
 
 def _options(height: int, width: int) -> triton.CompilerParams:
-    """For a program that writes such a block. On an H100, the smallest would spill with a third stage."""
-    size = height * width
-    return triton.CompilerParams(num_warps=8 if size > 64 * 128 else 4, num_stages=3 if size > 32 * 16 else 2)
+    """For a program that writes such a block. On an H100, a narrow one would spill with a third stage."""
+    warps, stages = 8 if height * width > 64 * 128 else 4, 3 if min(height, width) > 32 else 2
+    return triton.CompilerParams(num_warps=warps, num_stages=stages)
 
 
 def _padded(x: Array, axes: int) -> Array:

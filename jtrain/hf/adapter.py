@@ -19,14 +19,8 @@ CONFIG_FILE = "adapter_config.json"
 _TOKEN_ROWS = PEFT_NAMES[Kind.TOKEN_ROWS]
 _GATE_UP_PATTERN = r".*\.gate_up_proj"
 _READ = (
-    "rank_pattern",
-    "alpha_pattern",
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "trainable_token_indices",
-    "base_model_name_or_path",
-    "revision",
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"),
+    *("base_model_name_or_path", "revision"),
 )
 _HARMLESS = (
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "merge_weights", "lora_dtype"),
@@ -102,9 +96,8 @@ class Adapter:
             ) from None
         for name, pattern in _patterns(self.spec).items():
             given = config.get(name) or {}
-            if not isinstance(given, dict) or pattern != {
-                _GATE_UP_PATTERN if key.endswith("gate_up_proj") else key: x for key, x in given.items()
-            }:
+            is_for_gate_up = isinstance(given, dict) and all(key.endswith("gate_up_proj") for key in given)
+            if not is_for_gate_up or list(given.values()) != list(pattern.values()):
                 raise UserError(f"{folder} is not plain LoRA: it has {name}={given!r}. {_MERGE_IT}")
 
     def check(self, parameters: Parameters) -> None:

@@ -91,11 +91,10 @@ def as_stored(
     Experts are otherwise written one by one, which every version of transformers reads.
     """
     for name, tensor in named:
-        parts = {} if is_multimodal and base and base.stored_name(name) else expert_parts(name, tensor.shape)
-        pieces = (
-            zip(parts, tensor.reshape(len(parts), -1, tensor.shape[-1]), strict=True) if parts else [(name, tensor)]
-        )
-        yield from ((in_multimodal(part) if is_multimodal else part, piece) for part, piece in pieces)
+        pieces, parts = {name: tensor}, expert_parts(name, tensor.shape)
+        if parts and not (is_multimodal and base and base.holds_fused(name)):
+            pieces = dict(zip(parts, tensor.reshape(len(parts), -1, tensor.shape[-1]), strict=True))
+        yield from ((in_multimodal(part) if is_multimodal else part, piece) for part, piece in pieces.items())
     yield from base.untrained_tensors() if base else ()
 
 

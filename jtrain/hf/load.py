@@ -96,29 +96,25 @@ class Pretrained:
         """The files' tables may stop short of `own_rows`. `new_tokens` gives the pieces that each was made of."""
         self.files, self._new_tokens = TensorFiles(folder, of_language_model=True), new_tokens
         self._parameters, self._shapes = spec.base, file_shapes(spec.base)
-        self._parts = {
-            name: expert_parts(name, shape) for name, shape in self._shapes.items() if name not in self.files.entries
-        }
+        self._parts: dict[str, list[str]] = {}
         """Of experts that are stored one by one."""
-        stored = {
-            part: x
-            for name, shape in self._shapes.items()
-            for part, x in (self._parts.get(name) or {name: shape}).items()
-        }
+        stored = dict(self._shapes)
+        for name, shape in self._shapes.items():
+            parts = expert_parts(name, shape)
+            if parts and name not in self.files.entries:
+                self._parts[name] = list(parts)
+                del stored[name]
+                stored |= parts
         with self.files.kept_open():
             for name, shape in stored.items():
                 table = self.files.entries.get(name) if name in TABLES else None
                 grows = table and set(range(table.shape[0], shape[0])) <= set(own_rows) and table.shape[0] < shape[0]
                 self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
-        others = [
-            name
-            for name in self.files.entries
-            if name not in stored and not name.endswith(("rotary_emb.inv_freq", *_SIDE_TENSORS))
-        ]
-        self._untrained = [
-            name for name in others if FAMILIES[spec.arch.family].multimodal_type and name.startswith(_UNTRAINED)
-        ]
-        self._check_unused({*others} - {*self._untrained}, spec.arch.layers)
+        ignored = ("rotary_emb.inv_freq", *_SIDE_TENSORS)
+        others = {name for name in self.files.entries if name not in stored and not name.endswith(ignored)}
+        is_multimodal = FAMILIES[spec.arch.family].multimodal_type is not None
+        self._untrained = sorted(name for name in others if is_multimodal and name.startswith(_UNTRAINED))
+        self._check_unused(others.difference(self._untrained), spec.arch.layers)
         self.dtype = FLOAT_TYPES[self.files.entries[TABLES[0]].dtype]
 
     def read(self, name: str) -> np.ndarray:
@@ -126,9 +122,8 @@ class Pretrained:
             with self.files.kept_open():
                 return np.stack([self.read(part) for part in self._parts[name]]).reshape(self._shapes[name])
         if is_quantised(self.files, name):
-            return np.asarray(dequantise(read_nf4(self.files, name, flat=True))).reshape(
-                read_state(self.files, name)["shape"]
-            )
+            flat = dequantise(read_nf4(self.files, name, flat=True))
+            return np.asarray(flat).reshape(read_state(self.files, name)["shape"])
         tensor = self.files.read(name)
         if name in TABLES and (self._new_tokens or tensor.shape != self._shapes[name]):
             tensor = np.pad(tensor, ((0, self._shapes[name][0] - len(tensor)), (0, 0)))
@@ -141,12 +136,9 @@ class Pretrained:
             return quantise(self.read(name), double)
         if name in self._parts:
             with self.files.kept_open():
-                parts = [
-                    (x.codes, x.block_scales()) for x in (read_nf4(self.files, part) for part in self._parts[name])
-                ]
-            stored = Nf4(
-                *(np.stack(arrays).reshape(*self._shapes[name][:2], -1) for arrays in zip(*parts, strict=True))
-            )
+                parts = [read_nf4(self.files, part) for part in self._parts[name]]
+            codes, scales = np.stack([x.codes for x in parts]), np.stack([x.block_scales() for x in parts])
+            stored = Nf4(*(x.reshape(*self._shapes[name][:2], -1) for x in (codes, scales)))
         else:
             stored = read_nf4(self.files, name)
         if stored.is_double == double:
@@ -157,9 +149,8 @@ class Pretrained:
         matrices = (parameter for parameter in self._parameters.values() if parameter.is_projection)
         return [name for matrix in matrices for name in matrix.file_names if not self._is_quantised(name)]
 
-    def stored_name(self, name: str) -> str | None:
-        """What the files call a tensor. None if they do not have it whole."""
-        return self.files.entries[name].stored_name if name in self.files.entries else None
+    def holds_fused(self, name: str) -> bool:
+        return name not in self._parts
 
     def is_in_fp32(self, name: str) -> bool:
         return name in self.files.entries and self.files.entries[name].dtype == "F32"

@@ -110,13 +110,13 @@ def test_grpo_with_qlora_on_experts_resumes_and_merges_into_the_released_layout(
     assert events(config, "resume") and first["kl"] < 1e-8 < last["kl"] and first["expert_load_max"] > 1
     assert all(logged(config, "grad_norm"))
 
-    model = jtrain.load(tmp_path / "run")
-    model.export(tmp_path / "merged", merge=True)
+    jtrain.load(tmp_path / "run").export(tmp_path / "merged", merge=True)
     assert read_tensors(tmp_path / "merged").keys() == read_tensors(base).keys()
-    records = support.ragged_records(4)
-    assert jtrain.load(tmp_path / "merged").evaluate(records).loss == pytest.approx(
-        model.evaluate(records).loss, abs=1e-4
+    # The run itself would give GRPO's loss, and its adapter's folder gives the cross-entropy.
+    merged, adapted = (
+        jtrain.load(tmp_path / folder).evaluate(support.ragged_records(4)).loss for folder in ("merged", "run/final")
     )
+    assert merged == pytest.approx(adapted, abs=1e-4)
 
 
 @slow

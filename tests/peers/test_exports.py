@@ -26,7 +26,8 @@ from jtrain.hf.adapter import Adapter
 from jtrain.jobs.model_files import read_model
 from jtrain.jobs.source import trained_model
 from jtrain.main import main
-from jtrain.models.architecture import parse_architecture, with_default_sizes
+from jtrain.models.architecture import parse_architecture
+from jtrain.models.families import with_default_sizes
 from jtrain.run.directory import RunDirectory
 
 VERSIONS = (4, 5)

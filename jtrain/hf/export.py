@@ -19,7 +19,7 @@ from jtrain.hf.load import TABLES, Pretrained, expert_parts, file_tensors
 from jtrain.hf.safetensors import IN_MULTIMODAL, is_finite, require_finite
 from jtrain.kernels.nf4.format import dequantise
 from jtrain.messages import one_line
-from jtrain.models.architecture import FULL, parse_architecture
+from jtrain.models.architecture import parse_architecture
 from jtrain.models.families import FAMILIES, unwrapped, wrapped
 from jtrain.models.lora import LoraSpec, by_expert
 from jtrain.models.rope import rope_fields
@@ -197,7 +197,7 @@ def adapter_usage(spec: LoraSpec, config: Mapping[str, Any], model_config: Mappi
             "tie_word_embeddings": arch.tied,
         }
         if unwrapped(model_config)[0].get("layer_types") or FAMILIES[arch.family].has_window_switch or arch.delta_net:
-            fields |= {"layer_types": list(arch.layer_types) or [FULL] * arch.layers}
+            fields |= {"layer_types": list(arch.all_layer_types)}
         if FAMILIES[arch.family].windows != "none":
             fields |= {"sliding_window": arch.window, "use_sliding_window": arch.window is not None}
         if arch.experts:

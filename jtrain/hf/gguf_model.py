@@ -12,6 +12,7 @@ from gguf import MODEL_ARCH
 from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.models.architecture import FULL, LINEAR, Architecture, DeltaNetSizes, ExpertSizes
+from jtrain.models.families import FAMILIES
 from jtrain.models.rope import LinearScaling, Llama3Scaling, YarnScaling
 
 
@@ -24,17 +25,15 @@ class _Family(NamedTuple):
     reads_rope_factors: bool = False
     rotates_neighbours: bool = False
     """Its RoPE pairs neighbouring dimensions of a head, where transformers pairs the two halves."""
-    is_hybrid: bool = False
-    has_experts: bool = False
 
 
 _LLAMA = _Family(MODEL_ARCH.LLAMA, has_biases=True, reads_rope_factors=True, rotates_neighbours=True)
 _FAMILIES = {
     "qwen2": _Family(MODEL_ARCH.QWEN2, has_biases=True, reads_head_dim=False),
     "qwen3": _Family(MODEL_ARCH.QWEN3),
-    "qwen3_moe": _Family(MODEL_ARCH.QWEN3MOE, has_experts=True),
-    "qwen3_5_text": _Family(MODEL_ARCH.QWEN35, is_hybrid=True),
-    "qwen3_5_moe_text": _Family(MODEL_ARCH.QWEN35MOE, is_hybrid=True, has_experts=True),
+    "qwen3_moe": _Family(MODEL_ARCH.QWEN3MOE),
+    "qwen3_5_text": _Family(MODEL_ARCH.QWEN35),
+    "qwen3_5_moe_text": _Family(MODEL_ARCH.QWEN35MOE),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral": _LLAMA,
@@ -69,11 +68,11 @@ def _unmet_conditions(arch: Architecture, family: _Family) -> Iterator[str]:
                 yield f"with YaRN's {name} at its default, {getattr(YarnScaling, name)}"
         if scaling.original_max_position_embeddings % 1 or scaling.original_max_position_embeddings >= 2**31:
             yield "if YaRN's original_max_position_embeddings is a whole number below 2^31"
-    if family.is_hybrid and _full_attention_interval(arch) is None:
+    if FAMILIES[arch.family].is_hybrid and _full_attention_interval(arch) is None:
         yield "if layer_types repeats some linear_attention layers and then one with full_attention"
     if net and net.key_dim != net.value_dim:
         yield "if linear_key_head_dim equals linear_value_head_dim"
-    if family.has_experts and arch.expert_layers < arch.layers:
+    if FAMILIES[arch.family].has_experts and arch.expert_layers < arch.layers:
         yield "with experts in every layer: no mlp_only_layers, and a decoder_sparse_step of 1"
     if experts and not experts.renormalises:
         yield "with norm_topk_prob"
@@ -122,7 +121,7 @@ def _add_rope(writer: gguf.GGUFWriter, arch: Architecture) -> None:
     scaling = arch.rope_scaling
     writer.add_rope_dimension_count(arch.rotary_dim)
     writer.add_rope_freq_base(arch.rope_theta)
-    if _FAMILIES[arch.family].is_hybrid:
+    if FAMILIES[arch.family].is_hybrid:
         # M-RoPE deals the frequencies out to three axes in turn. One that is left to the fourth would not rotate.
         writer.add_rope_dimension_sections([*(len(range(axis, arch.rotary_dim // 2, 3)) for axis in range(3)), 0])
     if isinstance(scaling, LinearScaling):

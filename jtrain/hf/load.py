@@ -21,7 +21,6 @@ from jtrain import messages
 from jtrain.errors import UserError
 from jtrain.hf.safetensors import FLOAT_TYPES, TensorFiles
 from jtrain.kernels.nf4.format import BLOCK, GROUP, LEVELS, SCALE_LEVELS, Nf4, dequantise, quantise, quantise_scales
-from jtrain.models.families import FAMILIES
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel.layout import put, short_lived
 from jtrain.parameters import Parameters, Weights, file_shapes
@@ -112,8 +111,7 @@ class Pretrained:
                 self._check_tensor(name, (table.shape[0], shape[1]) if table and grows else shape)
         ignored = ("rotary_emb.inv_freq", *_SIDE_TENSORS)
         others = {name for name in self.files.entries if name not in stored and not name.endswith(ignored)}
-        is_multimodal = FAMILIES[spec.arch.family].multimodal_type is not None
-        self._untrained = sorted(name for name in others if is_multimodal and name.startswith(_UNTRAINED))
+        self._untrained = sorted(name for name in others if spec.arch.may_be_multimodal and name.startswith(_UNTRAINED))
         self._check_unused(others.difference(self._untrained), spec.arch.layers)
         self.dtype = FLOAT_TYPES[self.files.entries[TABLES[0]].dtype]
 

@@ -169,9 +169,8 @@ class LanguageJob(Job):
         )
         unchecked = functools.partial(self._write_assets, check=False)
         self._writer = FolderWriter(unchecked, self.resolved, identity["base"], step.forward.dtype.name)
-        self.export_bytes = count(spec.trainable) * (
-            model.dtype.itemsize if not spec.lora else 8 if model.files.wrapper else 4
-        )
+        names = 2 if model.files.wrapper else 1  # of each of an adapter's tensors
+        self.export_bytes = count(spec.trainable) * (4 * names if spec.lora else model.dtype.itemsize)
 
         with self.explaining_memory():
             self._frozen = model.weights({name: x for name, x in step.frozen.items() if x is not None})

@@ -16,7 +16,6 @@ from jtrain.hf.safetensors import SHARD_BYTES
 from jtrain.jobs.language_step import Changes, StepBuilder, fastest_that_fits
 from jtrain.jobs.model_files import nf4_obstacle
 from jtrain.messages import gib
-from jtrain.models.families import FAMILIES
 from jtrain.models.remat import SAVED_ACTIVATIONS
 from jtrain.parallel import devices as gpu_memory
 from jtrain.parallel import processes
@@ -193,7 +192,7 @@ def host_memory_needed(built: StepBuilder) -> HostMemory:
     loading = _largest_tensor(spec.base) * (2 * base_dtype.itemsize + 4)
     # A file's tensors are held twice while it is written, and rounding one takes three copies in fp32.
     # An adapter is one file, with two names for each tensor if the model is multimodal.
-    names = 2 if FAMILIES[spec.arch.family].multimodal_type else 1
+    names = 2 if spec.arch.may_be_multimodal else 1
     exported = size_in_bytes(spec.trainable) * (4 * names if spec.lora else base_dtype.itemsize) // 4
     exporting = 2 * (exported if spec.lora else min(exported, SHARD_BYTES)) + 12 * _largest_tensor(spec.trainable)
     return HostMemory(

@@ -25,7 +25,6 @@ from jtrain.jobs.model_files import ModelFiles, config_dtype, given_token_ids, l
 from jtrain.jobs.prompt_set import Prompts
 from jtrain.kernels.nf4.format import Nf4
 from jtrain.kernels.rounding import needs_rounding, round_master
-from jtrain.models.families import FAMILIES
 from jtrain.models.lora import untrained_rows
 from jtrain.models.remat import NO_GRADIENT
 from jtrain.models.spec import ModelSpec, spec_of
@@ -89,7 +88,7 @@ class Model:
     @property
     def exported_base(self) -> Pretrained | None:
         """What a whole model's export takes its untrained tensors from. No checkpoint holds a vision tower."""
-        if not FAMILIES[self.files.arch.family].multimodal_type:
+        if not self.files.arch.may_be_multimodal:
             return None
         if self.base or self.files.wrapper is None:
             return self.base
@@ -131,7 +130,7 @@ class Model:
         """The special tokens in the data that the base has not learnt. Frozen, they would leave it unable to stop."""
         files, used = self.files, sequences.added_tokens
         stops = listed_stop_ids(files.generation_config) or [files.tokenizer.eos_id]
-        if FAMILIES[files.arch.family].multimodal_type and not self.settings.data.tokenizer:
+        if files.arch.may_be_multimodal and not self.settings.data.tokenizer:
             stops = files.stop_ids  # Qwen3.5's chat models may name the end of a turn only in their tokenizer
         if not used or (sequences.is_chat and not set(files.tokenizer.end_of_turn_ids()) <= set(stops)):
             return used  # a model that does not stop at the end of a turn was never tuned on this template

@@ -95,10 +95,7 @@ def _activation_sizes(arch: Architecture, kind: LayerKind, mlp_tiles: int) -> di
     if kind.is_recurrent and arch.delta_net:
         inputs, outputs = arch.delta_net.channels + arch.delta_net.values, arch.delta_net.values
     if kind.has_experts and arch.experts:
-        inner, routing = (
-            arch.experts.per_token * arch.experts.intermediate_size + arch.experts.shared_size,
-            arch.experts.count,
-        )
+        inner, routing = arch.experts.active_size, arch.experts.count
     residual, gate_up = arch.hidden_size, 2 * inner // mlp_tiles
     return {
         "qkv": inputs,

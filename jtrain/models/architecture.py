@@ -50,6 +50,11 @@ class ExpertSizes:
     asks_for_balance: Annotated[bool, StoredAs("asks_for_balance")]
     """Whether transformers adds the balance loss."""
 
+    @property
+    def active_size(self) -> int:
+        """The inner sizes of all the experts that one token takes."""
+        return self.per_token * self.intermediate_size + self.shared_size
+
 
 class LayerKind(NamedTuple):
     """What decides a layer's weights."""
@@ -105,10 +110,18 @@ class Architecture:
         return self.head_dim - self.unrotated
 
     @property
+    def may_be_multimodal(self) -> bool:
+        """Whether its family is released inside a model with a vision tower."""
+        return FAMILIES[self.family].multimodal_type is not None
+
+    @property
+    def all_layer_types(self) -> tuple[str, ...]:
+        return self.layer_types or (FULL,) * self.layers
+
+    @property
     def kinds(self) -> tuple[LayerKind, ...]:
         dense = set(self.experts.dense_layers if self.experts else range(self.layers))
-        types = self.layer_types or (FULL,) * self.layers
-        return tuple(LayerKind(name == LINEAR, layer not in dense) for layer, name in enumerate(types))
+        return tuple(LayerKind(name == LINEAR, layer not in dense) for layer, name in enumerate(self.all_layer_types))
 
     @property
     def pattern(self) -> tuple[LayerKind, ...]:
@@ -119,8 +132,7 @@ class Architecture:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """For each layer that has attention."""
-        types = self.layer_types or (FULL,) * self.layers
-        return tuple(self.window if name == SLIDING else None for name in types if name != LINEAR)
+        return tuple(self.window if name == SLIDING else None for name in self.all_layer_types if name != LINEAR)
 
     def window_within(self, length: int) -> int | None:
         """The sliding window, if it hides anything in a sequence of this length."""
@@ -143,8 +155,7 @@ class Architecture:
         if net:
             rows += self.recurrent_layers * (net.channels + 2 * net.values + 2 * net.value_heads)
         if experts:
-            inner = experts.per_token * experts.intermediate_size + experts.shared_size
-            rows += self.expert_layers * (3 * inner + experts.count + bool(experts.shared_size))
+            rows += self.expert_layers * (3 * experts.active_size + experts.count + bool(experts.shared_size))
         return rows * self.hidden_size
 
     def training_flops(self, tokens: int, targets: int, pairs: Callable[[int | None], int], weights_train: bool) -> int:

@@ -169,8 +169,7 @@ class LanguageJob(Job):
         )
         unchecked = functools.partial(self._write_assets, check=False)
         self._writer = FolderWriter(unchecked, self.resolved, identity["base"], step.forward.dtype.name)
-        names = 2 if model.files.wrapper else 1  # of each of an adapter's tensors
-        self.export_bytes = count(spec.trainable) * (4 * names if spec.lora else model.dtype.itemsize)
+        self.export_bytes = memory_checks.export_bytes(built)
 
         with self.explaining_memory():
             self._frozen = model.weights({name: x for name, x in step.frozen.items() if x is not None})

@@ -20,7 +20,7 @@ from jtrain.models.remat import SAVED_ACTIVATIONS
 from jtrain.parallel import devices as gpu_memory
 from jtrain.parallel import processes
 from jtrain.parallel.layout import Layout, host_memory, is_offloaded
-from jtrain.parameters import Parameters, file_shapes, size_in_bytes
+from jtrain.parameters import Parameters, count, file_shapes, size_in_bytes
 from jtrain.run import arrays as array_files
 from jtrain.train.step import TrainState
 
@@ -180,6 +180,13 @@ class HostMemory(NamedTuple):
         return self.runtime + self.arrays
 
 
+def export_bytes(built: StepBuilder) -> int:
+    """At most. An adapter is in fp32, with two names for each tensor if the model is multimodal."""
+    spec = built.spec
+    names = 2 if spec.arch.may_be_multimodal else 1
+    return count(spec.trainable) * (4 * names if spec.lora else built.base_dtype.itemsize)
+
+
 def host_memory_needed(built: StepBuilder) -> HostMemory:
     layout, spec, base_dtype = built.layout, built.spec, built.base_dtype
     devices = len(layout.devices) // layout.hosts
@@ -191,9 +198,8 @@ def host_memory_needed(built: StepBuilder) -> HostMemory:
     # A tensor at a time: the file's pages, the tensor, and a copy in fp32.
     loading = _largest_tensor(spec.base) * (2 * base_dtype.itemsize + 4)
     # A file's tensors are held twice while it is written, and rounding one takes three copies in fp32.
-    # An adapter is one file, with two names for each tensor if the model is multimodal.
-    names = 2 if spec.arch.may_be_multimodal else 1
-    exported = size_in_bytes(spec.trainable) * (4 * names if spec.lora else base_dtype.itemsize) // 4
+    # An adapter is one file.
+    exported = export_bytes(built)
     exporting = 2 * (exported if spec.lora else min(exported, SHARD_BYTES)) + 12 * _largest_tensor(spec.trainable)
     return HostMemory(
         runtime=process_count * _RUNTIME_BYTES + devices * (pool - pinned + step),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jtrain.data.packing import NO_SEQUENCE, Work
+from jtrain.data.packing import NO_SEQUENCE, Batch, Work
 
 
 class SequenceSource(Protocol):
@@ -38,6 +38,28 @@ class StepShape(NamedTuple):
         return slots[:, self.own.start * per_device : self.own.stop * per_device]
 
 
+class Shape(NamedTuple):
+    """Of one device's share of a micro-batch."""
+
+    sequences: int
+    seq_len: int
+
+    @property
+    def positions(self) -> int:
+        return self.sequences * self.seq_len
+
+    def __str__(self) -> str:
+        return f"{self.sequences} x {self.seq_len:,}"
+
+
+class Fitted(NamedTuple):
+    """A step's records with less padding."""
+
+    shape: Shape
+    batch: Batch
+    micro_batches: int
+
+
 class StepData(NamedTuple):
     batch: Any
     """`[micro-batch, sequence, position]`, of this process's devices."""
@@ -49,6 +71,8 @@ class StepData(NamedTuple):
     next_cursor: int
     new_stage: dict[str, Any] | None = None
     """Set in the first step of each later stage of a curriculum."""
+    fitted: Fitted | None = None
+    """Set if the step is cheaper in another shape."""
 
 
 class BatchSource(Protocol):

@@ -94,6 +94,14 @@ class Work(NamedTuple):
             runs += [(0, prompt), *((prompt, prompt + size) for size in replies)]
         return cls(sum(stop - first for first, stop in runs), tuple(runs), reply_tokens)
 
+    @property
+    def lengths(self) -> list[int]:
+        """Of the documents, in order. Only a document's first run begins at position 0."""
+        lengths: list[int] = []
+        for first, stop in self.runs:
+            lengths.append(stop - first + (lengths.pop() if first else 0))
+        return lengths
+
     def attended_pairs(self, window: int | None) -> int:
         """How often a query sees a key, in a layer with this sliding window."""
 

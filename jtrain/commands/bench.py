@@ -59,13 +59,16 @@ def benchmark(settings: Settings, steps: int, token_budget: int | None) -> dict[
 
     seconds = np.diff([report.elapsed_s for report in (first, *reports)]).tolist()
     tokens = sum(report.tokens for report in reports)
+    step_seconds = statistics.mean(seconds)
     if token_budget:
         total_steps = math.ceil(token_budget * steps / tokens)
+    elif total_steps > 1:  # the steps that were timed may have had shorter or longer records than the run has
+        step_seconds *= job.relative_cost(range(1, total_steps)) / job.relative_cost(range(1, 1 + steps))
     count = _count_validations(training, total_steps) if validations else 0
     in_background = saves_in_background(job.step.state, job.devices, job.facts)
     saves = 1 if in_background else math.ceil(total_steps / (training.save_interval or total_steps))
     parts = {
-        "steps": first.tokens / first.tok_s + (total_steps - 1) * statistics.mean(seconds),
+        "steps": first.tokens / first.tok_s + (total_steps - 1) * step_seconds,
         "validation": validations[0] + (count - 1) * validations[-1] if validations else 0.0,
         "saving": processes.on_primary(lambda: _saving_seconds(job, saves, count)),
     }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jtrain.config.schema import Settings
+from jtrain.data.fitting import MOST_SHAPES
 from jtrain.data.packing import Work
 from jtrain.errors import UserError
 from jtrain.jobs.language_step import StepBuilder, fastest_that_fits
@@ -45,6 +46,11 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
     require_trainable(settings, outline)
     require_positions(settings, outline.arch)
     assumptions = [f"Sequences have {settings.data.seq_len:,} tokens; training trims padding that all of them have."]
+    if not settings.data.packing and not settings.objective.samples:
+        assumptions.append(
+            f"This is the padded step. Training may compile it for up to {MOST_SHAPES} smaller shapes that suit the "
+            "records' lengths, and uses none that needs more memory."
+        )
     own_rows = len(settings.data.add_tokens) + (len(outline.adapter.spec.token_ids) if outline.adapter else 0)
     token_ids = tuple(range(own_rows))  # only their number matters
     if settings.lora.rank:

@@ -14,7 +14,8 @@ from jtrain import messages
 from jtrain.config.schema import SAMPLE_DATA, GenerationSettings, Settings
 from jtrain.data.batches import StepData
 from jtrain.data.chat_turns import is_dated
-from jtrain.data.packing import Sequences, Work
+from jtrain.data.fitting import FittedBatches
+from jtrain.data.packing import Batch, Sequences, Work
 from jtrain.data.preprocess import Transform
 from jtrain.errors import UserError, suggest
 from jtrain.files import digest
@@ -22,6 +23,7 @@ from jtrain.hf.load import TABLES
 from jtrain.jobs import memory_checks
 from jtrain.jobs.answers import Answerer, changed_generation, prompts_to_score, scoring_fingerprint
 from jtrain.jobs.dataset import READING, DataSet
+from jtrain.jobs.fitted_steps import FittedSteps, as_if_padded
 from jtrain.jobs.kernel_choice import KernelChooser
 from jtrain.jobs.language_step import StepBuilder, fastest_that_fits, next_smaller
 from jtrain.jobs.model import untrained_model
@@ -34,7 +36,7 @@ from jtrain.messages import gib
 from jtrain.models.spec import EMBEDDING, HostEmbedding
 from jtrain.objectives.token_loss import LossFunction
 from jtrain.parallel import processes
-from jtrain.parallel.layout import Layout
+from jtrain.parallel.layout import Layout, put
 from jtrain.parameters import Weights, count
 from jtrain.run.checkpoints import Checkpoint
 from jtrain.run.directory import RunDirectory
@@ -51,6 +53,8 @@ class LanguageJob(Job):
     sequences: Sequences | None = None
     """None if it trains on its own completions."""
     _longest_prompt: int | None = None
+    _fitted: FittedSteps | None = None
+    """Set if some steps take a smaller shape than the padded one."""
 
     def __init__(
         self,
@@ -160,6 +164,7 @@ class LanguageJob(Job):
         built.warn_of_whole_matrices()
         memory_checks.require_fit(built)
         memory_checks.require_host_memory(built)
+        self._compile_fitted()
 
         if self._is_chat and is_dated(model.files.tokenizer):
             processes.on_primary(lambda: directory.write_date(self._date))
@@ -195,13 +200,49 @@ class LanguageJob(Job):
             "host_peak_bytes": memory_checks.host_memory_needed(built).peak,
         }
 
+    def _compile_fitted(self) -> None:
+        if self.settings.data.packing or not isinstance(self._data, DataSet):
+            return
+        fitted, self._fitted = FittedSteps(self._built, self._data, self._step_shape), None
+        self.batches = self._data.batches(self._step_shape)
+        if fitted.builders:
+            self._fitted, self.batches = fitted, FittedBatches(self.batches, fitted.fitter, list(fitted.builders))
+
     def _first_state(self) -> TrainState:
         return self.step.first_state(self._model.weights(self.step.state.weights), {})
 
     def _run_step(self, state: TrainState, data: StepData) -> StepResult:
-        batch = self.step.layout.put_batch(self._embedding.added_to(data.batch))
-        inputs = self._embedding.on_device, batch, np.int32(data.micro_batches), *self._reference_weights
-        return self._built.compiled(state, *inputs)
+        if data.fitted is None:
+            return self._call(self._built, state, data.batch, data.micro_batches)
+        assert self._fitted is not None
+        shape, batch, micro_batches = data.fitted
+        state, metrics = self._call(self._fitted.builders[shape], state, batch, micro_batches)
+        return state, as_if_padded(metrics, self._built.seq_len)
+
+    def _call(self, built: StepBuilder, state: TrainState, batch: Batch, micro_batches: int) -> StepResult:
+        step = built.step
+        # All steps take the same arrays, but NF4 weights say which products they fuse.
+        structure = jax.tree.structure([step.frozen, *([step.reference.weights] if step.reference else [])])
+        arrays = jax.tree.leaves([self._embedding.on_device, *self._reference_weights])
+        frozen, *reference = jax.tree.unflatten(structure, arrays)
+        placed = step.layout.put_batch(self._embedding.added_to(batch))
+        return built.compiled(state, frozen, placed, np.int32(micro_batches), *reference)
+
+    def try_largest_step(self, state: TrainState, data: StepData) -> TrainState:
+        if data.fitted is None or not self.devices.hardware.is_gpu:  # a host swaps instead of refusing
+            return state
+
+        def placed(values: Any, like: Any) -> Any:
+            return jax.tree.map(lambda value, x: put(value, x.sharding), values, like)
+
+        # Any loss is over this ceiling, so the update is skipped. One micro-batch takes as much memory as all.
+        (guards, loss_scale), like = jax.device_get((state.guards, state.loss_scale)), self.step.state
+        skipping = placed(guards._replace(ceiling=np.float32(-np.inf)), like.guards)
+        state, _ = jax.block_until_ready(self._call(self._built, state._replace(guards=skipping), data.batch, 1))
+        return state._replace(guards=placed(guards, like.guards), loss_scale=placed(loss_scale, like.loss_scale))
+
+    def relative_cost(self, steps: range) -> float:
+        return self._fitted.mean_positions(steps) if self._fitted else 1.0
 
     def shrink_step(self, error: Exception) -> bool:
         # Other processes would be waiting in a collective of the step that failed.
@@ -212,13 +253,8 @@ class LanguageJob(Job):
             return False
         memory_checks.require_host_memory(smaller)
         messages.warn(f"The first step ran out of memory. Going on with {_describe_memory(smaller)}.")
-        # The same arrays, but NF4 weights say which products they fuse.
-        arrays = jax.tree.leaves(self._embedding.on_device)
-        self._embedding.on_device = jax.tree.unflatten(jax.tree.structure(smaller.step.frozen), arrays)
-        if smaller.step.reference:
-            structure = jax.tree.structure([smaller.step.reference.weights])
-            self._reference_weights = jax.tree.unflatten(structure, jax.tree.leaves(self._reference_weights))
         self._built, self.step = smaller, smaller.step
+        self._compile_fitted()
         return True
 
     def explaining_memory(self) -> contextlib.AbstractContextManager:

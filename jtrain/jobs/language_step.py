@@ -12,6 +12,7 @@ import numpy as np
 from jtrain import messages
 from jtrain.config.keys import with_values
 from jtrain.config.schema import LoraSettings, Settings
+from jtrain.data.batches import Shape
 from jtrain.data.packing import Batch
 from jtrain.jobs.forward_pass import (
     MicroBatch,
@@ -66,6 +67,8 @@ class StepBuilder:
     other: OtherModel | None = None
     longest_prompt: int | None = None
     """Of an objective that samples. None: the longest that leaves room for a whole completion."""
+    fitted: Shape | None = None
+    """A smaller shape for the step to take. Its memory policy, and so its state, stay those of `batch_shape`."""
 
     def changed(self, changes: Changes) -> "StepBuilder":
         settings, other = with_values(self.settings, changes), self.other
@@ -111,9 +114,11 @@ class StepBuilder:
     @functools.cached_property
     def step(self) -> LanguageStep:
         settings, spec, layout, policy, chooser = self.settings, self.spec, self.layout, self.policy, self.chooser
-        products = step_products(spec.frozen, policy.tokens, policy.remat)
-        frozen, frozen_kernels = frozen_shapes(settings, spec.frozen, layout, self.base_dtype, chooser, products)
         _, batch_size, seq_len = self.batch_shape
+        if self.fitted:
+            batch_size, seq_len = self.fitted.sequences * layout.data_size, self.fitted.seq_len
+        products = step_products(spec.frozen, layout.share_of(batch_size) * seq_len, policy.remat)
+        frozen, frozen_kernels = frozen_shapes(settings, spec.frozen, layout, self.base_dtype, chooser, products)
         shape = MicroBatch(batch_size, seq_len, settings.objective.takes_pairs or settings.objective.name == "grpo")
         forward, kernels = make_forward(settings, spec, layout, shape, policy.remat, chooser)
         reference, own = None, OtherModel(settings, spec, self.base_dtype)

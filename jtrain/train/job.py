@@ -176,6 +176,14 @@ class Job(abc.ABC):
         """Turns running out of memory into advice."""
         return contextlib.nullcontext()
 
+    def try_largest_step(self, state: TrainState, data: StepData) -> TrainState:
+        """If later steps may need more memory than that of `data`, runs such a one now, and learns nothing from it."""
+        return state
+
+    def relative_cost(self, steps: range) -> float:
+        """Of the mean one of these steps, which are numbered from 0, in any unit."""
+        return 1.0
+
     def shrink_step(self, error: Exception) -> bool:
         """Given the error of a step, changes to one that needs less memory, if that could help."""
         return False

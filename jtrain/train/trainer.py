@@ -257,12 +257,15 @@ class Trainer:
         """If the first step runs out of memory, nothing is lost yet, and a smaller one takes its place."""
         while True:
             try:
+                self._state = self._job.try_largest_step(self._state, data)
                 return self._run(data)
             except jax.errors.JaxRuntimeError as error:
                 if not self._job.shrink_step(error):
                     raise
             self._collect_checkpoint(wait=True)
             self._reload(self._outputs.checkpoints.newest())  # the failed step may have taken the state with it
+            if data.fitted:  # the smaller step has shapes of its own
+                data = self._job.batches.at(self._progress.cursor)
 
     def _act(self, signals: StopSignals) -> None:
         """Does what hooks asked for, and ends the run if it is over."""

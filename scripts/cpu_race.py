@@ -34,6 +34,8 @@ class Race(NamedTuple):
     our_rows: int
     seq_len: int
     model: str = MODEL
+    packing: bool = True
+    """Without it, jtrain takes the records in their order, so both sides have the same ones in each turn."""
 
 
 def write_qwen3_5(folder: Path) -> str:
@@ -73,7 +75,8 @@ def our_steps(race: Race, folder: Path) -> Iterator[int]:
     (data := folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in race.records))
     config = jtrain.default_config()
     config.model.path, config.lora.rank, config.optimizer.lr = race.model, race.lora_rank, 1e-5
-    config.data.update(train=str(data), batch_size=race.our_rows, seq_len=race.seq_len)
+    config.data.update(train=str(data), batch_size=race.our_rows, seq_len=race.seq_len, packing=race.packing)
+    config.training.shuffle = race.packing
     config.training.update(output_dir=str(folder / "run"), max_steps=10_000, save_interval=0, save_minutes=0)
     with jtrain.build(config) as trainer:
         for report in trainer.steps():
@@ -104,6 +107,7 @@ def main() -> None:
         "dense-lora": lambda: Race(random_records(64, 256, 49152), 16, 4, 4, 256),
         "dense-full": lambda: Race(random_records(64, 256, 49152), 0, 4, 4, 256),
         "gsm8k-lora": lambda: Race(gsm8k_records(arguments.gsm8k, 512), 16, 8, 2, 1024),
+        "gsm8k-unpacked": lambda: Race(gsm8k_records(arguments.gsm8k, 512), 16, 4, 4, 1024, packing=False),
         "qwen3.5-lora": lambda: Race(gsm8k_records(arguments.gsm8k, 128), 16, 2, 1, 512, write_qwen3_5(Path(scratch))),
     }
     parser.add_argument("--turns", type=int, default=5, help="of one step each")

@@ -400,6 +400,11 @@ class KernelSettings:
         "The grouped matmul of a mixture of experts; `auto` is Pallas on compute capability 8.0 and up.",
         choices=("auto", "xla", "pallas"),
     )
+    fused: str = key(
+        "auto",
+        "Fused cross-entropy, RMSNorm and SwiGLU in bf16; `auto` takes each that is faster than XLA on the GPU.",
+        choices=("auto", "xla", "pallas"),
+    )
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from jtrain.errors import UserError
 from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.kernels.attention.dispatch import Attention, AttentionShape
 from jtrain.kernels.decode.dispatch import Heads
+from jtrain.kernels.fused import GATE_UP, QKV, Fusions
+from jtrain.kernels.fused.dispatch import SWIGLU_MULTIPLE, Work
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import Product
 from jtrain.kernels.nf4.format import quantise
@@ -65,8 +67,8 @@ def frozen_shapes(
     if not settings.lora.quantize_base:
         return layout.placed(shapes), {}
     matrices = {name: x for name, x in parameters.items() if x.is_projection}
-    sizes = tuple(sorted({x.shape[1:] for x in matrices.values() if x.kind == Kind.MATRIX}))
-    kernel, backend = chooser.nf4(settings, layout, sizes, dtype, products)
+    sizes = {x.shape[1:] for x in matrices.values() if x.kind == Kind.MATRIX} | {product[1:] for product in products}
+    kernel, backend = chooser.nf4(settings, layout, tuple(sorted(sizes)), dtype, products)
     quantise_layers = jax.vmap(functools.partial(quantise, double=settings.lora.double_quantize))
     for name, matrix in matrices.items():
         quantised = jax.eval_shape(quantise_layers, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
@@ -90,16 +92,45 @@ def make_forward(
         layout.share_of(shape.sequences), shape.seq_len, arch.heads, arch.kv_heads, arch.head_dim, dtype
     )
     heads = heads._replace(shares_prompts=shape.shares_prompts, window=arch.window_within(shape.seq_len))
-    name, attention = chooser.attention(settings, layout, heads, remat)
+    (name, attention), trains = chooser.attention(settings, layout, heads, remat), remat != NO_GRADIENT
     if name == "mosaic" and not layout.hardware.is_gpu:
         if remat.policy != "none" or remat.offload_inputs:
             raise UserError("Mosaic's interpreter cannot recompute. Set memory.remat=none and memory.offload=none.")
         remat = dataclasses.replace(remat, keeps_all=True)
     in_fp8, chunk = training.mixed_precision == "fp8", head_chunk(spec, layout.hardware, remat)
     dropout_seed = training.seed if spec.lora and spec.lora.dropout else None
-    tile = math.ceil(heads.batch * heads.length / remat.mlp_tiles)
-    kernels, experts = chooser.experts(settings, layout, spec, [tile], dtype)
-    return ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed, experts), {"attention": name} | kernels
+    tokens = heads.batch * heads.length
+    kernels, experts = chooser.experts(settings, layout, spec, [math.ceil(tokens / remat.mlp_tiles)], dtype)
+    forward = ForwardPass(attention, dtype, chunk, remat, in_fp8, dropout_seed, experts)
+    kernels = {"attention": name} | kernels
+    if not trains:
+        return forward, kernels
+    fused = chooser.fused(settings, layout, _fusable_work(settings, spec, forward, tokens))
+    # Joined, gate and up cost XLA's SwiGLU one more pass backward. Adapters make up for it with fewer matmuls.
+    joined = (QKV, GATE_UP) if spec.lora or "swiglu" in fused else (QKV,)
+    own = {operation: kernel for operation, (_, kernel) in fused.items()}
+    fusions = Fusions(joined if layout.hardware.is_gpu else (), fp32_gradients=remat.unroll, **own)
+    kernels |= {operation: backend for operation, (backend, _) in fused.items()}
+    return dataclasses.replace(forward, fusions=fusions), kernels
+
+
+def _fusable_work(settings: Settings, spec: ModelSpec, forward: ForwardPass, tokens: int) -> list[Work]:
+    dtype, remat, chunk = forward.dtype, forward.remat, forward.head_chunk
+    if dtype != jnp.bfloat16:
+        if settings.kernels.fused == "pallas":
+            raise UserError(
+                f"kernels.fused=pallas needs bf16, and this run is in {dtype.name}. Use kernels.fused=auto."
+            )
+        return []
+    arch, tile = spec.arch, math.ceil(tokens / remat.mlp_tiles)
+    hidden, inner = arch.hidden_size, arch.intermediate_size
+    works = [Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size), Work("norm", tile, hidden)]
+    is_adapted = any(x.adapts and ".mlp." in x.adapts for x in spec.adapters.values())
+    is_plain = not (is_adapted or arch.experts or arch.mlp_bias or settings.lora.quantize_base)
+    takes_tiles = hidden % SWIGLU_MULTIPLE == inner % SWIGLU_MULTIPLE == 0
+    if is_plain and takes_tiles and not forward.in_fp8:
+        works.append(Work("swiglu", tile, hidden, inner))
+    return works
 
 
 class OtherModel(NamedTuple):
@@ -130,7 +161,7 @@ def make_reference(
         layout = layout.sharded(own.settings.sharding, spec.parameters)
         theirs = make_forward(settings, spec, layout, shape, NO_GRADIENT, chooser)[0]
         forward = ForwardPass(theirs.attention, forward.dtype, forward.head_chunk, remat, experts=theirs.experts)
-    products = step_products(spec.base, layout.share_of(shape.sequences) * shape.seq_len, remat)
+    products = step_products(spec.base, layout.share_of(shape.sequences) * shape.seq_len, forward)
     shapes = frozen_shapes(settings, spec.base, layout, base_dtype, chooser, products)[0]
     return Reference(spec, layout, forward, shapes | layout.placed(spec.adapters))
 

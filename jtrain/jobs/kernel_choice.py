@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -17,8 +18,11 @@ from jtrain.kernels.dispatch import Backends
 from jtrain.kernels.experts import matmul as grouped
 from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
 from jtrain.kernels.experts.groups import tiling
+from jtrain.kernels.fused.dispatch import Work, beats_xla, fused_backends
 from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
 from jtrain.kernels.nf4.format import Backend
+from jtrain.models.decoder import ForwardPass
+from jtrain.models.layers import joined_names
 from jtrain.models.remat import SAVED_ACTIVATIONS, Remat
 from jtrain.models.spec import ModelSpec
 from jtrain.parallel import processes
@@ -38,6 +42,8 @@ class KernelChooser:
         self._attention_backends = functools.cache(attention_backends)
         self._nf4_backends = functools.cache(nf4_backends)
         self._experts_backends = functools.cache(experts_backends)
+        self._fused_backends = functools.cache(fused_backends)
+        self._beats_xla: dict[Work, bool] = {}
         self._fastest_attention: dict[tuple[AttentionShape, Passes], str] = {}
         self._is_faster_fused: dict[Product, bool] = {}
 
@@ -72,20 +78,36 @@ class KernelChooser:
         self, settings: Settings, layout: Layout, spec: ModelSpec, token_counts: Sequence[int], dtype: jnp.dtype
     ) -> tuple[dict[str, str], grouped.Backend | None]:
         """The grouped matmul for these numbers of tokens at a time, and its entry among the step's kernels."""
-        hidden, sizes = spec.arch.hidden_size, spec.arch.experts
+        sizes = spec.arch.experts
         if sizes is None:
             return {}, None
-        own = {"gate_up_proj": (2 * sizes.intermediate_size, hidden), "down_proj": (hidden, sizes.intermediate_size)}
-        matrices = list(own.values())
-        for name, (outputs, inputs) in own.items():
-            if spec.lora and spec.lora.adapts_experts:
-                rank = spec.lora.of_experts(name).rank
-                matrices += [(rank, inputs), (outputs, rank)]
         rows = sorted({tiling(tokens, sizes.per_token, sizes.count)[1] for tokens in token_counts})
-        shape = ExpertsShape(tuple(matrices), tuple(rows), dtype, settings.lora.quantize_base)
+        shape = ExpertsShape(spec.expert_matrices, tuple(rows), dtype, settings.lora.quantize_base)
         backends = self._experts_backends(layout.hardware, shape, present=layout.present)
         name, backend = backends.choose(settings.kernels.experts)
         return {"experts": name}, backend
+
+    def fused(self, settings: Settings, layout: Layout, works: Sequence[Work]) -> dict[str, tuple[str, Any]]:
+        """The backend and the kernel of each operation that is not left to XLA."""
+        requested, chosen = settings.kernels.fused, {}
+        # Under `deterministic` nothing is timed, so no kernel is known to be faster.
+        if requested == "xla" or (requested == "auto" and settings.training.deterministic):
+            return {}
+        for work in works:
+            backends = self._fused_backends(layout.hardware, work, present=layout.present)
+            name = backends.names[0]
+            is_forced = requested == "pallas" and (name == "pallas" or name in backends.candidates)
+            choice = backends.choose(name if is_forced else "auto")
+            is_raced = not is_forced and _is_timed(settings, layout)
+            # Every process asks, even one whose own kernel has failed, or the others would wait for it.
+            if (not is_raced or self._pays(backends, choice[0], work)) and choice[0] != "xla":
+                chosen[work.operation] = choice
+        return chosen
+
+    def _pays(self, backends: Backends[Any], name: str, work: Work) -> bool:
+        if work not in self._beats_xla:
+            self._beats_xla[work] = processes.on_primary(lambda: name != "xla" and beats_xla(backends, name, work))
+        return self._beats_xla[work]
 
     def nf4(
         self,
@@ -114,13 +136,14 @@ class KernelChooser:
         return self._is_faster_fused[product]
 
 
-def step_products(frozen: Parameters, tokens: int, remat: Remat) -> list[Product]:
+def step_products(frozen: Parameters, tokens: int, forward: ForwardPass) -> list[Product]:
     """What a micro-batch of so many tokens multiplies by frozen projections. The MLP takes a tile at a time."""
-    tile = math.ceil(tokens / remat.mlp_tiles)
+    tile = math.ceil(tokens / forward.remat.mlp_tiles)
+    groups = ([frozen[name] for name in names] for names in joined_names(frozen, forward.fusions))
     products = {
-        (tile if "mlp" in parameter.axes else tokens, parameter.shape[-2], parameter.shape[-1])
-        for parameter in frozen.values()
-        if parameter.kind == Kind.MATRIX
+        (tile if "mlp" in group[0].axes else tokens, sum(x.shape[-2] for x in group), group[0].shape[-1])
+        for group in groups
+        if group[0].kind == Kind.MATRIX
     }
     return sorted(products)
 

@@ -117,10 +117,10 @@ class StepBuilder:
         _, batch_size, seq_len = self.batch_shape
         if self.fitted:
             batch_size, seq_len = self.fitted.sequences * layout.data_size, self.fitted.seq_len
-        products = step_products(spec.frozen, layout.share_of(batch_size) * seq_len, policy.remat)
-        frozen, frozen_kernels = frozen_shapes(settings, spec.frozen, layout, self.base_dtype, chooser, products)
         shape = MicroBatch(batch_size, seq_len, settings.objective.takes_pairs or settings.objective.name == "grpo")
         forward, kernels = make_forward(settings, spec, layout, shape, policy.remat, chooser)
+        products = step_products(spec.frozen, layout.share_of(batch_size) * seq_len, forward)
+        frozen, frozen_kernels = frozen_shapes(settings, spec.frozen, layout, self.base_dtype, chooser, products)
         reference, own = None, OtherModel(settings, spec, self.base_dtype)
         if self.objective.needs_reference:
             reference = make_reference(own, self.other, layout, forward, shape, chooser)

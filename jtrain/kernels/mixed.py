@@ -1,4 +1,4 @@
-"""A product of 16-bit inputs that is summed and returned in fp32, with a gradient that is made the same way."""
+"""Products of 16-bit inputs whose result or gradient comes out in fp32, without being rounded to 16 bits first."""
 
 import functools
 import re
@@ -33,3 +33,24 @@ def _backward(dtype: jnp.dtype, subscripts: str, saved: tuple[Array, Array], d_o
 
 
 mixed_einsum.defvjp(_forward, _backward)
+
+
+def weight_gradient(d_no: Array, x_ni: Array, weight_oi: Array) -> Array:
+    """Of `x @ weight.T`, in the type of the weight."""
+    if weight_oi.dtype == d_no.dtype:
+        return jnp.einsum("no,ni->oi", d_no, x_ni)
+    return mixed_einsum(d_no.dtype, "no,ni->oi", d_no, x_ni)
+
+
+@jax.custom_vjp
+def mixed_project(x_ni: Array, weight_oi: Array) -> Array:
+    """`x @ weight.T` in the type of `x`, for a weight in fp32."""
+    return x_ni @ weight_oi.astype(x_ni.dtype).T
+
+
+def _project_backward(saved: tuple[Array, Array], d_no: Array) -> tuple[Array, Array]:
+    x_ni, weight_oi = saved
+    return d_no @ weight_oi.astype(d_no.dtype), weight_gradient(d_no, x_ni, weight_oi)
+
+
+mixed_project.defvjp(lambda *inputs: (mixed_project(*inputs), inputs), _project_backward)

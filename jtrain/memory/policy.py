@@ -82,7 +82,7 @@ class MemoryPolicy:
         arch, remat, tokens = self.spec.arch, self.remat, self.tokens
         sizes = [_activation_sizes(arch, kind, remat.mlp_tiles) for kind in arch.kinds]
         kept_input = 0 if remat.offload_inputs else arch.hidden_size
-        saved = sum(kept_input + sum(own[name] for name in SAVED_ACTIVATIONS[remat.policy]) for own in sizes)
+        saved = sum(kept_input + sum(own.get(name, 0) for name in SAVED_ACTIVATIONS[remat.policy]) for own in sizes)
         layer_at_work = tokens * 2 * max(sum(own.values()) for own in sizes)
         chunk = min(tokens, head_chunk(self.spec, self.layout.hardware, remat))
         return itemsize * (tokens * saved + max(layer_at_work, arch.vocab_size * (chunk + arch.hidden_size)))

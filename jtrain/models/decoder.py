@@ -14,11 +14,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jtrain.data.packing import Batch
 from jtrain.kernels.attention.dispatch import Attention
 from jtrain.kernels.experts.matmul import Backend
+from jtrain.kernels.fused import QKV, UNFUSED, Fusions
 from jtrain.models.architecture import Architecture, LayerKind
 from jtrain.models.context import Context, in_documents
 from jtrain.models.delta_net import DeltaNet
 from jtrain.models.experts import Load, SparseMlp
-from jtrain.models.layers import Axis, Embedding, Head, Linear, Mlp, RMSNorm, turn_on_fp8
+from jtrain.models.layers import Axis, Embedding, Head, Linear, Mlp, RMSNorm, project_each, set_arithmetic
 from jtrain.models.lora import turn_on_dropout
 from jtrain.models.remat import LAYER_INPUT, NO_GRADIENT, Remat, in_tiles
 from jtrain.parallel.zero import all_gather, all_gather_for, scan_layers
@@ -41,10 +42,7 @@ class SelfAttention(nnx.Module):
     @jax.named_scope("self_attn")
     def __call__(self, x_btd: Array, number: Array, context: Context) -> Array:
         batch, length, _ = x_btd.shape
-        q, k, v = (
-            linear(x_btd).reshape(batch, length, -1, self.head_dim)
-            for linear in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = (x.reshape(batch, length, -1, self.head_dim) for x in project_each(self, QKV, x_btd))
         if self.is_gated:  # each head's query is followed by its gate
             q, gate = q[:, :, 0::2], checkpoint_name(q[:, :, 1::2], "qkv")
         if self.q_norm is not None and self.k_norm is not None:
@@ -76,16 +74,18 @@ class Layer(nnx.Module):
     ) -> tuple[Array, Load | None]:
         x_btd, mixer = checkpoint_name(x_btd, LAYER_INPUT), self.self_attn or self.linear_attn
         assert mixer is not None
+        x_btd, normed_btd = self.input_layernorm.with_residual(x_btd, dtype)
         # Under ZeRO, a module's matrices are shards until `all_gather` makes them whole.
-        x_btd += all_gather(mixer)(self.input_layernorm(x_btd, dtype), number, context)
+        x_btd += all_gather(mixer)(normed_btd, number, context)
 
         def add_mlp(
             modules: tuple[RMSNorm, Mlp | SparseMlp], x_btd: Array, is_text_bt: Array
         ) -> tuple[Array, Load | None]:
             norm, mlp = modules
+            x_btd, normed_btd = norm.with_residual(x_btd, dtype)
             if isinstance(mlp, Mlp):
-                return x_btd + mlp(norm(x_btd, dtype)), None
-            y_btd, load = mlp(norm(x_btd, dtype), is_text_bt, context.experts)
+                return x_btd + mlp(normed_btd), None
+            y_btd, load = mlp(normed_btd, is_text_bt, context.experts)
             return x_btd + y_btd, load
 
         mlp, x_btd = all_gather_for(self.mlp, checkpoint_name(x_btd, "residual"))
@@ -132,7 +132,7 @@ class Decoder(nnx.Module):
             number = repeat * types.count(types[place]) + types[:place].count(types[place])
             return layer(x_btd, number, context, dtype, remat.mlp_tiles)
 
-        x_btd, load = scan_layers(apply_layer, x_btd, stacks, context, remat.applied_to, remat.unroll)
+        x_btd, load = scan_layers(apply_layer, x_btd, stacks, context, remat.applied_to)
         return self.norm(x_btd, dtype), load
 
 
@@ -149,6 +149,7 @@ class ForwardPass:
     dropout_seed: int | None = None
     """None for no dropout in the adapters."""
     experts: Backend | None = None
+    fusions: Fusions = UNFUSED
 
     @property
     def precision(self) -> str:
@@ -167,8 +168,7 @@ class ForwardPass:
         arch = model.arch
         if self.dropout_seed is not None:
             turn_on_dropout(model, arch.layers // len(arch.pattern), self.dropout_seed, batch.serials)
-        if self.in_fp8:
-            turn_on_fp8(model)
+        set_arithmetic(model, self.fusions, self.in_fp8)
         x_btd = model.embed(batch.tokens, self.dtype, batch.looked_up)
         context = in_documents(arch, batch, self.attention, self.experts)
         hidden_btd, load = model(x_btd, context, self.dtype, self.remat)

@@ -16,11 +16,13 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.kernels import fp8
+from jtrain.kernels.fused import GATE_UP, UNFUSED, Fusions, norm, swiglu
+from jtrain.kernels.mixed import mixed_project
 from jtrain.kernels.nf4 import format as nf4
 from jtrain.kernels.nf4.format import Nf4
-from jtrain.parameters import Kind
+from jtrain.parameters import Kind, Parameters
 
-MEAN_SQUARE, ROUTING = "mean_square", "routing"
+MEAN_SQUARE, ROUTING = norm.SAVED_NAME, "routing"
 """The names under which gradient checkpointing can save a norm's statistic, and a router's choices."""
 
 _LARGEST_FP16_INPUT = 16.0  # leaves a factor of 4,000 for the sum over a row
@@ -64,7 +66,9 @@ def project(x: Array, weight_oi: Array | Nf4 | Unstacked) -> Array:
     if isinstance(weight_oi, Unstacked):
         return weight_oi.project(x)
     # Flat, or XLA on a CPU transposes the activations for the weight's gradient, which takes longer than the product.
-    return jnp.einsum("ni,oi->no", x.reshape(-1, x.shape[-1]), weight_oi.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    x_ni = x.reshape(-1, x.shape[-1])
+    y_no = jnp.einsum("ni,oi->no", x_ni, weight_oi) if weight_oi.dtype == x.dtype else mixed_project(x_ni, weight_oi)
+    return y_no.reshape(*x.shape[:-1], -1)
 
 
 def within_fp16(product: Callable[[Array], Array], x: Array) -> Array:
@@ -92,21 +96,59 @@ class Linear(nnx.Module):
         self.weight = declare(kind, (outputs.name, inputs.name), weight)
         self.bias = declare(Kind.BIAS, (outputs.name,), jnp.zeros(outputs.size)) if bias else None
         self.adapter: Any = nnx.data(None)
-        self.allows_fp8, self.in_fp8 = allows_fp8, False
+        self.outputs, self.allows_fp8, self.in_fp8, self.fusions = outputs.size, allows_fp8, False, UNFUSED
 
     def __call__(self, x: Array) -> Array:
-        return self._add_bias(self._product(x))
+        return self.add_bias(self._product(x))
 
     def without_overflow(self, x: Array, dtype: jnp.dtype) -> Array:
         """Under fp16, fp32 comes out."""
-        return self._add_bias(within_fp16(self._product, x)) if dtype == jnp.float16 else self(x.astype(dtype))
+        return self.add_bias(within_fp16(self._product, x)) if dtype == jnp.float16 else self(x.astype(dtype))
+
+    def matrix(self, dtype: jnp.dtype) -> Any:
+        """The weight, for arithmetic in `dtype`. Its gradient will have the type that it has here."""
+        weight = self.weight.get_value()
+        if not isinstance(weight, Array) or (self.fusions.fp32_gradients and weight.dtype == jnp.float32):
+            return weight
+        return weight.astype(dtype)
 
     def _product(self, x: Array) -> Array:
-        y = (fp8.project if self.in_fp8 else project)(x, self.weight.get_value())
+        y = (fp8.project if self.in_fp8 else project)(x, self.matrix(x.dtype))
         return y if self.adapter is None else y + self.adapter(x)
 
-    def _add_bias(self, y: Array) -> Array:
+    def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+def project_each(module: nnx.Module, names: tuple[str, ...], x: Array, saved_as: str = "") -> list[Array]:
+    """What each of the module's projections makes of `x`. Joined, they are one matmul, and their adapters two."""
+    linears: list[Linear] = [getattr(module, name) for name in names]
+    first, sizes = linears[0], [linear.outputs for linear in linears]
+    if names not in first.fusions.joined:
+        return [checkpoint_name(linear(x), saved_as) for linear in linears]
+    y = (fp8.project if first.in_fp8 else project)(x, joined_matrix(linears, x.dtype))
+    adapters = [linear.adapter for linear in linears]
+    if any(adapters):
+        y += next(filter(None, adapters)).joined(adapters, sizes, x)
+    parts = jnp.split(checkpoint_name(y, saved_as), np.cumsum(sizes[:-1]), axis=-1)
+    return [linear.add_bias(part) for linear, part in zip(linears, parts, strict=True)]
+
+
+def joined_matrix(linears: Sequence[Linear], dtype: jnp.dtype) -> Any:
+    """Their weights as one. If that was made beforehand, the first holds it and the others hold None."""
+    matrices = [matrix for linear in linears if (matrix := linear.matrix(dtype)) is not None]
+    if len(matrices) == 1:
+        return matrices[0]
+    return nf4.concatenate(matrices) if isinstance(matrices[0], Nf4) else jnp.concatenate(matrices)
+
+
+def joined_names(parameters: Parameters, fusions: Fusions) -> list[list[str]]:
+    """The parameters, in groups. Those of a group are the weights that `joined_matrix` joins, or it has only one."""
+    groups = {name: [name] for name in parameters}
+    for first, *others in fusions.joined:
+        for name in [name for name in parameters if name.endswith(f".{first}.weight")]:
+            groups[name] += [groups.pop(name.replace(first, other))[0] for other in others]
+    return list(groups.values())
 
 
 class Mlp(nnx.Module):
@@ -118,16 +160,20 @@ class Mlp(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x_btd: Array) -> Array:
-        gate, up = (
-            checkpoint_name(linear(x_btd), "gate_up").astype(jnp.float32) for linear in (self.gate_proj, self.up_proj)
-        )
-        return self.down_proj.without_overflow(jax.nn.silu(gate) * up, x_btd.dtype)
+        dtype, kernel = x_btd.dtype, self.down_proj.fusions.swiglu
+        if kernel:
+            weights = joined_matrix((self.gate_proj, self.up_proj), dtype), self.down_proj.matrix(dtype)
+            return swiglu.mlp(kernel, x_btd.reshape(-1, x_btd.shape[-1]), *weights).reshape(x_btd.shape)
+        gate, up = project_each(self, GATE_UP, x_btd, saved_as=swiglu.SAVED_NAME)
+        return self.down_proj.without_overflow(swiglu.activation(gate, up), dtype)
 
 
-def turn_on_fp8(model: nnx.Module) -> None:
+def set_arithmetic(model: nnx.Module, fusions: Fusions, in_fp8: bool) -> None:
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            module.in_fp8 = module.allows_fp8
+            module.fusions, module.in_fp8 = fusions, in_fp8 and module.allows_fp8
+        elif isinstance(module, RMSNorm):
+            module.fusions = fusions
 
 
 class TokenRows(nnx.Module):
@@ -191,11 +237,19 @@ class RMSNorm(nnx.Module):
     def __init__(self, features: Axis, eps: float, offset: int = 0) -> None:
         """It scales by `offset` plus its weight."""
         self.weight = declare(Kind.NORM, (features.name,), jnp.full(features.size, 1 - offset, jnp.float32))
-        self.eps, self.offset = eps, offset
+        self.eps, self.offset, self.fusions = eps, offset, UNFUSED
 
     @jax.named_scope("norm")
     def __call__(self, x: Array, dtype: jnp.dtype) -> Array:
-        exact = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(checkpoint_name(jnp.mean(exact * exact, axis=-1, keepdims=True), MEAN_SQUARE) + self.eps)
+        return norm.reference(x, self._scale(), self.eps, dtype)
+
+    def with_residual(self, x: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+        """`x`, to be added to, and its norm. A kernel can then take both their gradients at once."""
+        if not self.fusions.norm:
+            return x, self(x, dtype)
+        with jax.named_scope("norm"):
+            return norm.with_residual(self.fusions.norm, x, self._scale(), self.eps, dtype)
+
+    def _scale(self) -> Array:
         weight = self.weight[...].astype(jnp.float32)
-        return (exact * scale * (weight + self.offset if self.offset else weight)).astype(dtype)
+        return weight + self.offset if self.offset else weight

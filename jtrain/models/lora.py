@@ -123,11 +123,26 @@ class Lora(nnx.Module):
         self.dropout: Any = nnx.data(None)
 
     def __call__(self, x_btd: jax.Array) -> jax.Array:
+        return project(self._narrowed(x_btd), self.b[...].astype(x_btd.dtype))
+
+    @staticmethod
+    def joined(adapters: Sequence["Lora | None"], sizes: Sequence[int], x_btd: jax.Array) -> jax.Array:
+        """The outputs, side by side, for projections of these sizes. One without an adapter gets zeros."""
+        present = [adapter for adapter in adapters if adapter is not None]
+        if present[0].dropout is None:
+            a_ri = jnp.concatenate([adapter.a[...] for adapter in present]).astype(x_btd.dtype)
+            narrow_btr = project(x_btd, a_ri) * present[0].spec.scale
+        else:  # each has its own mask
+            narrow_btr = jnp.concatenate([adapter._narrowed(x_btd) for adapter in present], -1)
+        blocks = (jnp.zeros((size, 0)) if x is None else x.b[...] for x, size in zip(adapters, sizes, strict=True))
+        return project(narrow_btr, jax.scipy.linalg.block_diag(*(b.astype(x_btd.dtype) for b in blocks)))
+
+    def _narrowed(self, x_btd: jax.Array) -> jax.Array:
         scale, share = self.spec.scale, 1 - self.spec.dropout
         if self.dropout is not None:
             kept_btd = self.dropout.kept(share, x_btd.shape)
             x_btd, scale = jnp.where(kept_btd, x_btd, 0), scale / share
-        return project(project(x_btd, self.a[...]) * scale, self.b[...])
+        return project(x_btd, self.a[...].astype(x_btd.dtype)) * scale
 
 
 class ExpertLora(nnx.Module):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jtrain.kernels import fp8
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.models.layers import MEAN_SQUARE, ROUTING
 from jtrain.models.lora import for_tokens
@@ -20,9 +21,10 @@ LAYER_INPUT = "layer_input"
 
 # What each policy keeps for the backward pass, besides a layer's input. Norms, SwiGLU and casts are
 # cheaper to redo than to store, so even "none" redoes them.
+_SMALL = MEAN_SQUARE, ROUTING, fp8.SAVED_NAME
 SAVED_ACTIVATIONS = {
-    "none": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, ROUTING, "gate_up"),
-    "selective": ("qkv", SAVED_NAME, "residual", MEAN_SQUARE, ROUTING),
+    "none": ("qkv", SAVED_NAME, "residual", *_SMALL, "gate_up"),
+    "selective": ("qkv", SAVED_NAME, "residual", *_SMALL),
     "full": (),
 }
 

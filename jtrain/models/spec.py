@@ -36,6 +36,18 @@ class ModelSpec:
         self.trained_head = next((name for name, x in self.trainable.items() if head in (name, x.adapts)), None)
         """The name of the head's table, or of its `TokenRows`, if either trains."""
 
+    @property
+    def expert_matrices(self) -> tuple[tuple[int, ...], ...]:
+        """The outputs and inputs of each matrix of one expert, and of its adapters."""
+        matrices: set[tuple[int, ...]] = set()
+        for name, weight in ((name, x) for name, x in self.base.items() if x.kind == Kind.EXPERTS):
+            experts, outputs, inputs = weight.shape[-3:]
+            ranks = [
+                x.shape[-2] // experts for x in self.adapters.values() if (x.adapts, x.kind) == (name, Kind.LORA_A)
+            ]
+            matrices |= {(outputs, inputs), *((rank, inputs) for rank in ranks), *((outputs, rank) for rank in ranks)}
+        return tuple(sorted(matrices))
+
     def model(self, weights: Weights) -> Decoder:
         return nnx.merge(self._graph, traverse_util.unflatten_dict(weights, sep="."))
 

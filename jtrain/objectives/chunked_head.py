@@ -16,9 +16,11 @@ from jax import Array, lax
 
 from jtrain.data.packing import NO_TARGET
 from jtrain.kernels import hints
+from jtrain.kernels.fused import cross_entropy
+from jtrain.kernels.fused.cross_entropy import Unscaled
 from jtrain.models.layers import Head
 
-_Score = Callable[[Array, Array, Array], tuple[Array, Array | None]]
+_Score = Callable[[Array, Array, Array], tuple[Array, Array | Unscaled | None]]
 """From a chunk's logits, its tokens' indices and its targets to `[c, k]` scores, and the gradient of the logits."""
 
 
@@ -38,6 +40,8 @@ class ChunkedHead:
     """The tokens whose targets it counts, if not all."""
     temperature: float = 1.0
     """Divides the logits."""
+    kernel: cross_entropy.Backend | None = None
+    """Turns bf16 logits into the cross-entropy's gradient in place."""
 
     def log_probs(self, hidden_nd: Array, targets_n: Array) -> Array:
         """Of the targets, and 0 where there is none."""
@@ -61,11 +65,10 @@ class ChunkedHead:
         is_one_pass = self.gradient_sum is None and hidden_nd.dtype != jnp.float16
         first = self if is_one_pass else replace(self, scale=None)
 
-        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, Array]:
-            right_c, lse_c = _right_and_lse(logits_cv, targets_c)
-            log_probs_cv = logits_cv.astype(jnp.float32) - lse_c[:, None]
-            scores_c2 = jnp.stack([right_c - lse_c, entropy(log_probs_cv) if with_entropy else lse_c], 1)
-            return scores_c2, jnp.exp(log_probs_cv) - _is_right(logits_cv, targets_c)
+        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, Array | Unscaled]:
+            loss_c, lse_c, d_logits_cv = first._cross_entropy(logits_cv, targets_c, 0.0, keeps_logits=with_entropy)
+            other_c = entropy(logits_cv.astype(jnp.float32) - lse_c[:, None]) if with_entropy else lse_c
+            return jnp.stack([-loss_c, other_c], 1), d_logits_cv
 
         (log_probs_n, other_n), d_hidden_nd = first._in_chunks(score, 2, hidden_nd, targets_n)
         if self.scale is None:
@@ -106,13 +109,9 @@ class ChunkedHead:
         makes of the losses. To weigh them, use `from_log_probs`.
         """
 
-        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, Array | None]:
-            right_c, lse_c = _right_and_lse(logits_cv, targets_c)
-            scores_c2 = jnp.stack([lse_c - right_c, lse_c], 1)
-            if self.scale is None:
-                return scores_c2, None
-            softmax_cv = jnp.exp(logits_cv.astype(jnp.float32) - lse_c[:, None])
-            return scores_c2, softmax_cv * (1 + 2 * z_loss * lse_c[:, None]) - _is_right(logits_cv, targets_c)
+        def score(logits_cv: Array, _: Array, targets_c: Array) -> tuple[Array, Array | Unscaled]:
+            loss_c, lse_c, d_logits_cv = self._cross_entropy(logits_cv, targets_c, z_loss)
+            return jnp.stack([loss_c, lse_c], 1), d_logits_cv
 
         (loss_n, lse_n), d_hidden_nd = self._in_chunks(score, 2, hidden_nd, targets_n)
         return loss_n, lse_n, d_hidden_nd
@@ -121,10 +120,30 @@ class ChunkedHead:
         logits_cv = self.head.logits(hidden_cd)
         return logits_cv if self.temperature == 1 else logits_cv.astype(jnp.float32) / self.temperature
 
+    def _cross_entropy(
+        self, logits_cv: Array, targets_c: Array, z_loss: float, keeps_logits: bool = False
+    ) -> tuple[Array, Array, Array | Unscaled]:
+        if self.kernel and self.scale is not None and logits_cv.dtype == jnp.bfloat16 and not keeps_logits:
+            return cross_entropy.in_place(self.kernel, logits_cv, targets_c, z_loss)
+        return cross_entropy.reference(logits_cv, targets_c, z_loss)
+
+    def _backward(self, d_logits: Array | Unscaled, scale_c: Array, hidden_cd: Array) -> Array:
+        """Adds to the head's gradient, and returns that of the hidden states."""
+        dtype, factor_c1 = hidden_cd.dtype, None
+        if isinstance(d_logits, Unscaled):
+            d_logits_cv, factor_c1 = d_logits.values_cv, (d_logits.factor_c * scale_c)[:, None]
+            hidden_cd = (hidden_cd * factor_c1).astype(dtype)
+        else:
+            d_logits_cv = (d_logits * scale_c[:, None]).astype(dtype)
+        if self.gradient_sum is not None:
+            self.gradient_sum[...] += self.head.weight_gradient(d_logits_cv, hidden_cd)
+        d_hidden_cd = self.head.hidden_gradient(d_logits_cv)
+        return d_hidden_cd if factor_c1 is None else (d_hidden_cd * factor_c1).astype(dtype)
+
     @jax.named_scope("loss")
     def _in_chunks(self, score: _Score, count: int, hidden_nd: Array, targets_n: Array) -> tuple[Array, Array | None]:
         """The `count` scores as `[count, n]`, and the hidden states' gradient."""
-        head, scale, tokens, dtype = self.head, self.scale, len(targets_n), hidden_nd.dtype
+        scale, tokens = self.scale, len(targets_n)
         chunk = min(self.chunk, tokens)
         padding = -tokens % chunk
         targets_n = jnp.pad(targets_n, (0, padding), constant_values=NO_TARGET)
@@ -150,10 +169,7 @@ class ChunkedHead:
                 return sorted_nk, None
 
             scale_c = scale.at[chosen_c].get(mode="fill", fill_value=0) if scale.ndim else scale
-            d_logits_cv = (d_logits_cv * (counts_c * scale_c / self.temperature)[:, None]).astype(dtype)
-            if self.gradient_sum is not None:
-                self.gradient_sum[...] += head.weight_gradient(d_logits_cv, hidden_cd)
-            d_hidden_cd = head.hidden_gradient(d_logits_cv)
+            d_hidden_cd = self._backward(d_logits_cv, counts_c * scale_c / self.temperature, hidden_cd)
             return sorted_nk, lax.dynamic_update_slice_in_dim(d_sorted_nd, d_hidden_cd, index * chunk, 0)
 
         start = (jnp.zeros((len(order_n), count), jnp.float32), None if scale is None else jnp.zeros_like(hidden_nd))
@@ -164,25 +180,3 @@ class ChunkedHead:
 
 def entropy(log_probs_cv: Array) -> Array:
     return -jnp.sum(jnp.exp(log_probs_cv) * log_probs_cv, axis=1)
-
-
-def at_targets(values_cv: Array, targets_c: Array) -> Array:
-    return jnp.take_along_axis(values_cv, jnp.maximum(targets_c, 0)[:, None], axis=1)[:, 0]
-
-
-def _is_right(logits_cv: Array, targets_c: Array) -> Array:
-    return jnp.arange(logits_cv.shape[1]) == targets_c[:, None]
-
-
-def _right_and_lse(logits_cv: Array, targets_c: Array) -> tuple[Array, Array]:
-    right_c = at_targets(logits_cv, targets_c).astype(jnp.float32)
-    return right_c, _log_sum_exp(logits_cv, right_c)
-
-
-def _log_sum_exp(logits_cv: Array, one_of_them_c: Array) -> Array:
-    """Shifting by a logit that is at hand saves the pass that finds the largest. It overflows at a loss of 88."""
-    quick_c = one_of_them_c + jnp.log(jnp.exp(logits_cv.astype(jnp.float32) - one_of_them_c[:, None]).sum(1))
-    with hints.trips(0):
-        return lax.cond(
-            jnp.isfinite(quick_c).all(), lambda: quick_c, lambda: jax.nn.logsumexp(logits_cv.astype(jnp.float32), 1)
-        )

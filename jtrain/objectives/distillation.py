@@ -15,8 +15,9 @@ from jax.nn import log_softmax
 
 from jtrain.config.schema import ObjectiveSettings
 from jtrain.data.packing import Batch
+from jtrain.kernels.fused.cross_entropy import at_targets
 from jtrain.objectives import Objective, Outputs, Statistics
-from jtrain.objectives.chunked_head import ChunkedHead, at_targets, entropy
+from jtrain.objectives.chunked_head import ChunkedHead, entropy
 
 _CHUNK_SHARE = 4  # two models' distributions in fp32 take about so many times the memory of a cross-entropy's chunk
 

@@ -10,6 +10,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -54,6 +55,24 @@ class Deferred:
 
     def _rounded(self, value: Array) -> Array:
         return round_master(value, self.dtype) if self.is_master else value
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PerLayer:
+    """Stands in for a stack, with an array for each layer. `scan_layers` unrolls its loop over those."""
+
+    layers: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, layer: int) -> Any:
+        return self.layers[layer]
+
+
+def is_per_layer(leaf: Any) -> bool:
+    return isinstance(leaf, PerLayer)
 
 
 def is_deferred(leaf: Any) -> bool:
@@ -179,7 +198,7 @@ class _Between(NamedTuple):
 
 
 def scan_layers(
-    body: Body, x: Array, pattern: Sequence[Any], shared: Any, checkpoint: Callable[[Any, bool], Any], unroll: bool
+    body: Body, x: Array, pattern: Sequence[Any], shared: Any, checkpoint: Callable[[Any, bool], Any]
 ) -> tuple[Array, Any]:
     """Applies a layer of each of the `pattern`'s stacks in turn, until all are used.
 
@@ -189,6 +208,8 @@ def scan_layers(
     the carry's cotangent does: the weights' gradient leaves through their sinks, so that place is free. No gathered
     weight is kept between the two passes.
     """
+    if any(map(is_per_layer, jax.tree.leaves(pattern, is_per_layer))):
+        return _unrolled(body, x, pattern, shared, checkpoint), None
     repeats, period = jnp.arange(len(jax.tree.leaves(pattern[0])[0])), len(pattern)
     flat = [jax.tree.flatten(stack, is_deferred) for stack in pattern]
     sharded = [{at: x for at, x in enumerate(leaves) if is_deferred(x) and not x.is_whole} for leaves, _ in flat]
@@ -209,7 +230,7 @@ def scan_layers(
     def scanned(carry: tuple[_Between, Array], each: tuple[list[Any], Array]) -> tuple[tuple[_Between, Array], list]:
         (between, x), (rests, repeat), results = carry, each, []
         for place, rest in enumerate(rests):
-            apply = checkpoint(functools.partial(apply_gathered, place), unroll or period > 1)
+            apply = checkpoint(functools.partial(apply_gathered, place), period > 1)
             if any(shards):
                 between, (x, result) = _layer(apply, place, between, x, rest, repeat, shared, shards)
             else:
@@ -217,11 +238,22 @@ def scan_layers(
             results += [] if result is None else [result]
         return (between, x), results
 
-    carry, results = lax.scan(
-        scanned, (_ahead_of(shards, 0, 0), x), (rests, repeats), unroll=unroll and not any(shards)
-    )
+    carry, results = lax.scan(scanned, (_ahead_of(shards, 0, 0), x), (rests, repeats))
     stacked = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *results) if results else None
     return _turn_around(*carry, shards) if any(shards) else carry[1], stacked
+
+
+def _unrolled(
+    body: Body, x: Array, pattern: Sequence[Any], shared: Any, checkpoint: Callable[[Any, bool], Any]
+) -> Array:
+    # Under `jit`, each place of the pattern is traced and differentiated once.
+    bodies = [jax.jit(checkpoint(functools.partial(body, place), True)) for place in range(len(pattern))]
+    for repeat in range(len(next(filter(is_per_layer, jax.tree.leaves(pattern, is_per_layer))))):
+        for apply, stack in zip(bodies, pattern, strict=True):
+            layer = jax.tree.map(operator.itemgetter(repeat), stack, is_leaf=is_per_layer)
+            x, result = apply(x, jnp.int32(repeat), layer, shared)
+            assert result is None, "a model with experts is never unrolled"
+    return x
 
 
 def _gather_layer(shards: list[Shards], repeat: Array | int, place: int) -> Wholes:

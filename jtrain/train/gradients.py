@@ -7,21 +7,23 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jtrain.data.packing import Batch
 from jtrain.errors import TrainingError, first_line
-from jtrain.kernels import hints
+from jtrain.kernels import fp8, hints
 from jtrain.kernels.rounding import needs_rounding, round_master
 from jtrain.models.decoder import ForwardPass
 from jtrain.models.experts import Load
+from jtrain.models.layers import joined_names
 from jtrain.objectives import Objective, Statistics
 from jtrain.objectives.balance import Balance
 from jtrain.parallel.layout import AXES, REPLICA, SHARD, Layout, Role
-from jtrain.parallel.zero import Deferred, deferred, reduce_scatter, sum_over_devices
-from jtrain.parameters import Parameter, Weights
+from jtrain.parallel.zero import Deferred, PerLayer, deferred, reduce_scatter, sum_over_devices
+from jtrain.parameters import Kind, Parameter, Weights
 
 
 class Accumulator:
@@ -30,8 +32,11 @@ class Accumulator:
     A step differentiates with respect to `inputs`, computes with `weights(inputs)`, and adds the result to `sums`.
     """
 
-    def __init__(self, layout: Layout, shapes: Weights, trainable: Weights, frozen: Weights, dtype: jnp.dtype) -> None:
-        """`shapes` are global, and `dtype` is that of the arithmetic."""
+    def __init__(
+        self, layout: Layout, shapes: Weights, trainable: Weights, frozen: Weights, forward: ForwardPass
+    ) -> None:
+        """`shapes` are global."""
+        dtype = forward.dtype
         self._layout, self._shapes, self._trainable, self._dtype = layout, shapes, trainable, dtype
         self._frozen = deferred(layout, shapes, frozen, dtype)
         axes = {name: layout.split_axis(name, shapes[name].shape, Role.ACCUMULATOR) for name in trainable}
@@ -59,8 +64,11 @@ class Accumulator:
         yield whole
         self.sums[name][...] += reduce_scatter(jax.freeze(whole), self._axes[name])
 
-    def total(self) -> Weights:
-        """The sum over all devices, sharded as the optimiser's state is."""
+    def total(self, after: Array) -> Weights:
+        """The sum over all devices, sharded as the optimiser's state is.
+
+        `after` was computed from the sums. Unless the all-reduce waits for it, XLA gives that a copy of them all.
+        """
 
         def reduce(name: str, local: Array) -> Array:
             if self._layout.data_size == 1:  # a CPU would copy it
@@ -70,7 +78,11 @@ class Accumulator:
                 return lax.psum(local, AXES)
             return lax.psum(local if name in self._axes else reduce_scatter(local, axis), REPLICA)
 
-        return {name: reduce(name, jax.freeze(ref)) for name, ref in self.sums.items()}
+        sums, _ = lax.optimization_barrier((self._final_sums(), after))
+        return {name: reduce(name, local) for name, local in sums.items()}
+
+    def _final_sums(self) -> Weights:
+        return jax.tree.map(jax.freeze, self.sums)
 
     def _zeros(self, name: str) -> Array:
         shape = list(self._shapes[name].shape)
@@ -84,6 +96,61 @@ class Accumulator:
         is_rounded = axis is not None and self._layout.parameters[name].is_stacked and self._dtype == jnp.bfloat16
         gradient_dtype = jnp.bfloat16 if is_rounded else jnp.float32
         return Deferred(self._trainable[name], sink, axis, is_whole, self._dtype, gradient_dtype, name in self._masters)
+
+
+class UnrolledAccumulator(Accumulator):
+    """For an unrolled step. Once a step, it casts the weights, takes the stacks apart and joins the projections.
+
+    Each layer's matrix then has a sum of its own, which the matmul that makes its gradient can add to in place.
+    """
+
+    def __init__(
+        self, layout: Layout, shapes: Weights, trainable: Weights, frozen: Weights, forward: ForwardPass
+    ) -> None:
+        parameters, dtype = layout.parameters, forward.dtype
+        trainable = {name: _cast(parameters[name], x, dtype) for name, x in trainable.items()}
+        rest = ({name: x for name, x in own.items() if not parameters[name].is_stacked} for own in (trainable, frozen))
+        super().__init__(layout, shapes, next(rest), next(rest), forward)
+        stacked = {name: parameters[name] for name in shapes if parameters[name].is_stacked}
+        self._groups = joined_names(stacked, forward.fusions)
+        self._frozen |= self._per_layer(frozen)
+        self._layers = self._per_layer(trainable)
+        matrices = {
+            name: x for name, x in (self._frozen | self._layers).items() if parameters[name].kind == Kind.MATRIX
+        }
+        self._in_fp8 = jax.tree.map(fp8.Scaled.of, matrices) if forward.in_fp8 else {}
+        self.sums |= jax.tree.map(jax.new_ref, optax.tree.zeros_like(self._layers, jnp.float32))
+
+    @property
+    def inputs(self) -> Weights:
+        def in_fp32(value: Array) -> Array:
+            return value if value.dtype == jnp.float32 else jnp.zeros(value.shape, jnp.float32)
+
+        return super().inputs | jax.tree.map(in_fp32, self._layers)
+
+    def weights(self, inputs: Weights) -> Weights:
+        def defer(value: Array, given: Array) -> Array | Deferred:
+            return given if value.dtype == jnp.float32 else Deferred(value, given, None, True, self._dtype)
+
+        layers = jax.tree.map(defer, self._layers, {name: inputs[name] for name in self._layers})
+        in_fp8 = jax.tree.map(fp8.Weight, {name: (self._frozen | inputs)[name] for name in self._in_fp8}, self._in_fp8)
+        return super().weights(inputs) | layers | in_fp8
+
+    def _per_layer(self, weights: Weights) -> Weights:
+        """A group's first name gets all its rows, and the others get None."""
+        result: Weights = {}
+        for names in (names for names in self._groups if names[0] in weights):
+            layers = zip(*(jnp.unstack(weights[name]) for name in names), strict=True)
+            result |= dict.fromkeys(names) | {names[0]: PerLayer([jnp.concatenate(parts) for parts in layers])}
+        return result
+
+    def _final_sums(self) -> Weights:
+        sums = super()._final_sums()
+        for names in (names for names in self._groups if names[0] in sums):
+            edges = np.cumsum([self._shapes[name].shape[1] for name in names[:-1]], dtype=int)
+            layers = [jnp.split(layer, edges) for layer in sums[names[0]].layers]
+            sums |= {name: jnp.stack([parts[place] for parts in layers]) for place, name in enumerate(names)}
+        return sums
 
 
 class FirstParts(NamedTuple):
@@ -146,12 +213,12 @@ def accumulate(
         (trainable, frozen, reference), batch = own_weights, objective.prepared(batch)
         # One divisor for the whole step, so that every target weighs the same however the sequences are dealt out.
         share = 1 / jnp.maximum(sum_over_devices(objective.count(batch)), 1)
-        if forward.remat.unroll:  # casting once a step trades memory for speed, as unrolling does
-            trainable = {name: _cast(layout.parameters[name], x, forward.dtype) for name, x in trainable.items()}
-        accumulator = Accumulator(layout, shapes, trainable, frozen, forward.dtype)
+        kind = UnrolledAccumulator if forward.remat.unroll else Accumulator
+        accumulator = kind(layout, shapes, trainable, frozen, forward)
 
         def measure_part() -> Array:
-            return optax.tree.norm([accumulator.sums[name][...] / scale for name in measured], squared=True)
+            sums = jax.tree.leaves([accumulator.sums[name] for name in measured])
+            return optax.tree.norm([ref[...] / scale for ref in sums], squared=True)
 
         def micro_batch(index: Any) -> Batch:
             return jax.tree.map(lambda x: x[index], batch)
@@ -183,7 +250,7 @@ def accumulate(
         own = objective.count(jax.tree.map(lambda x: x[0], batch)) * share
         own_times_part = own * (lax.psum(own, SHARD) if parts_are_shared else own)
         load, parts = sum_over_devices((load, (part, own, own_times_part)))
-        return statistics.over_devices(), load, accumulator.total(), parts
+        return statistics.over_devices(), load, accumulator.total(after=part), parts
 
     in_specs = ((*layout.specs(weights[:2], Role.WEIGHT), reference_specs), layout.batch_sharding.spec, P(), P())
     out_specs = (P(), P(), layout.specs(weights[0], Role.OPTIMIZER), P())

@@ -1,6 +1,8 @@
 """The optimisers, as optax chains, and their learning-rate schedules."""
 
 import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from jtrain.config.schema import MUON_MOMENTUM, OptimizerSettings, TrainingSetti
 from jtrain.kernels.rounding import round_stochastically, to_fp32
 from jtrain.parallel.layout import SHARD, Layout, Role
 from jtrain.parameters import Kind, Parameters, Weights
+from jtrain.train.guards import select
 
 # Checkpoints hold each link's state under these names, which also let links come and go between resumes.
 _MOMENTS, _RATE, _OWN = "moments", "rate", "own"
@@ -58,14 +61,47 @@ class Optimizer:
     rounds_stochastically: bool = False
     """Weights and moments are kept in bf16, and updated in fp32."""
     is_offloaded: bool = False
-    """The moments live in the host's memory, and visit the device for the update."""
+    """The moments live in the host's memory, and visit the device for the update, one weight's at a time."""
 
     @classmethod
     def of_user(cls, transformation: optax.GradientTransformation) -> "Optimizer":
         return cls(optax.named_chain((_OWN, transformation)))
 
-    def apply(self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array) -> tuple[Weights, Any]:
-        """The new weights and moments."""
+    def apply(
+        self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array, is_skipped: Array
+    ) -> tuple[Weights, Any]:
+        """The new weights and moments, or the old ones if the step `is_skipped`."""
+
+        def update(gradient: Weights, weights: Weights, moments: Any) -> tuple[Weights, Any]:
+            return select(is_skipped, (weights, moments), self._updated(gradient, weights, moments, rate_factor))
+
+        if not self.is_offloaded:
+            return update(gradient, weights, moments)
+
+        def is_by_name(node: Any) -> bool:
+            return isinstance(node, dict) and node.keys() <= weights.keys()
+
+        def part_for(name: str) -> Any:
+            def pick(node: Any) -> Any:
+                return {key: node[key] for key in node.keys() & {name}} if is_by_name(node) else node
+
+            return jax.tree.map(pick, moments, is_leaf=is_by_name)
+
+        # Each barrier keeps XLA from fetching a weight's moments while the activations, or another's, are still there.
+        new_weights, parts, done = Weights(), [], is_skipped
+        for name in weights:
+            part = jax.device_put(lax.optimization_barrier((part_for(name), done))[0], jax.memory.Space.Device)
+            weight, part = update({name: gradient[name]}, {name: weights[name]}, part)
+            done = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Host) if x.ndim else x, part)
+            new_weights |= weight
+            parts.append(done)
+
+        def joined(*nodes: Any) -> Any:
+            return functools.reduce(operator.or_, nodes) if is_by_name(nodes[0]) else nodes[0]
+
+        return new_weights, jax.tree.map(joined, *parts, is_leaf=is_by_name)
+
+    def _updated(self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array) -> tuple[Weights, Any]:
         if not self.rounds_stochastically:
             updates, moments = self.chain.update(gradient, moments, weights)
             return optax.apply_updates(weights, optax.tree.scale(rate_factor, updates)), moments
@@ -82,10 +118,10 @@ class Optimizer:
 def make_chain(
     settings: OptimizerSettings, schedule: Schedule, parameters: Parameters, layout: Layout, lora_plus_ratio: float = 1
 ) -> optax.GradientTransformation:
-    """For the `parameters` that train."""
+    """For the `parameters` that train. It can also update some of them alone, given their part of its state."""
     links = [(_MOMENTS, _moments(settings, parameters, layout))]
     if settings.weight_decay:
-        decayed = {name: parameter.decays for name, parameter in parameters.items()}
+        decayed = _for_each(lambda name: parameters[name].decays)
         decay = ("decay", optax.add_decayed_weights(settings.weight_decay, decayed))
         is_decoupled = settings.name in ("adamw", "lamb", "muon")
         links = [*links, decay] if is_decoupled else [decay, *links]
@@ -94,10 +130,14 @@ def make_chain(
     links.append((_RATE, optax.scale_by_learning_rate(schedule)))
     if lora_plus_ratio != 1:
         # After Adam, which would undo a scaling of the gradient.
-        groups = {name: "b" if parameter.kind == Kind.LORA_B else "rest" for name, parameter in parameters.items()}
+        groups = _for_each(lambda name: "b" if parameters[name].kind == Kind.LORA_B else "rest")
         scales = {"b": optax.scale(lora_plus_ratio), "rest": optax.identity()}
         links.append(("lora_plus", optax.partition(scales, groups)))
     return optax.named_chain(*links)
+
+
+def _for_each(label: Callable[[str], Any]) -> Callable[[Any], dict[str, Any]]:
+    return lambda weights: {name: label(name) for name in weights}
 
 
 def _moments(settings: OptimizerSettings, parameters: Parameters, layout: Layout) -> optax.GradientTransformation:
@@ -134,7 +174,8 @@ def _muon(
     ]
 
     def split(tree: Weights) -> tuple[Weights, Weights]:
-        return {name: tree[name] for name in matrices}, {name: x for name, x in tree.items() if name not in matrices}
+        own = {name: x for name, x in tree.items() if name in matrices}
+        return own, {name: x for name, x in tree.items() if name not in own}
 
     def init(weights: Weights) -> dict[str, Any]:
         own, others = split(weights)
@@ -146,7 +187,7 @@ def _muon(
         count, momentum = adam_state.count, optax.tree.update_moment(own, state["momentum"], beta, 1)
         ahead = optax.tree.bias_correction(momentum, beta, count + 1)
         now = optax.tree.bias_correction(own, beta, count)
-        for name in matrices:
+        for name in own:
             orthogonal = _orthogonalise_each(name, beta * ahead[name] + (1 - beta) * now[name], layout)
             updates[name] = orthogonal * (_MUON_RMS * max(orthogonal.shape[-2:]) ** 0.5)
         return updates, {"momentum": momentum, "adam": adam_state}

@@ -97,13 +97,8 @@ class TrainStep(abc.ABC):
 
         # From ZeRO stage 1 on, each device updates only its own shard.
         weights = jax.lax.with_sharding_constraint(state.weights, layout.shardings(state.weights, Role.OPTIMIZER))
-        moments = state.optimizer
-        if self.optimizer.is_offloaded:
-            # The barrier keeps XLA from fetching them while the activations are still there.
-            moments = jax.device_put(jax.lax.optimization_barrier((moments, norm))[0], jax.memory.Space.Device)
-        old = (weights, moments), state.variables
-        new = self.optimizer.apply(gradient, weights, moments, state.rate_factor), result.variables
-        (weights, moments), variables = select(verdict.skipped, old, new)
+        weights, moments = self.optimizer.apply(gradient, weights, state.optimizer, state.rate_factor, verdict.skipped)
+        variables = select(verdict.skipped, state.variables, result.variables)
 
         loss_scale, retry = state.loss_scale, jnp.bool_(False)
         if self.scales_loss:
@@ -201,7 +196,8 @@ class LanguageStep(TrainStep):
             # The head is not differentiated by JAX: `ChunkedHead` adds its gradient to `head_sum`, chunk by chunk.
             with accumulator.whole_sum(self.spec.trained_head) as head_sum:
                 model = self.spec.model(accumulator.weights(accumulator.inputs))
-                head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum)
+                kernel = forward.fusions.cross_entropy
+                head = ChunkedHead(model.head(forward.dtype), forward.head_chunk, scale, head_sum, kernel=kernel)
                 statistics, d_hidden_nd = self.objective.loss(hidden_nd, head, batch, outputs)
             # Each layer's gradient is added in place as it appears, so a second whole gradient never exists.
             backward.with_refs(accumulator.sums)((d_hidden_nd, d_load(load)))  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ import jtrain
 from jtrain.kernels import fp8
 from jtrain.kernels.rounding import round_stochastically
 from jtrain.memory.policy import MemoryPolicy
+from jtrain.parallel.layout import Layout
 
 
 @pytest.mark.slow
@@ -53,17 +54,35 @@ def bf16_run(base, data, tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkeypatch):
-    """bf16, unrolled, with the weights cast once a step, and attention in Pallas."""
+    """bf16, unrolled, with the weights cast once a step, and the kernels in Pallas."""
     reference = one_device_run("full")
     support.change_remat(monkeypatch, unroll=True)
-    tuned = {"training__mixed_precision": "bf16", "kernels__attention": "pallas", "data__val": None}
+    tuned = {"training__mixed_precision": "bf16", "kernels__attention": "pallas", "kernels__fused": "pallas"}
     with jtrain.build(config := support.variant(reference, tmp_path, **tuned)) as trainer:
         list(trainer.steps())
         forward, result = trainer._job.step.forward, trainer.result
     assert (forward.remat.unroll, forward.precision) == (True, "bfloat16")
-    assert result.facts["kernels"] == {"attention": "pallas"}
+    assert result.facts["kernels"] == dict.fromkeys(("attention", "cross_entropy", "norm"), "pallas")
     assert logged(config) == pytest.approx(logged(reference), abs=0.02)
     assert logged(config, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"memory__state_dtype": "bf16", "training__mixed_precision": "bf16", "optimizer__weight_decay": 0.1},
+        {"optimizer__name": "muon", "lora__rank": 4, "lora__lora_plus_ratio": 4.0},
+    ],
+    ids=["adamw in bf16", "muon with lora+"],
+)
+@pytest.mark.slow
+def test_offloaded_moments_are_updated_as_the_others(changes):
+    kept, offloaded = (
+        support.step_builder(Layout.local(), memory__offload=x, **changes) for x in ("none", "optimizer")
+    )
+    weights, batch = support.step_inputs(kept)
+    weights |= {name: weights[name].astype(x.dtype) for name, x in kept.step.weights.items()}
+    support.assert_same_tensors(*(support.take_step(x, weights, batch)[0] for x in (kept, offloaded)), atol=1e-7)
 
 
 @pytest.mark.slow
@@ -81,6 +100,20 @@ def test_the_lossy_options_follow_the_bf16_curve(change, bound, bf16_run, tmp_pa
     jtrain.fit(config := support.variant(bf16_run, tmp_path, **change))
     differences = np.abs(np.subtract(logged(config), logged(bf16_run)))
     assert 1e-4 < differences.max() < bound
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 4])
+def test_unrolled_fp8_quantises_its_weights_once_and_to_the_same_values(rank, monkeypatch):
+    changes = {"training__mixed_precision": "fp8", "optimizer__name": "sgd", "optimizer__lr": 1.0, "lora__rank": rank}
+    scanned, unrolled = (support.step_builder(Layout.local(), memory__remat="none", **changes) for _ in range(2))
+    weights, batch = support.step_inputs(scanned)
+    weights |= {name: weights[name].astype(x.dtype) for name, x in scanned.step.frozen.items()}
+    expected, _ = support.take_step(scanned, weights, batch)
+    support.change_remat(monkeypatch, unroll=True)
+    actual, _ = support.take_step(unrolled, weights, batch)
+    for name in expected:
+        assert np.linalg.norm(actual[name] - expected[name]) < 0.02 * np.linalg.norm(expected[name]), name
 
 
 def test_small_updates_survive_in_bf16_and_the_rounding_repeats():

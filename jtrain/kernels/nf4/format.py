@@ -5,6 +5,7 @@ Axes: n tokens, i inputs, o outputs.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -87,6 +88,12 @@ def quantise_scales(weight: Nf4) -> Nf4:
     shares, group_scales = _normalise(jnp.pad(weight.scales.ravel() - mean, (0, -count % GROUP)).reshape(-1, GROUP))
     indices = jnp.searchsorted(_boundaries(SCALE_LEVELS), shares.ravel()[:count]).astype(jnp.uint8)
     return Nf4(weight.codes, indices.reshape(weight.scales.shape), group_scales, mean)
+
+
+def concatenate(weights: Sequence[Nf4]) -> Nf4:
+    """The matrices' rows, one after another."""
+    codes, scales = zip(*((weight.codes, weight.block_scales()) for weight in weights), strict=True)
+    return Nf4(jnp.concatenate(codes), jnp.concatenate(scales), backend=weights[0].backend)
 
 
 def decode(codes: Array, scales: Array) -> Array:

@@ -106,8 +106,8 @@ def make_forward(
     if not trains:
         return forward, kernels
     fused = chooser.fused(settings, layout, _fusable_work(settings, spec, forward, tokens))
-    # Joined, gate and up cost XLA's SwiGLU one more pass backward. Adapters make up for it with fewer matmuls.
-    joined = (QKV, GATE_UP) if spec.lora or "swiglu" in fused else (QKV,)
+    # Without the kernel, XLA would take one more pass over the MLP's activations to join their gradients.
+    joined = (QKV, GATE_UP) if "swiglu" in fused else (QKV,)
     own = {operation: kernel for operation, (_, kernel) in fused.items()}
     fusions = Fusions(joined if layout.hardware.is_gpu else (), fp32_gradients=remat.unroll, **own)
     kernels |= {operation: backend for operation, (backend, _) in fused.items()}
@@ -124,7 +124,9 @@ def _fusable_work(settings: Settings, spec: ModelSpec, forward: ForwardPass, tok
         return []
     arch, tile = spec.arch, math.ceil(tokens / remat.mlp_tiles)
     hidden, inner = arch.hidden_size, arch.intermediate_size
-    works = [Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size), Work("norm", tile, hidden)]
+    works = [Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size)]
+    if remat.policy != "full":  # there it saves nothing, and needs more memory
+        works.append(Work("norm", tokens, hidden))
     is_adapted = any(x.adapts and ".mlp." in x.adapts for x in spec.adapters.values())
     is_plain = not (is_adapted or arch.experts or arch.mlp_bias or settings.lora.quantize_base)
     takes_tiles = hidden % SWIGLU_MULTIPLE == inner % SWIGLU_MULTIPLE == 0

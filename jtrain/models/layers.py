@@ -112,26 +112,30 @@ class Linear(nnx.Module):
             return weight
         return weight.astype(dtype)
 
+    def multiply(self, x: Array, matrix: Any) -> Array:
+        return (fp8.project if self.in_fp8 else project)(x, matrix)
+
     def _product(self, x: Array) -> Array:
-        y = (fp8.project if self.in_fp8 else project)(x, self.matrix(x.dtype))
+        y = self.multiply(x, self.matrix(x.dtype))
         return y if self.adapter is None else y + self.adapter(x)
 
     def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def project_each(module: nnx.Module, names: tuple[str, ...], x: Array, saved_as: str = "") -> list[Array]:
-    """What each of the module's projections makes of `x`. Joined, they are one matmul, and their adapters two."""
+def project_each(module: nnx.Module, names: tuple[str, ...], x: Array) -> list[Array]:
+    """What each of the module's projections makes of `x`. Their adapters share a matmul, and if joined, so do they."""
     linears: list[Linear] = [getattr(module, name) for name in names]
-    first, sizes = linears[0], [linear.outputs for linear in linears]
-    if names not in first.fusions.joined:
-        return [checkpoint_name(linear(x), saved_as) for linear in linears]
-    y = (fp8.project if first.in_fp8 else project)(x, joined_matrix(linears, x.dtype))
-    adapters = [linear.adapter for linear in linears]
-    if any(adapters):
-        y += next(filter(None, adapters)).joined(adapters, sizes, x)
-    parts = jnp.split(checkpoint_name(y, saved_as), np.cumsum(sizes[:-1]), axis=-1)
-    return [linear.add_bias(part) for linear, part in zip(linears, parts, strict=True)]
+    if names in linears[0].fusions.joined:
+        edges = np.cumsum([linear.outputs for linear in linears[:-1]])
+        ys = jnp.split(linears[0].multiply(x, joined_matrix(linears, x.dtype)), edges, axis=-1)
+    else:
+        ys = [linear.multiply(x, linear.matrix(x.dtype)) for linear in linears]
+    adapters = {place: linear.adapter for place, linear in enumerate(linears) if linear.adapter is not None}
+    narrowed = next(iter(adapters.values())).narrowed(list(adapters.values()), x) if adapters else ()
+    for (place, adapter), narrow in zip(adapters.items(), narrowed, strict=True):
+        ys[place] += adapter.widened(narrow)
+    return [linear.add_bias(y) for linear, y in zip(linears, ys, strict=True)]
 
 
 def joined_matrix(linears: Sequence[Linear], dtype: jnp.dtype) -> Any:
@@ -164,7 +168,7 @@ class Mlp(nnx.Module):
         if kernel:
             weights = joined_matrix((self.gate_proj, self.up_proj), dtype), self.down_proj.matrix(dtype)
             return swiglu.mlp(kernel, x_btd.reshape(-1, x_btd.shape[-1]), *weights).reshape(x_btd.shape)
-        gate, up = project_each(self, GATE_UP, x_btd, saved_as=swiglu.SAVED_NAME)
+        gate, up = (checkpoint_name(y, swiglu.SAVED_NAME) for y in project_each(self, GATE_UP, x_btd))
         return self.down_proj.without_overflow(swiglu.activation(gate, up), dtype)
 
 

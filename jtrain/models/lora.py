@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jtrain.errors import UserError, suggest
 from jtrain.kernels.experts.groups import Groups
@@ -19,6 +20,9 @@ from jtrain.models.layers import Embedding, Linear, TokenRows, declare, project
 from jtrain.parameters import Kind
 
 Tree = TypeVar("Tree")
+
+NARROWED = "narrowed"
+"""The name under which gradient checkpointing can save a product with A."""
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
@@ -123,26 +127,22 @@ class Lora(nnx.Module):
         self.dropout: Any = nnx.data(None)
 
     def __call__(self, x_btd: jax.Array) -> jax.Array:
-        return project(self._narrowed(x_btd), self.b[...].astype(x_btd.dtype))
+        return self.widened(self.narrowed([self], x_btd)[0])
 
     @staticmethod
-    def joined(adapters: Sequence["Lora | None"], sizes: Sequence[int], x_btd: jax.Array) -> jax.Array:
-        """The outputs, side by side, for projections of these sizes. One without an adapter gets zeros."""
-        present = [adapter for adapter in adapters if adapter is not None]
-        if present[0].dropout is None:
-            a_ri = jnp.concatenate([adapter.a[...] for adapter in present]).astype(x_btd.dtype)
-            narrow_btr = project(x_btd, a_ri) * present[0].spec.scale
-        else:  # each has its own mask
-            narrow_btr = jnp.concatenate([adapter._narrowed(x_btd) for adapter in present], -1)
-        blocks = (jnp.zeros((size, 0)) if x is None else x.b[...] for x, size in zip(adapters, sizes, strict=True))
-        return project(narrow_btr, jax.scipy.linalg.block_diag(*(b.astype(x_btd.dtype) for b in blocks)))
+    def narrowed(adapters: Sequence["Lora"], x_btd: jax.Array) -> list[jax.Array]:
+        """The product with each one's A, scaled. They are one matmul, unless each has a dropout mask of its own."""
+        spec, matrices = adapters[0].spec, [adapter.a[...].astype(x_btd.dtype) for adapter in adapters]
+        if adapters[0].dropout is None:
+            products = jnp.split(project(x_btd, jnp.concatenate(matrices)) * spec.scale, len(adapters), axis=-1)
+        else:
+            share = 1 - spec.dropout
+            inputs = (jnp.where(adapter.dropout.kept(share, x_btd.shape), x_btd, 0) for adapter in adapters)
+            products = [project(x, a_ri) * (spec.scale / share) for x, a_ri in zip(inputs, matrices, strict=True)]
+        return [checkpoint_name(product, NARROWED) for product in products]
 
-    def _narrowed(self, x_btd: jax.Array) -> jax.Array:
-        scale, share = self.spec.scale, 1 - self.spec.dropout
-        if self.dropout is not None:
-            kept_btd = self.dropout.kept(share, x_btd.shape)
-            x_btd, scale = jnp.where(kept_btd, x_btd, 0), scale / share
-        return project(x_btd, self.a[...].astype(x_btd.dtype)) * scale
+    def widened(self, narrow_btr: jax.Array) -> jax.Array:
+        return project(narrow_btr, self.b[...].astype(narrow_btr.dtype))
 
 
 class ExpertLora(nnx.Module):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jtrain.kernels import fp8
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.models.layers import MEAN_SQUARE, ROUTING
-from jtrain.models.lora import for_tokens
+from jtrain.models.lora import NARROWED, for_tokens
 
 Module = TypeVar("Module")
 Sums = TypeVar("Sums")
@@ -21,7 +21,7 @@ LAYER_INPUT = "layer_input"
 
 # What each policy keeps for the backward pass, besides a layer's input. Norms, SwiGLU and casts are
 # cheaper to redo than to store, so even "none" redoes them.
-_SMALL = MEAN_SQUARE, ROUTING, fp8.SAVED_NAME
+_SMALL = MEAN_SQUARE, ROUTING, NARROWED, fp8.SAVED_NAME
 SAVED_ACTIVATIONS = {
     "none": ("qkv", SAVED_NAME, "residual", *_SMALL, "gate_up"),
     "selective": ("qkv", SAVED_NAME, "residual", *_SMALL),

@@ -205,7 +205,7 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
         jtrain.build(make_config(lora__rank=4, lora__quantize_base=True, kernels__fused="xla", **data))
 
     tile = 512 // steps["full"].forward.remat.mlp_tiles
-    products = [(512, 128, 64), (512, 64, 64), *((n, *size) for n in (512, tile) for size in ((256, 64), (64, 128)))]
+    products = [(512, 128, 64), (512, 64, 64), *((n, *size) for n in (512, tile) for size in ((128, 64), (64, 128)))]
     races = [(name, passes, 8) for name in SECONDS for passes in ("saved", "recomputed")]
     assert calls == Counter([*SECONDS, "nf4", *races, *set(products)])
     np.testing.assert_array_equal(batches, np.tile(np.arange(64), (len(races), 4, 2)))

@@ -1,6 +1,8 @@
 import collections
 import functools
 import inspect
+import re
+import threading
 
 import absent
 import jax
@@ -11,7 +13,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
 from jax.sharding import PartitionSpec
 from kernels.test_attention import inputs, positions_of
 
-from jtrain.kernels.attention import flash, mosaic_pipeline, reference
+from jtrain.kernels.attention import flash, mosaic_keys, mosaic_pipeline, reference
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
@@ -19,6 +21,7 @@ KERNELS = ("attention_forward", "attention_dq", "attention_dkv")
 TOLERANCES = {"bfloat16": 0.04, "float16": 0.005}
 INTERPRETED = functools.partial(flash.attention, MosaicAttention(interpret=True))
 COMPILED = functools.partial(flash.attention, MosaicAttention(interpret=False))
+IN_ONE_PASS = functools.partial(flash.attention, MosaicAttention(interpret=True, one_pass=True))
 
 
 class AsynchronousWgmma:
@@ -73,6 +76,33 @@ class AsynchronousWgmma:
             memory.clocks[thread].inc(memory.thread_to_vc_position(thread))
         for key, access in operands:
             interpreter.get_races().check_read(thread, memory.get_clock(thread).async_smem_clock, key, access)
+
+
+class AddingCopy(interpreter.AsyncCopySmemToGmemTask):
+    """JAX's interpreter has no copy that adds. Such copies are atomic, so only their source can be in a race."""
+
+    lock = threading.Lock()
+
+    def __call__(self, tma_thread_id):
+        memory, place = interpreter._get_shared_memory(), (self.dst_allocation_key, self.dst_access)
+        self.pre_read(tma_thread_id, memory)
+        addend = memory.get_buffer_content(self.src_allocation_key, self.src_access, self.thread)[0]
+        with self.lock:
+            memory.store_buffer_content(*place, memory.get_buffer_content(*place, self.thread)[0] + addend, self.thread)
+        self.write_clock = self.read_clock
+        self.post_write(tma_thread_id, memory)
+
+
+@pytest.fixture
+def adding_copies(monkeypatch):
+    copy, plain_task, kind = interpreter.copy_smem_to_gmem, interpreter.AsyncCopySmemToGmemTask, threading.local()
+
+    def copy_or_add(reduction_op, **named):
+        kind.task = {None: plain_task, "add": AddingCopy}[reduction_op]
+        return copy(reduction_op=None, **named)
+
+    monkeypatch.setattr(interpreter, "copy_smem_to_gmem", copy_or_add)
+    monkeypatch.setattr(interpreter, "AsyncCopySmemToGmemTask", lambda **named: kind.task(**named))
 
 
 @pytest.fixture
@@ -151,6 +181,23 @@ def test_blocks_of_other_replies_are_never_read(race_detector):
         np.testing.assert_allclose(ours[:, 256:], theirs[:, 256:], atol=TOLERANCES["float16"])
 
 
+@pytest.mark.parametrize(
+    ("sequences", "heads", "kv_heads", "head_dim", "shares_prompts"),
+    [([[70, 150, 1, 9]], 2, 1, 64, False), ([[5, (30, 40, 20), 1]], 2, 2, 128, True)],
+)
+def test_one_pass_matches_the_reference_without_a_race(
+    sequences, heads, kv_heads, head_dim, shares_prompts, race_detector, adding_copies, monkeypatch
+):
+    monkeypatch.setattr(flash, "_ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr(mosaic_keys, "_SECTION_PROGRAMS", 1)
+    positions = positions_of(*sequences)
+    arrays = inputs(positions, heads, kv_heads, head_dim, "float16")
+    actual = differentiate(IN_ONE_PASS, positions, *arrays, shares_prompts=shares_prompts)
+    assert not interpreter.get_races().races_found
+    for ours, theirs in zip(actual, expected_from(positions, arrays, shares_prompts=shares_prompts), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=TOLERANCES["float16"], rtol=TOLERANCES["float16"])
+
+
 def test_a_stage_released_before_its_wgmma_would_be_noticed(race_detector, monkeypatch):
     acquire, release = mosaic_pipeline.Ring.acquire, mosaic_pipeline.Ring.release
     monkeypatch.setattr(
@@ -194,8 +241,30 @@ def test_scanned_and_recomputed_layers_compile_without_spills(
     text = absent.compile_function("h100", gradients, [qkv, jax.ShapeDtypeStruct((1, length), "int32")]).as_text()
     for name in KERNELS:
         assert name in text
-        (report,) = {path.read_text().split("Compile time")[0] for path in tmp_path.glob(f"{name}_*.ptxas")}
-        assert " 0 bytes spill stores, 0 bytes spill loads" in report
-        # With any fewer, the consumers would wait forever for the registers that they ask for.
-        assert "Used 168 registers" in report
-        assert "Performance Loss" not in report  # as when ptxas serialises the wgmmas, or ignores that request
+        check_ptxas_report(tmp_path, name)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_one_pass_compiles_without_spills_and_zeroes_each_layers_sum_anew(head_dim, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+
+    def two_layers(positions, d_out, k, lse):
+        backend, segments = MosaicAttention(interpret=False, one_pass=True), Segments.from_positions(positions, True)
+        for _ in range(2):
+            d_out, k, _ = backend.backward(d_out, k, k, segments, 0.125, lse, d_out, d_out.sum(3, jnp.float32).mT)
+        return d_out
+
+    shapes = [jax.ShapeDtypeStruct((3, 1024, heads, head_dim), "bfloat16") for heads in (14, 2)]
+    shapes = [jax.ShapeDtypeStruct((3, 1024), "int32"), *shapes, jax.ShapeDtypeStruct((3, 14, 1024), "float32")]
+    text = absent.compile_function("h100", two_layers, shapes).as_text()
+    check_ptxas_report(tmp_path, "attention_backward")
+    assert not re.search(rf"f32\[3,1024,14,{head_dim}\]\S* copy\(", text)
+
+
+def check_ptxas_report(folder, kernel):
+    (report,) = {path.read_text().split("Compile time")[0] for path in folder.glob(f"{kernel}_*.ptxas")}
+    assert " 0 bytes spill stores, 0 bytes spill loads" in report
+    # With any fewer, the consumers would wait forever for the registers that they ask for.
+    assert "Used 168 registers" in report
+    assert "Performance Loss" not in report  # as when ptxas serialises the wgmmas, or ignores that request

@@ -17,7 +17,7 @@ SAVED_NAME = "attention"
 MASKED_MAXIMUM = -1e30
 """Starts the running maximum. From minus infinity, a query that sees nothing in its first block would get NaN."""
 LOG2_E = math.log2(math.e)
-MATMULS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4}
+MATMULS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4, "attention_backward": 5}
 """Of each Pallas kernel, for a block of queries and a block of keys."""
 
 _ENOUGH_PROGRAMS = 512  # about four waves on an H100, whose multiprocessors hold one Mosaic program each

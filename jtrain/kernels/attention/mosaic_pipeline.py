@@ -40,7 +40,8 @@ class Slot(NamedTuple):
     dtype: Any
 
     def times(self, count: int) -> Any:
-        swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # as `wgmma` reads a matrix
+        tile = 8, 128 // jnp.dtype(self.dtype).itemsize
+        swizzled = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128))  # as `wgmma` reads a matrix
         return plgpu.SMEM((count, *self.shape), self.dtype, transforms=swizzled if len(self.shape) == 2 else ())
 
 

@@ -2,12 +2,14 @@
 
 A program owns one block of queries (or of keys) and walks only the blocks that its documents reach. One warpgroup
 copies those blocks to shared memory while two others, with half of the owned block each, multiply them with `wgmma`.
-Scores and `lse` are in base 2, for the hardware's `exp2`. Nothing is accumulated with atomics, so gradients repeat
-exactly.
+Scores and `lse` are in base 2, for the hardware's `exp2`.
 
 A softmax does not use the tensor cores, so in the forward kernel the consumers take turns on them, as in
 FlashAttention-3. In its turn, a consumer starts one block's scores and the previous block's weighted values. It takes
-the softmax in the other's turn. Backward, queries and keys each have a kernel, so no two programs add to one sum.
+the softmax in the other's turn.
+
+Backward, queries and keys each have a kernel, so no two programs add to one sum, and gradients repeat exactly. Or the
+keys' kernel does it all in one pass: see `mosaic_keys.py`.
 """
 
 import functools
@@ -20,19 +22,21 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jtrain.kernels.attention import mosaic_keys
 from jtrain.kernels.attention import mosaic_pipeline as pipeline
-from jtrain.kernels.attention.flash import LOG2_E, MASKED_MAXIMUM, Segments, counting_flops, query_head_shares
+from jtrain.kernels.attention.flash import LOG2_E, MASKED_MAXIMUM, Segments, counting_flops
 from jtrain.kernels.attention.mosaic_pipeline import CONSUMERS, OWNED, ROWS, Owned, Ref, Ring, Slot, Tiling, per_row
 
 # By head size.
 _FORWARD_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
 _DQ_TILINGS = {64: Tiling(128, 3), 128: Tiling(128, 2)}
-_DKV_TILINGS = {64: Tiling(128, 3), 128: Tiling(64, 3)}
 
 
 @dataclass(frozen=True)
 class MosaicAttention:
     interpret: bool
+    one_pass: bool = False
+    """The backward pass is one kernel, which needs dq in fp32 and does not repeat exactly."""
 
     def padded_shape(self, length: int, head_dim: int, dtype: jnp.dtype) -> tuple[int, int]:
         if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
@@ -48,18 +52,14 @@ class MosaicAttention:
     def backward(
         self, q: Array, k: Array, v: Array, segments: Segments, scale: float, lse: Array, d_out: Array, delta: Array
     ) -> tuple[Array, Array, Array]:
+        inputs = mosaic_keys.Inputs(q, k, v, mosaic_keys.key_bounds(segments), lse, d_out, delta)
+        if self.one_pass:
+            with counting_flops("attention_backward", q, OWNED):
+                return mosaic_keys.all_gradients(inputs, scale, self.interpret)
         with counting_flops("attention_dq", q, OWNED):
             dq = _query_gradient(q, k, v, segments.query_bounds, lse, d_out, delta, scale, self.interpret)
         with counting_flops("attention_dkv", q, OWNED):
-            return dq, *_key_value_gradients(q, k, v, _key_bounds(segments), lse, d_out, delta, scale, self.interpret)
-
-
-def _key_bounds(segments: Segments) -> list[Array]:
-    """The ends. If they fall, also the least among each consumer's keys, and the largest among each program's."""
-    if segments.prompts is None:
-        return [segments.ends]
-    least, most = (segments.ends.reshape(len(segments.ends), -1, size) for size in (ROWS, OWNED))
-    return [segments.ends, jnp.repeat(least.min(2), ROWS, axis=1), jnp.repeat(most.max(2), OWNED, axis=1)]
+            return dq, *mosaic_keys.key_value_gradients(inputs, scale, self.interpret)
 
 
 class _Softmax(NamedTuple):
@@ -220,82 +220,3 @@ def _dq_kernel(*refs: Ref, walked: int, scale: float) -> None:
         pipeline.write_out((dq * scale, q, dq_ref.at[seq, own, head]))
 
     pipeline.specialise(walk.blocks, produce, consume)
-
-
-def _key_value_gradients(
-    q: Array,
-    k: Array,
-    v: Array,
-    bounds: list[Array],
-    lse: Array,
-    d_out: Array,
-    delta: Array,
-    scale: float,
-    interpret: bool,
-) -> tuple[Array, Array]:
-    batch, length, groups, head_dim = k.shape
-    walked, stages = _DKV_TILINGS[head_dim]
-    queries, keys = Slot((walked, head_dim), q.dtype), Slot((ROWS, head_dim), k.dtype)
-    statistics = Slot((walked,), lse.dtype)
-    shares = query_head_shares(q, k, OWNED)
-    dkv = pipeline.launch(
-        functools.partial(_dkv_kernel, walked=walked, scale=scale),
-        "attention_dkv",
-        grid={"block": length // OWNED, "seq": batch, "share": groups * shares},
-        outputs=[jax.ShapeDtypeStruct((batch, length, groups * shares, head_dim), k.dtype)] * 2,
-        scratch=(
-            Owned.of(keys, keys, Slot((ROWS,), bounds[0].dtype)),
-            Ring.of(stages, queries, queries, statistics, statistics),
-        ),
-        interpret=interpret,
-    )(q, k, v, bounds, lse, d_out, delta)
-    dk, dv = (x.reshape(batch, length, groups, shares, head_dim).sum(3, jnp.float32).astype(k.dtype) for x in dkv)
-    return dk, dv
-
-
-def _dkv_kernel(*refs: Ref, walked: int, scale: float) -> None:
-    """Scores are transposed here, keys by queries, because `wgmma` takes only its left side from registers."""
-    q_ref, k_ref, v_ref, bounds_refs, lse_ref, d_out_ref, delta_ref, dk_ref, dv_ref, owned, ring = refs
-    _, _, all_shares, head_dim = dk_ref.shape
-    seq, share, first_key = lax.axis_index("seq"), lax.axis_index("share"), lax.axis_index("block") * OWNED
-    walk = pipeline.Walk.over_queries(bounds_refs[-1].at[seq], first_key, walked)
-    heads_in_share = q_ref.shape[2] // all_shares
-    steps = walk.blocks * heads_in_share
-
-    def produce(step: Array) -> None:
-        window = walk.window(lax.div(step, heads_in_share))
-        head = share * heads_in_share + lax.rem(step, heads_in_share)
-        ring.fill(
-            step,
-            *(ref.at[seq, window, head] for ref in (q_ref, d_out_ref)),
-            *(ref.at[seq, head, window] for ref in (lse_ref, delta_ref)),
-        )
-
-    def consume(consumer: Array) -> None:
-        first_own = first_key + consumer * ROWS
-        own, group = pl.ds(first_own, ROWS), lax.div(share, all_shares // k_ref.shape[2])
-        sources = k_ref.at[seq, own, group], v_ref.at[seq, own, group], bounds_refs[0].at[seq, own]
-        k, v, ends = owned.fetch(consumer, *sources)
-        least_end = ends[0] if len(bounds_refs) == 1 else bounds_refs[1][seq, first_own]
-        visible = pipeline.Visible.queries(ends, first_own, least_end)
-
-        def visit(step: Array, carry: list[Array]) -> list[Array]:
-            dk, dv = carry
-            q, d_out, lse, delta = ring.acquire(step)
-            # The sums start from what must be subtracted, which then needs no registers of its own.
-            scores, d_weights = pipeline.accumulate(
-                (pipeline.in_every_row(lse[...] * (-1 / (scale * LOG2_E))), k, q.transpose((1, 0))),
-                (pipeline.in_every_row(-delta[...]), v, d_out.transpose((1, 0))),
-            )
-            scores = visible.mask(scores, walk.start(lax.div(step, heads_in_share)), -jnp.inf)
-            weights = jnp.exp2(scores * (scale * LOG2_E))
-            d_scores = weights * d_weights
-            carry = pipeline.accumulate((dk, d_scores.astype(q.dtype), q), (dv, weights.astype(q.dtype), d_out))
-            plgpu.commit_smem()  # orders the loads of `lse` and `delta` before the copy that replaces them
-            ring.release(step)
-            return carry
-
-        dk, dv = lax.fori_loop(0, steps, visit, [pipeline.zeros(head_dim), pipeline.zeros(head_dim)])
-        pipeline.write_out((dk * scale, k, dk_ref.at[seq, own, share]), (dv, v, dv_ref.at[seq, own, share]))
-
-    pipeline.specialise(steps, produce, consume)

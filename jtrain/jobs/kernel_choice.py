@@ -11,10 +11,17 @@ from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource
 from jtrain.data.packing import Sequences
 from jtrain.errors import UserError
-from jtrain.kernels.attention.dispatch import Attention, AttentionShape, Passes, attention_backends, fastest_attention
+from jtrain.kernels.attention.dispatch import (
+    Attention,
+    AttentionShape,
+    Passes,
+    attention_backends,
+    contenders,
+    fastest_attention,
+)
 from jtrain.kernels.attention.flash import SAVED_NAME
 from jtrain.kernels.decode.dispatch import DecodeAttention, Heads, decode_backends
-from jtrain.kernels.dispatch import Backends
+from jtrain.kernels.dispatch import Backends, backend_of
 from jtrain.kernels.experts import matmul as grouped
 from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
 from jtrain.kernels.experts.groups import tiling
@@ -57,17 +64,18 @@ class KernelChooser:
             )
         shape, batches = shape._replace(documents=self._documents), self._batches
         backends = self._attention_backends(layout.hardware, shape, present=layout.present, repeatable=repeatable)
-        has_rivals = requested == "auto" and len(backends.candidates) > 2
-        if batches is None or not has_rivals or not _is_timed(settings, layout):
-            return backends.choose(requested)
         passes = _passes(remat)
-
-        def race() -> str:
-            return fastest_attention(backends, shape, batches.at(0).batch.positions[0, : shape.batch], passes)
-
-        if (shape, passes) not in self._fastest_attention:
-            self._fastest_attention[shape, passes] = processes.on_primary(race)
-        return backends.choose(requested, self._fastest_attention[shape, passes])
+        rivals = contenders(backends, requested, passes)
+        if len(rivals.candidates) <= 2:
+            return rivals.choose(requested)
+        if requested != "auto":
+            rivals.choose(requested)  # a named backend must pass its check, but its variant need not
+        if batches is not None and _is_timed(settings, layout) and (shape, passes) not in self._fastest_attention:
+            self._fastest_attention[shape, passes] = processes.on_primary(
+                lambda: fastest_attention(rivals, shape, batches.at(0).batch.positions[0, : shape.batch], passes)
+            )
+        name, attention = rivals.choose("auto", self._fastest_attention.get((shape, passes)))
+        return backend_of(name), attention
 
     def decode(self, settings: Settings, layout: Layout, heads: Heads) -> DecodeAttention:
         """It follows `kernels.attention` where that names a backend which decoding has too."""

@@ -11,7 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
@@ -54,14 +54,14 @@ class Backends(Generic[Kernel]):
     operation: str
     hardware: Hardware
     names: Sequence[str]
-    """The likeliest to be fast first. The last is `xla`, which runs anywhere."""
+    """The likeliest to be fast first. The last is `xla`, which runs anywhere. Any further words name a variant."""
     load: Callable[[str], Kernel]
     check: Callable[[Kernel], None] | None
     """Raises if a kernel fails on the device. None when there is no device to run on."""
     key: str | None = None
     """The config key under `kernels` that chooses among them, if it is not named as the operation."""
-    _passed: dict[str, Kernel] = field(default_factory=dict, init=False)
-    _failed: dict[str, str] = field(default_factory=dict, init=False)
+    _passed: dict[str, Kernel] = field(default_factory=dict)
+    _failed: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         assert self.names[-1] == "xla", "auto would never try a backend that comes after xla"
@@ -70,6 +70,10 @@ class Backends(Generic[Kernel]):
     def candidates(self) -> list[str]:
         """The backends that `auto` may take on the hardware."""
         return [name for name in self.names if not obstacle(name, self.hardware)]
+
+    def among(self, names: Sequence[str]) -> "Backends[Kernel]":
+        """Only these and `xla`. What either has checked, the other does not check again."""
+        return replace(self, names=[name for name in self.names if name in (*names, "xla")])
 
     def choose(self, requested: str, preferred: str | None = None) -> tuple[str, Kernel]:
         """A name and its kernel. `auto` warns of each that fails its check and takes the next; a named one raises."""
@@ -144,9 +148,14 @@ class Backends(Generic[Kernel]):
         return f"The {name} {self.operation} kernel failed its check on the {self.hardware.kind}: {first_line(error)}"
 
 
+def backend_of(name: str) -> str:
+    """Without any variant: as the config and the reports name it."""
+    return name.partition(" ")[0]
+
+
 def obstacle(backend: str, hardware: Hardware) -> str | None:
     """Why the backend cannot be compiled for the hardware; None if it can."""
-    if backend == "mosaic":
+    if backend_of(backend) == "mosaic":
         return None if hardware.capability == (9, 0) else f"needs compute capability 9.0, which a {hardware.kind} lacks"
     return (
         None

@@ -9,7 +9,7 @@ from support import paths_of, positions_of
 
 from jtrain.errors import UserError
 from jtrain.kernels.attention import cudnn, dispatch, reference
-from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, load_attention
+from jtrain.kernels.attention.dispatch import ONE_PASS, AttentionShape, attention_backends, load_attention
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.dispatch import KernelMismatch
 from jtrain.kernels.gpus import Hardware
@@ -165,10 +165,11 @@ def test_blocks_outside_the_window_are_never_read(backend):
         np.testing.assert_array_equal(poisoned[:, 128:192], expected[:, 128:192])
 
 
-def test_backends_that_cannot_follow_a_window_are_not_offered_one():
+def test_backends_that_cannot_follow_a_window_are_not_offered_one(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
     shape = AttentionShape(1, 8192, 2, 1, 64, jnp.dtype("bfloat16"), documents=1)
-    assert attention_backends(H100, shape).names == ["mosaic", "pallas", "cudnn", "xla"]
-    assert attention_backends(H100, shape._replace(window=9)).names == ["mosaic", "pallas", "xla"]
+    assert attention_backends(H100, shape).names == [ONE_PASS, "mosaic", "pallas", "cudnn", "xla"]
+    assert attention_backends(H100, shape._replace(window=9)).names == ["mosaic", ONE_PASS, "pallas", "xla"]
     backends = attention_backends(H100, shape._replace(window=9, shares_prompts=True), present=False)
     assert backends.names == ["pallas", "xla"]
 
@@ -220,7 +221,8 @@ def test_a_faulty_kernel_is_replaced_aloud_or_refused(kernel, cause, monkeypatch
         attention_backends(L4, SMALL).choose("pallas")
 
 
-def test_which_backends_suit_a_gpu():
+def test_which_backends_suit_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))  # too old for one pass
     half = SMALL._replace(dtype=jnp.dtype("bfloat16"))
     assert [attention_backends(gpu, half).candidates for gpu in (CPU, T4, L4, H100)] == [
         *(["xla"], ["xla"], ["pallas", "cudnn", "xla"], ["mosaic", "pallas", "cudnn", "xla"])

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +14,18 @@ import pytest
 import support
 
 import jtrain
+from jtrain.config.schema import Settings
+from jtrain.errors import UserError
 from jtrain.jobs import language
+from jtrain.jobs.kernel_choice import KernelChooser
 from jtrain.kernels import dispatch
 from jtrain.kernels.attention import dispatch as attention
+from jtrain.kernels.attention.dispatch import ONE_PASS
 from jtrain.kernels.dispatch import Backends, KernelMismatch
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4 import dispatch as nf4
 from jtrain.kernels.nf4.pallas_triton import TritonNf4
+from jtrain.models.remat import Remat
 from jtrain.parallel.layout import Layout
 
 H100, BF16 = Hardware("NVIDIA H100", (9, 0)), jnp.dtype("bfloat16")
@@ -29,6 +36,11 @@ SECONDS = {"mosaic": 1.0, "pallas": 3.0, "cudnn": 2.0}
 def kernel_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("JTRAIN_CACHE_DIR", str(tmp_path))
     return tmp_path / "kernels"
+
+
+@pytest.fixture(autouse=True)
+def one_pass_on_any_jax(monkeypatch):
+    monkeypatch.setattr(attention, "_ONE_PASS_OLDEST_JAX", ())
 
 
 class Start:
@@ -124,6 +136,53 @@ def test_a_slow_check_that_ends_is_no_hang(monkeypatch, kernel_cache):
     assert not marker.exists()
 
 
+def chosen_attention(
+    monkeypatch, requested, *, one_pass_seconds=None, length=1024, remat="none", deterministic=False, broken=None
+):
+    """The reported name and the kernel. Without `one_pass_seconds` there is no batch to time them on."""
+
+    def check(kernel, shape):
+        if kernel == broken:
+            raise KernelMismatch("off by 3")
+
+    monkeypatch.setattr(attention, "load_attention", lambda name, **_: name)
+    monkeypatch.setattr(attention, "check_attention", check)
+    monkeypatch.setattr(attention, "attention_seconds", lambda kernel, **_: SECONDS.get(kernel, one_pass_seconds))
+    step = SimpleNamespace(batch=SimpleNamespace(positions=np.arange(length)[None, None]))
+    chooser, usual = KernelChooser(one_pass_seconds and SimpleNamespace(at=lambda _: step)), Settings()
+    kernels, training = (
+        replace(usual.kernels, attention=requested),
+        replace(usual.training, deterministic=deterministic),
+    )
+    layout, shape = SimpleNamespace(hardware=H100, present=True), attention.AttentionShape(1, length, 2, 1, 64, BF16)
+    return chooser.attention(replace(usual, kernels=kernels, training=training), layout, shape, Remat(remat))
+
+
+@pytest.mark.parametrize("requested", ["auto", "mosaic"])
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [
+        ({}, ONE_PASS),
+        ({"length": 256}, "mosaic"),
+        ({"length": 256, "one_pass_seconds": 0.9}, ONE_PASS),
+        ({"one_pass_seconds": 1.1}, "mosaic"),
+        ({"one_pass_seconds": 0.9, "remat": "full"}, "mosaic"),
+        ({"one_pass_seconds": 0.9, "deterministic": True}, "mosaic"),
+        ({"one_pass_seconds": 0.9, "broken": ONE_PASS}, "mosaic"),
+        ({"broken": ONE_PASS}, "mosaic"),
+    ],
+    ids=str,
+)
+def test_one_pass_is_taken_only_where_it_is_allowed_right_and_faster(requested, case, kernel, monkeypatch, capsys):
+    assert chosen_attention(monkeypatch, requested, **case) == ("mosaic", kernel)
+    assert capsys.readouterr().err.count("off by 3") == ("broken" in case)
+
+
+def test_one_pass_does_not_stand_in_for_a_named_backend_that_fails(monkeypatch):
+    with pytest.raises(UserError, match="off by 3"):
+        chosen_attention(monkeypatch, "mosaic", broken="mosaic")
+
+
 def test_runs_with_much_the_same_documents_share_a_race(monkeypatch):
     timed, shape = [], attention.AttentionShape(1, 1024, 2, 1, 16, BF16)
     monkeypatch.setattr(attention, "attention_seconds", lambda name, **work: timed.append(name) or SECONDS[name])
@@ -181,7 +240,7 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
     def attention_seconds(kernel, shape, positions, passes):
         calls[kernel, passes, shape.documents] += 1
         batches.append(positions)
-        return SECONDS[kernel] if passes == "saved" else -SECONDS[kernel]
+        return SECONDS.get(kernel, 0.5) * (1 if passes == "saved" else -1)
 
     def product_seconds(ways, product, dtype):
         calls[product] += 1
@@ -207,9 +266,11 @@ def test_a_run_times_its_own_work_once_however_many_steps_it_tries(make_config, 
     tile = 512 // steps["full"].forward.remat.mlp_tiles
     products = [(512, 128, 64), (512, 64, 64), *((n, *size) for n in (512, tile) for size in ((128, 64), (64, 128)))]
     races = [(name, passes, 8) for name in SECONDS for passes in ("saved", "recomputed")]
-    assert calls == Counter([*SECONDS, "nf4", *races, *set(products)])
+    races.append((ONE_PASS, "saved", 8))
+    assert calls == Counter([*SECONDS, ONE_PASS, "nf4", *races, *set(products)])
     np.testing.assert_array_equal(batches, np.tile(np.arange(64), (len(races), 4, 2)))
     assert [step.kernels["attention"] for step in steps.values()] == ["mosaic", "mosaic", "pallas"]
+    assert [step.forward.attention for step in steps.values()] == [ONE_PASS, ONE_PASS, "pallas"]
     for remat, step in steps.items():
         faster = {product for product in products if product[0] < 300 and remat == "full"}
         assert step.frozen["layers.mlp.up_proj.weight"].backend.fused == faster

@@ -20,7 +20,13 @@ Passes = Literal["forward", "saved", "recomputed"]
 
 NAMES = ("mosaic", "pallas", "cudnn", "xla")
 """Of the backends, in the order that `auto` prefers."""
+ONE_PASS = "mosaic one-pass"
+"""Mosaic with a backward pass of one kernel, which sums dq in fp32 and in any order."""
 
+# For each element of dq, one pass saves two matmuls, of `length + 128` FLOPs each, and costs 10 bytes to zero the sum
+# and convert it. At the rates that `plan` expects of an H100, those take equally long at about 500 tokens.
+_ONE_PASS_PAYS_FROM = 512
+_ONE_PASS_OLDEST_JAX = 0, 11, 1  # in 0.10, a Mosaic kernel cannot be given an array to add to
 _CHECKED_TOKENS, _CHECKED_DOCUMENTS = 768, 4
 
 
@@ -50,10 +56,11 @@ def load_attention(name: str, hardware: Hardware, documents: int | None = None) 
     if name == "cudnn":
         return cudnn.masked_attention if documents is None else functools.partial(cudnn.packed_attention, documents)
     # Imported late, so that `auto` falls back if this JAX lacks a lowering. Triton's is deprecated.
-    if name == "mosaic":
+    if name in ("mosaic", ONE_PASS):
         from jtrain.kernels.attention.pallas_mosaic import MosaicAttention
 
-        return functools.partial(flash.attention, MosaicAttention(interpret=not hardware.is_gpu))
+        backend = MosaicAttention(interpret=not hardware.is_gpu, one_pass=name == ONE_PASS)
+        return functools.partial(flash.attention, backend)
     assert name == "pallas", name
     from jtrain.kernels.attention.pallas_triton import TritonAttention
 
@@ -71,9 +78,19 @@ def attention_backends(
     takes_cudnn = is_usual and cudnn_takes_length and present and not repeatable  # it compiles only on a real GPU
     takes_mosaic = is_usual and not (shape.shares_prompts and shape.window)
     suits = {"mosaic": takes_mosaic, "pallas": True, "cudnn": takes_cudnn, "xla": True}
+    names = [name for name in NAMES if suits[name]]
+    if takes_mosaic and not repeatable and jax.__version_info__ >= _ONE_PASS_OLDEST_JAX:
+        pays = (shape.window or shape.length) >= _ONE_PASS_PAYS_FROM
+        names.insert(names.index("mosaic") + (0 if pays else 1), ONE_PASS)
     check = functools.partial(check_attention, shape=shape) if present else None
     load = functools.partial(load_attention, hardware=hardware, documents=documents)
-    return dispatch.Backends("attention", hardware, [name for name in NAMES if suits[name]], load, check)
+    return dispatch.Backends("attention", hardware, names, load, check)
+
+
+def contenders(backends: dispatch.Backends[Attention], requested: str, passes: Passes) -> dispatch.Backends[Attention]:
+    """Those that `requested` allows. A step that saves nothing is short of memory, so it gets no dq in fp32."""
+    names = [name for name in backends.names if requested in ("auto", dispatch.backend_of(name))]
+    return backends.among([name for name in names if name != ONE_PASS or passes == "saved"])
 
 
 def fastest_attention(

@@ -19,6 +19,7 @@ each is charged two cycles, as integer instructions are.
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import re
@@ -37,9 +38,9 @@ import jax
 import jax.numpy as jnp
 from jax._src.lib import cuda_path
 
-from jtrain.kernels.attention import mosaic_pipeline, pallas_mosaic
+from jtrain.kernels.attention import mosaic_keys, mosaic_pipeline, pallas_mosaic
 from jtrain.kernels.attention import pallas_triton as triton_attention
-from jtrain.kernels.attention.dispatch import load_attention
+from jtrain.kernels.attention.dispatch import ONE_PASS, load_attention
 from jtrain.kernels.attention.flash import MATMULS, Segments
 from jtrain.kernels.gpus import GPUS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
@@ -141,23 +142,26 @@ class Stream(NamedTuple):
 
 
 def attention_loops(gpu: str, backend: str, head_dim: int) -> list[MatrixLoop]:
-    attention = load_attention(backend, Layout.absent(GPUS[gpu]).hardware)
+    hardware = Layout.absent(GPUS[gpu]).hardware
+    forms = [load_attention(name, hardware) for name in ((backend, ONE_PASS) if backend == "mosaic" else (backend,))]
 
     def differentiate(positions: jax.Array, *qkv: jax.Array) -> Any:
-        out, pull_back = jax.vjp(lambda q, k, v: attention(q, k, v, Segments.from_positions(positions)), *qkv)
-        return pull_back(out)
+        segments = Segments.from_positions(positions)
+        passes = [jax.vjp(functools.partial(attention, segments=segments), *qkv) for attention in forms]
+        return [pull_back(passes[0][0]) for _, pull_back in passes]
 
     batch = 128, 1024  # unusual: Mosaic prints a kernel only the first time that a process compiles it
     qkv = [jax.ShapeDtypeStruct((*batch, heads, head_dim), _DTYPE) for heads in (14, 2, 2)]
     ptx = compile_to_ptx(gpu, differentiate, [jax.ShapeDtypeStruct(batch, jnp.int32), *qkv])
     if backend == "mosaic":
-        tilings = pallas_mosaic._FORWARD_TILINGS, pallas_mosaic._DQ_TILINGS, pallas_mosaic._DKV_TILINGS
+        tilings = [pallas_mosaic._FORWARD_TILINGS, pallas_mosaic._DQ_TILINGS]
+        tilings += [mosaic_keys._DKV_TILINGS, mosaic_keys._ONE_PASS_TILINGS]
         scores_per_warp = [mosaic_pipeline.ROWS * tiling[head_dim].walked // 4 for tiling in tilings]
     else:
         scores_per_warp = [t.own * t.walked // t.warps for t in triton_attention._tilings(head_dim, _DTYPE)]
     return [
         MatrixLoop.of(gpu, f"{backend} {name}", head_dim, assemble(ptx, name), matmuls * 2 * scores * head_dim)
-        for (name, matmuls), scores in zip(MATMULS.items(), scores_per_warp, strict=True)
+        for (name, matmuls), scores in zip(MATMULS.items(), scores_per_warp, strict=False)  # Triton lacks the last
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jtrain
 from gpu_parts.part import Results, Setup, Skipped, attention_sizes
-from jtrain.kernels.attention.dispatch import AttentionShape, attention_backends, attention_seconds
+from jtrain.kernels.attention.dispatch import ONE_PASS, AttentionShape, attention_backends, attention_seconds
 from jtrain.kernels.dispatch import least_seconds, obstacle
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds
@@ -30,15 +30,26 @@ def attention(setup: Setup, backend: str) -> Results:
         raise Skipped(reason)
     for name, sizes in attention_sizes(setup.small).items():
         shape = AttentionShape(*sizes, dtype, documents=len(_DOCUMENT_SHARES))
-        kernel = attention_backends(hardware, shape).verified(backend)
-        whole = np.tile(np.arange(shape.length, dtype=np.int32), (shape.batch, 1))
-        seconds = attention_seconds(kernel, shape, whole, "saved")
-        yield f"{name} forward and backward, ms", 1e3 * seconds
-        flops = 12 * int((whole + 1).sum()) * shape.heads * shape.head_dim
-        yield f"{name} forward and backward, model TFLOP/s", flops / seconds / 1e12
-        yield f"{name} with packed documents, ms", 1e3 * attention_seconds(kernel, shape, _packed(shape), "saved")
+        yield from _attention_times(name, backend, hardware, shape)
         if backend == "cudnn":
             yield f"{name} with no documents, ms", 1e3 * _plain_cudnn_seconds(shape)
+    if backend == "mosaic":  # last, so that a failure here costs none of the figures above
+        for name, sizes in attention_sizes(setup.small).items():
+            shape = AttentionShape(*sizes, dtype)
+            if ONE_PASS in attention_backends(hardware, shape).names:
+                yield from _attention_times(f"{name} in one pass,", ONE_PASS, hardware, shape)
+            else:
+                yield f"{name} in one pass", f"not timed: JAX {jax.__version__} is too old"
+
+
+def _attention_times(name: str, backend: str, hardware: Hardware, shape: AttentionShape) -> Results:
+    kernel = attention_backends(hardware, shape).verified(backend)
+    whole = np.tile(np.arange(shape.length, dtype=np.int32), (shape.batch, 1))
+    seconds = attention_seconds(kernel, shape, whole, "saved")
+    yield f"{name} forward and backward, ms", 1e3 * seconds
+    flops = 12 * int((whole + 1).sum()) * shape.heads * shape.head_dim
+    yield f"{name} forward and backward, model TFLOP/s", flops / seconds / 1e12
+    yield f"{name} with packed documents, ms", 1e3 * attention_seconds(kernel, shape, _packed(shape), "saved")
 
 
 def _packed(shape: AttentionShape) -> np.ndarray:

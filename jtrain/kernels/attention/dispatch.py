@@ -23,9 +23,9 @@ NAMES = ("mosaic", "pallas", "cudnn", "xla")
 ONE_PASS = "mosaic one-pass"
 """Mosaic with a backward pass of one kernel, which sums dq in fp32 and in any order."""
 
-# For each element of dq, one pass saves two matmuls, of `length + 128` FLOPs each, and costs 10 bytes to zero the sum
-# and convert it. At the rates that `plan` expects of an H100, those take equally long at about 500 tokens.
-_ONE_PASS_PAYS_FROM = 512
+# For each element of dq, one pass saves two matmuls of `length + 128` FLOPs. It costs 4 bytes to zero the sum, and 2
+# more in each of the one or two kernels that read it. At the rates that `plan` expects, it pays from 250 to 370 tokens.
+_ONE_PASS_PAYS_FROM = 384
 _ONE_PASS_OLDEST_JAX = 0, 11, 1  # in 0.10, a Mosaic kernel cannot be given an array to add to
 _CHECKED_TOKENS, _CHECKED_DOCUMENTS = 768, 4
 

@@ -42,6 +42,7 @@ from jtrain.kernels.attention import mosaic_keys, mosaic_pipeline, pallas_mosaic
 from jtrain.kernels.attention import pallas_triton as triton_attention
 from jtrain.kernels.attention.dispatch import ONE_PASS, load_attention
 from jtrain.kernels.attention.flash import MATMULS, Segments
+from jtrain.kernels.fused import swiglu_mosaic
 from jtrain.kernels.gpus import GPUS
 from jtrain.kernels.nf4 import pallas_triton as triton_nf4
 from jtrain.kernels.nf4.format import BLOCK
@@ -184,6 +185,20 @@ def nf4_kernels(gpu: str) -> tuple[Stream, list[MatrixLoop]]:
     return stream, [MatrixLoop.of(gpu, f"pallas {name}", None, assemble(ptx, name), useful_flops) for name in names]
 
 
+def swiglu_loops(gpu: str) -> list[MatrixLoop]:
+    """For the 0.5B's MLP."""
+    tokens, hidden, inner, backend = 4096, 896, 4864, swiglu_mosaic.MosaicSwiglu(interpret=False)
+
+    def both(x: jax.Array, gate_up: jax.Array, down: jax.Array) -> Any:
+        return backend.backward(x, down, backend.forward(x, gate_up)[0])
+
+    shapes = (tokens, hidden), (2 * inner, hidden), (hidden, inner)
+    ptx = compile_to_ptx(gpu, both, [jax.ShapeDtypeStruct(shape, _DTYPE) for shape in shapes])
+    useful_flops = 2 * swiglu_mosaic._TILE**2 * swiglu_mosaic._SLAB // 4
+    names = "swiglu_forward", "swiglu_backward"
+    return [MatrixLoop.of(gpu, f"mosaic {name}", None, assemble(ptx, name), useful_flops) for name in names]
+
+
 def compile_to_ptx(gpu: str, function: Callable[..., Any], shapes: list[Any]) -> list[str]:
     """The PTX of each module that the function compiles to."""
     layout = Layout.absent(GPUS[gpu])
@@ -303,6 +318,8 @@ def main() -> None:
         for backend in attention_backends(gpu):
             for head_dim in (64, 128):
                 rows += attention_loops(gpu, backend, head_dim)
+        if "mosaic" in attention_backends(gpu):
+            rows += swiglu_loops(gpu)
         dequantise, fused = nf4_kernels(gpu)
         for row in (*rows, dequantise, *fused):
             print(f"| {gpu.upper()} | {' | '.join(map(str, row.cells()))} |", flush=True)

@@ -309,8 +309,12 @@ def step_inputs(built):
 def take_step(built, weights, batch):
     """By how much each weight has fallen, and the metrics."""
     step = built.step
+
+    def only(shapes):
+        return {name: weights[name] for name in shapes}
+
     trainable, frozen = (
-        {name: jax.device_put(weights[name].copy(), like.sharding) for name, like in shapes.items()}
+        jax.tree.map(lambda like, x: jax.device_put(x.copy(), like.sharding), shapes, only(shapes))
         for shapes in (step.state.weights, step.frozen)
     )
     state = step.first_state(trainable, {})

@@ -62,6 +62,8 @@ _SHARES: dict[tuple[str, int | None], tuple[float | None, ...]] = {
     ("mosaic attention_dq", 128): (None, None, 1.0),
     ("mosaic attention_dkv", 128): (None, None, 1.0),
     ("mosaic attention_backward", 128): (None, None, 1.0),
+    ("mosaic swiglu_forward", None): (None, None, 1.0),
+    ("mosaic swiglu_backward", None): (None, None, 1.0),
     ("pallas nf4_forward", None): (1.0, 1.0, 1.0),
     ("pallas nf4_backward", None): (1.0, 1.0, 1.0),
 }

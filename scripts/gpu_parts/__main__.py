@@ -17,6 +17,7 @@ MODULES = {
     "job": "gpu_parts.job",
     "attention": "gpu_parts.kernels",
     "nf4": "gpu_parts.kernels",
+    "fused": "gpu_parts.kernels",
     "rates": "gpu_parts.kernels",
     "savings": "gpu_parts.step",
     "step": "gpu_parts.step",

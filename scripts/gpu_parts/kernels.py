@@ -12,12 +12,15 @@ import jtrain
 from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 from jtrain.kernels.attention.dispatch import ONE_PASS, AttentionShape, attention_backends, attention_seconds
 from jtrain.kernels.dispatch import least_seconds, obstacle
+from jtrain.kernels.fused.dispatch import Work, fused_backends, fused_seconds
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds
 
 # The MLP's matrices in the 0.5B and the 7B, as outputs and inputs.
 _MATRICES = [(4864, 896), (18944, 3584)]
 _SMALL_MATRICES = [(128, 64)]
+# The same models' hidden and inner sizes, and the tokens of their micro-batches.
+_MODELS, _SMALL_MODELS = [(896, 4864, 32768), (3584, 18944, 4096)], [(128, 128, 16)]
 _DOCUMENT_SHARES = (0.08, 0.3, 0.12, 0.22, 0.1, 0.18)  # of a packed sequence
 _QUEUED_CALLS = 10
 
@@ -89,6 +92,21 @@ def nf4(setup: Setup) -> Results:
                 ways |= {"unfused": fusing(pallas, []), "fused": fusing(pallas, [product])}
             for name, seconds in product_seconds(ways, product, dtype).items():
                 yield f"{outputs} x {inputs}, {tokens} tokens, {name}, ms", 1e3 * seconds
+
+
+def fused(setup: Setup, operation: str) -> Results:
+    """Forward and backward, checked against the reference and timed against XLA's form."""
+    hardware, _ = start()
+    for hidden, inner, tokens in _SMALL_MODELS if setup.small else _MODELS:
+        size = {"swiglu": inner, "norm": 0, "cross_entropy": 300 if setup.small else 151_936}[operation]
+        work = Work(operation, min(tokens, 4096) if operation == "cross_entropy" else tokens, hidden, size)
+        backends = fused_backends(hardware, work)
+        name = backends.names[0]
+        reason = obstacle(name, hardware)
+        if reason and not (setup.small and name == "pallas"):
+            raise Skipped(reason)
+        for way in (name, "xla"):
+            yield f"hidden size {hidden}, {way}, ms", 1e3 * fused_seconds(backends.verified(way), work)
 
 
 def rates(setup: Setup) -> Results:

@@ -1,3 +1,4 @@
+import re
 import types
 
 import absent
@@ -14,6 +15,7 @@ from jtrain.kernels.attention.dispatch import load_attention
 from jtrain.kernels.attention.flash import Segments
 from jtrain.kernels.gpus import GPUS
 from jtrain.memory.cost import Rates, kernel_costs
+from jtrain.parameters import count
 
 RATES = Rates(lambda matmul: 1e14, 1e12, 0)
 N = 2048
@@ -43,10 +45,29 @@ def test_the_small_qwen_wastes_no_flops_and_meets_its_goal_on_an_h100():
     shape = {"data__batch_size": 32, "training__gradient_accumulation": 16, "memory__remat": "none"}
     built = fastest_that_fits(absent.step_builder(absent.gpus("h100"), steps=10_000, **shape))
     best = best_case(built, GPUS["h100"])
-    assert 130_000 < expected(built, GPUS["h100"])["tokens_per_second"] < 150_000
+    assert 155_000 <= expected(built, GPUS["h100"])["tokens_per_second"] < best["tokens_per_second"]
     assert best["model_flops"] == pytest.approx(3.10e9 * 524_288, rel=2e-3)
-    assert 1.02 < best["executed_flops"] / best["model_flops"] <= 1.05  # attention recomputes its scores
-    assert 170_000 <= best["tokens_per_second"] < 258_000 and len(best["slowest_kernels"]) == 10
+    assert 1.005 < best["executed_flops"] / best["model_flops"] <= 1.02  # attention recomputes its scores
+    assert 195_000 <= best["tokens_per_second"] < 258_000 and len(best["slowest_kernels"]) == 10
+
+
+def test_the_7b_adds_its_gradients_in_the_matmuls_and_fetches_one_weights_moments_at_a_time():
+    changes = {"memory__remat": "none", "memory__state_dtype": "bf16", "memory__offload": "optimizer"}
+    changes |= {"training__gradient_accumulation": 128, "kernels__fused": "xla", "kernels__attention": "pallas"}
+    built = absent.step_builder(absent.gpus("h100"), support.QWEN_7B | {"num_hidden_layers": 2}, 10_000, **changes)
+    each_micro_batch = [kernel for kernel in kernel_costs(built.compiled, RATES) if kernel.runs >= 128]
+    over_a_matrix = [kernel for kernel in each_micro_batch if re.search(r"(18944,3584|3584,18944)\]", kernel.name)]
+    assert len(over_a_matrix) == 2 and all(kernel.flops and "f32" in kernel.name for kernel in over_a_matrix)
+    parameters = count(built.spec.trainable)
+    assert built.peak_bytes < (2 + 4 + 4) * parameters  # the weights, their gradient and both moments
+
+
+def test_the_7b_under_qlora_keeps_an_a100_busy():
+    changes = {"lora__rank": 16, "lora__quantize_base": True, "lora__double_quantize": True, "memory__remat": "none"}
+    built = absent.step_builder(absent.gpus("a100-80gb"), support.QWEN_7B, data__seq_len=2048, **changes)
+    estimate = expected(built, GPUS["a100-80gb"])
+    assert built.fits and built.batch_shape == (1, 4, 2048)
+    assert estimate["model_flops"] / estimate["step_seconds"] >= 0.55 * 312e12
 
 
 def expected_seconds(gpu, function, *shapes, **kernels):

@@ -39,6 +39,11 @@ def test_dequantising_is_bound_by_memory_and_fused_products_can_reach_half_the_p
         check(loop)
 
 
+def test_the_matmuls_with_swiglu_can_reach_half_the_peak():
+    for loop in script.swiglu_loops("h100"):
+        check(loop)
+
+
 def test_warps_that_repeat_each_others_products_would_be_noticed(monkeypatch):
     monkeypatch.setattr(pallas_triton, "_tilings", lambda *_: [pallas_triton.Tiling(64, 32, 8, 2)] * 3)
     *_, dkv = script.attention_loops("a100", "pallas", 128)

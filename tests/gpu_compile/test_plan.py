@@ -70,7 +70,7 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
     assert (
         result["fits"] and result["weights_bytes"] + result["optimizer_bytes"] < result["peak_bytes"] <= most_gib * GIB
     )
-    assert set(result["kernels"].values()) == {backend}
+    assert result["kernels"]["attention"] == backend and ("xla" in result["kernels"].values()) == (backend == "xla")
     assert (result["offload"], result["offloaded_bytes"] > 0) == (
         ("all", True) if "offload" in arguments else ("none", False)
     )
@@ -81,7 +81,7 @@ def test_memory_budgets(config, model, arguments, most_gib, backend, plan):
 def test_the_other_gpus(gpu, plan):
     shown = plan("qwen05b_qlora", support.QWEN2, f"--gpu={gpu}")
     assert (
-        f"{'mosaic' if gpu == 'h200' else 'pallas'} attention, pallas nf4" in shown
+        f"{'mosaic' if gpu == 'h200' else 'pallas'} attention, pallas cross_entropy, pallas norm, pallas nf4" in shown
         and "remat none" in shown
         and "yes" in shown
     )

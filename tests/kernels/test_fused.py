@@ -1,6 +1,7 @@
 """The fused kernels that Triton lowers, interpreted, and how they are chosen. SwiGLU's are under `gpu_compile`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jtrain.kernels.fused import GATE_UP, QKV, dispatch, norm, pallas_triton
 from jtrain.kernels.fused.dispatch import Work
 from jtrain.kernels.fused.pallas_triton import TritonCrossEntropy, TritonNorm
 from jtrain.kernels.gpus import Hardware
+from jtrain.kernels.nf4.format import Nf4, quantise
 from jtrain.models.layers import Head
 from jtrain.objectives.chunked_head import ChunkedHead
 from jtrain.parallel.layout import Layout
@@ -125,23 +127,42 @@ def test_fused_kernels_are_refused_outside_bf16():
         support.step_builder(Layout.local(), kernels__fused="pallas").step.compile()
 
 
+class PlainSwiglu:
+    """Stands in for the Mosaic kernels, which cannot be interpreted under gradient checkpointing."""
+
+    def forward(self, x, gate_up):
+        return x @ gate_up.T, self.activation(x @ gate_up.T)
+
+    def backward(self, d_out, down, gate_up):
+        inner, pull_back = jax.vjp(self.activation, gate_up)
+        return *pull_back(d_out @ down), inner
+
+    def activation(self, gate_up):
+        gate, up = jnp.split(gate_up, 2, axis=1)
+        return jax.nn.silu(gate) * up
+
+
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "unroll", "fusions"),
     [
-        {},
-        {"lora__rank": 4, "lora__target_modules": "qv,up_proj"},
-        {"lora__rank": 4, "lora__dropout": 0.3},
+        ({}, True, {"joined": (QKV, GATE_UP), "swiglu": PlainSwiglu()}),
+        ({"lora__rank": 4, "lora__target_modules": "qv"}, True, {"joined": (QKV, GATE_UP), "swiglu": PlainSwiglu()}),
+        ({"lora__rank": 4, "lora__quantize_base": True, "lora__double_quantize": True}, False, {"joined": (QKV,)}),
     ],
-    ids=["full", "some adapters", "dropout"],
+    ids=["full", "some adapters", "qlora"],
 )
-@pytest.mark.parametrize("unroll", [False, True])
-def test_joined_projections_give_the_same_step(changes, unroll, monkeypatch):
+def test_joined_projections_give_the_same_step(changes, unroll, fusions, monkeypatch):
     sgd = {"optimizer__name": "sgd", "optimizer__lr": 1.0, "training__grad_clip": 0, "memory__remat": "none"}
     plain, joined = (support.step_builder(Layout.local(), **sgd | changes) for _ in range(2))
-    inputs = support.step_inputs(plain)
+    weights, batch = support.step_inputs(plain)
+    for name, like in plain.step.frozen.items():
+        if isinstance(like, Nf4):
+            quantised = jax.vmap(functools.partial(quantise, double=True))(weights[name])
+            weights[name] = dataclasses.replace(quantised, backend=like.backend)
+    inputs = weights, batch
     expected, _ = support.take_step(plain, *inputs)
     support.change_remat(monkeypatch, unroll=unroll)
     forward = joined.step.forward
-    forward = dataclasses.replace(forward, fusions=dataclasses.replace(forward.fusions, joined=(QKV, GATE_UP)))
+    forward = dataclasses.replace(forward, fusions=dataclasses.replace(forward.fusions, **fusions))
     vars(joined)["step"] = dataclasses.replace(joined.step, forward=forward)
     support.assert_same_tensors(support.take_step(joined, *inputs)[0], expected, atol=1e-6)

@@ -58,6 +58,7 @@ def test_the_path_that_a_gpu_takes_follows_fp32(one_device_run, tmp_path, monkey
     reference = one_device_run("full")
     support.change_remat(monkeypatch, unroll=True)
     tuned = {"training__mixed_precision": "bf16", "kernels__attention": "pallas", "kernels__fused": "pallas"}
+    tuned |= {"memory__remat": "none", "data__val": None}
     with jtrain.build(config := support.variant(reference, tmp_path, **tuned)) as trainer:
         list(trainer.steps())
         forward, result = trainer._job.step.forward, trainer.result

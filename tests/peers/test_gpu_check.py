@@ -51,7 +51,7 @@ def test_the_parts_run_small_in_a_bare_checkout_and_leave_the_users_caches_alone
     quickly = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     # `job:offload` is `job:full` with two more keys.
     only = ["job:qlora", "job:offload", "attention:xla", "attention:cudnn", "nf4", "rates", "peer", "step", "profile"]
-    flags = ["--small", "--minutes=30", "--only", *only, "sampling", "objectives", "families"]
+    flags = ["--small", "--minutes=30", "--only", *only, "fused:norm", "sampling", "objectives", "families"]
     ended = run(python, tmp_path, *flags, TMPDIR=str(temporary), **caches, **quickly)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "tensorboardX is not installed" in ended.stderr

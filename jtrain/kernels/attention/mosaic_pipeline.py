@@ -219,7 +219,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=_interpreter() if interpret else None,
+        interpret=interpreter() if interpret else None,
     )
 
 
@@ -256,9 +256,9 @@ def accumulate(*terms: Term, once_started: Callable[[], None] = lambda: None) ->
     return pl.run_state(multiply)([plgpu.ACC.init(total) for total, _, _ in terms])
 
 
-def _interpreter() -> Any:
+def interpreter() -> Any:
     if not hasattr(plgpu, "InterpretGPUParams"):
-        raise ValueError("Mosaic attention needs an H100 or H200 on this version of JAX, which cannot interpret it.")
+        raise ValueError("A Mosaic kernel needs an H100 or H200 on this version of JAX, which cannot interpret it.")
     return plgpu.InterpretGPUParams(detect_races=True)
 
 

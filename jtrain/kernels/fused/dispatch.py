@@ -18,7 +18,6 @@ SWIGLU_MULTIPLE = 128
 """The kernel's tiles divide only sizes that this does."""
 
 _TIMED_LAYERS = 4  # in one call, or starting it would take longer than a small kernel
-_CHECKED_TOKENS = 130
 _Z_LOSS, _EPS = 1e-3, 1e-6
 
 
@@ -58,7 +57,7 @@ def check_fused(kernel: Any, work: Work) -> None:
     if kernel is None:
         return
     operation = _OPERATIONS[work.operation]
-    inputs = operation.inputs(work._replace(tokens=min(work.tokens, _CHECKED_TOKENS)))
+    inputs = operation.inputs(work._replace(tokens=min(work.tokens, operation.checked_tokens)))
     actual = jax.jit(functools.partial(operation.run, kernel))(*inputs)
     with dispatch.matmul_precision(jnp.dtype(jnp.float32)):
         exact = (x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in inputs)
@@ -158,12 +157,12 @@ class _Operation(NamedTuple):
     run: Callable[..., tuple[Array, ...]]
     """Takes the kernel, or None for XLA's form, and then the inputs."""
     results: tuple[str, ...]
+    checked_tokens: int
 
 
+_SWIGLU_RESULTS = "output", "input gradient", "gate's gradient", "up's gradient", "down's gradient"
 _OPERATIONS = {
-    "swiglu": _Operation(
-        _swiglu_inputs, _run_swiglu, ("output", "input gradient", "gate's gradient", "up's gradient", "down's gradient")
-    ),
-    "norm": _Operation(_norm_inputs, _run_norm, ("input gradient", "weight gradient")),
-    "cross_entropy": _Operation(_cross_entropy_inputs, _run_cross_entropy, ("loss", "gradient")),
+    "swiglu": _Operation(_swiglu_inputs, _run_swiglu, _SWIGLU_RESULTS, 2300),  # two bands of tiles, and some padding
+    "norm": _Operation(_norm_inputs, _run_norm, ("input gradient", "weight gradient"), 130),
+    "cross_entropy": _Operation(_cross_entropy_inputs, _run_cross_entropy, ("loss", "gradient"), 130),
 }

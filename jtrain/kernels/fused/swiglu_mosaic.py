@@ -17,11 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jtrain.kernels import hints
-from jtrain.kernels.attention.mosaic_pipeline import _interpreter as interpreter
+from jtrain.kernels.attention.mosaic_pipeline import interpreter
 
 Ref = Any
 
-TILE = 128
+_TILE = 128
 _SLAB = 64  # columns that fill one swizzled row of shared memory
 _STAGES = 3
 _TILES_IN_A_BAND = 16
@@ -37,19 +37,19 @@ class MosaicSwiglu:
         return self._launch(_forward_kernel, inner, _SLAB, 2 * gate_up_gd.size, gate_up_gd, x_nd)
 
     def backward(self, d_out_nd: Array, down_di: Array, gate_up_ng: Array) -> tuple[Array, Array]:
-        return self._launch(_backward_kernel, down_di.shape[1], TILE, 2 * down_di.size, down_di, d_out_nd, gate_up_ng)
+        return self._launch(_backward_kernel, down_di.shape[1], _TILE, 2 * down_di.size, down_di, d_out_nd, gate_up_ng)
 
     def _launch(
         self, kernel: Callable[..., None], inner: int, columns: int, flops: int, weight: Array, *of_tokens: Array
     ) -> tuple[Array, Array]:
         """A program finishes so many `columns` of the activation. `flops` are for one token."""
         tokens, dtype = len(of_tokens[0]), weight.dtype
-        tiles = pl.cdiv(tokens, TILE)
+        tiles = pl.cdiv(tokens, _TILE)
         # Programs that run together share a band of tokens and a few of the weight's tiles, which stay in the L2 cache.
         band = next(size for size in range(_TILES_IN_A_BAND, 0, -1) if tiles % size == 0)
         call = plgpu.kernel(
             functools.partial(kernel, band=band),
-            out_type=[jax.ShapeDtypeStruct((tiles * TILE, size), dtype) for size in (2 * inner, inner)],
+            out_type=[jax.ShapeDtypeStruct((tiles * _TILE, size), dtype) for size in (2 * inner, inner)],
             grid=(tiles // band, inner // columns, band),
             grid_names=("band", "column", "row"),
             kernel_name=f"swiglu{kernel.__name__.removesuffix('_kernel')}",
@@ -58,8 +58,8 @@ class MosaicSwiglu:
             ),
             interpret=interpreter() if self.interpret else None,
         )
-        padded = [jnp.pad(x, ((0, tiles * TILE - tokens), (0, 0))) for x in of_tokens]
-        with hints.flops(tiles * TILE * flops):
+        padded = [jnp.pad(x, ((0, tiles * _TILE - tokens), (0, 0))) for x in of_tokens]
+        with hints.flops(tiles * _TILE * flops):
             of_gate_up, inner_ni = call(*padded, weight)
         return of_gate_up[:tokens], inner_ni[:tokens]
 
@@ -82,19 +82,19 @@ def _forward_kernel(x_ref: Ref, weight_ref: Ref, gate_up_ref: Ref, inner_ref: Re
         _write(buffers, (gate, up, exact * _sigmoid(exact) * up.astype(jnp.float32)), places)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    pl.run_scoped(finish, plgpu.SMEM((3, TILE, _SLAB), x_ref.dtype, transforms=_SWIZZLED))
+    pl.run_scoped(finish, plgpu.SMEM((3, _TILE, _SLAB), x_ref.dtype, transforms=_SWIZZLED))
 
 
 def _backward_kernel(
     d_out_ref: Ref, gate_up_ref: Ref, down_ref: Ref, d_gate_up_ref: Ref, inner_ref: Ref, *, band: int
 ) -> None:
-    rows, first, dtype = _own_rows(band), lax.axis_index("column") * TILE, d_out_ref.dtype
+    rows, first, dtype = _own_rows(band), lax.axis_index("column") * _TILE, d_out_ref.dtype
 
     def copies(depth: Any, left: Ref, right: Ref) -> list[tuple[Ref, Ref]]:
-        return [(d_out_ref.at[rows, depth], left), (down_ref.at[depth, pl.ds(first, TILE)], right)]
+        return [(d_out_ref.at[rows, depth], left), (down_ref.at[depth, pl.ds(first, _TILE)], right)]
 
     d_inner = _multiply(copies, 2, d_out_ref, is_transposed=False)
-    corners = list(itertools.product(range(0, TILE, _SLAB), repeat=2))  # a whole tile at once would spill registers
+    corners = list(itertools.product(range(0, _TILE, _SLAB), repeat=2))  # a whole tile at once would spill registers
 
     def places(ref: Ref, row: int, column: int) -> list[Ref]:
         starts = range(0, ref.shape[1], inner_ref.shape[1])
@@ -124,7 +124,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _own_rows(band: int) -> Any:
-    return pl.ds((lax.axis_index("band") * band + lax.axis_index("row")) * TILE, TILE)
+    return pl.ds((lax.axis_index("band") * band + lax.axis_index("row")) * _TILE, _TILE)
 
 
 def _multiply(copies: Callable[..., list[tuple[Ref, Ref]]], count: int, left_ref: Ref, is_transposed: bool) -> Array:
@@ -150,11 +150,11 @@ def _multiply(copies: Callable[..., list[tuple[Ref, Ref]]], count: int, left_ref
         pl.loop(0, steps)(multiply)
         return total[...]
 
-    shapes = (TILE, _SLAB), (TILE, _SLAB) if is_transposed else (_SLAB, TILE)
+    shapes = (_TILE, _SLAB), (_TILE, _SLAB) if is_transposed else (_SLAB, _TILE)
     stages = (plgpu.SMEM((_STAGES, *shape), left_ref.dtype, transforms=_SWIZZLED) for shape in shapes)
 
     def with_stages(*refs: Ref) -> Array:
-        return pl.run_scoped(lambda total: run(total, *refs), plgpu.ACC((TILE, TILE), jnp.float32))
+        return pl.run_scoped(lambda total: run(total, *refs), plgpu.ACC((_TILE, _TILE), jnp.float32))
 
     return pl.run_scoped(with_stages, *stages, plgpu.Barrier(num_arrivals=count, num_barriers=_STAGES))
 

@@ -1,0 +1,45 @@
+import functools
+
+import absent
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jtrain.kernels.fused import dispatch, swiglu, swiglu_mosaic
+from jtrain.kernels.fused.dispatch import Work
+
+
+def test_swiglu_in_the_epilogues_equals_autodiff_of_the_plain_mlp(monkeypatch):
+    """With padding, two bands of tokens, and more slabs than stages."""
+    monkeypatch.setattr(swiglu_mosaic, "_TILES_IN_A_BAND", 1)
+    tokens, hidden, inner, random = 130, 256, 256, np.random.default_rng(0)
+    shapes = (tokens, hidden), (tokens, hidden), (2 * inner, hidden), (hidden, inner)
+    x, d_out, gate_up, down = (random.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
+    x[0] *= 64  # gates whose exponentials overflow
+    d_out[0] /= 4096
+    weights = np.float32(gate_up) / 16, np.float32(down) / 16
+
+    def plain(x, gate_up, down):
+        return (jax.nn.silu(x @ gate_up[:inner].T) * (x @ gate_up[inner:].T)) @ down.T
+
+    out, pull_back = jax.vjp(functools.partial(swiglu.mlp, swiglu_mosaic.MosaicSwiglu(interpret=True)), x, *weights)
+    expected, expected_pull_back = jax.vjp(plain, np.float32(x), *weights)
+    for ours, theirs in zip((out, *pull_back(d_out)), (expected, *expected_pull_back(np.float32(d_out))), strict=True):
+        errors = np.linalg.norm(np.float32(ours) - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+        assert errors.max() < 0.02
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
+def test_cross_entropy_and_the_norm_spill_no_registers(gpu):
+    works = Work("cross_entropy", 512, 896, 151_936), Work("norm", 1000, 896), Work("norm", 4096, 5120)
+    hardware, operations = absent.gpus(gpu).hardware, [dispatch._OPERATIONS[work.operation] for work in works]
+
+    def run_all(*inputs):
+        kernels = (dispatch.load_fused(work.operation, "pallas", hardware) for work in works)
+        return [each.run(kernel, *own) for each, kernel, own in zip(operations, kernels, inputs, strict=True)]
+
+    shapes = [jax.eval_shape(functools.partial(x.inputs, work)) for x, work in zip(operations, works, strict=True)]
+    compiled = absent.compile_function(gpu, run_all, shapes, absent.NO_SPILLS)
+    assert "cross_entropy" in compiled.as_text() and "norm_backward" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 512 * 151_936 * 2  # the logits, once

@@ -70,6 +70,8 @@ def make_plan(settings: Settings, gpu: str, devices: int, hosts: int) -> dict[st
             assumptions.append(
                 f"Attention is {step.kernels['attention']}. Training times the backends, and takes the fastest."
             )
+    if settings.kernels.fused == "auto" and step.kernels.keys() & {"cross_entropy", "norm", "swiglu"}:
+        assumptions.append("The fused kernels beat XLA's. Training times each, and leaves out one that does not.")
     if step.kernels.get("nf4") == "pallas" and not settings.training.deterministic:
         assumptions.append("Training times NF4's products. One that is faster unfused holds its matrix in 16 bits.")
     if outline.arch.experts:

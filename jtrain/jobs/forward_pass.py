@@ -124,7 +124,9 @@ def _fusable_work(settings: Settings, spec: ModelSpec, forward: ForwardPass, tok
         return []
     arch, tile = spec.arch, math.ceil(tokens / remat.mlp_tiles)
     hidden, inner = arch.hidden_size, arch.intermediate_size
-    works = [Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size)]
+    works = []
+    if settings.objective.name not in ("distill", "grpo"):  # these need the logits for more than the cross-entropy
+        works.append(Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size))
     if remat.policy != "full":  # there it saves nothing, and needs more memory
         works.append(Work("norm", tokens, hidden))
     is_adapted = any(x.adapts and ".mlp." in x.adapts for x in spec.adapters.values())

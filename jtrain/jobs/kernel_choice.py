@@ -104,7 +104,9 @@ class KernelChooser:
         for work in works:
             backends = self._fused_backends(layout.hardware, work, present=layout.present)
             name = backends.names[0]
-            is_forced = requested == "pallas" and (name == "pallas" or name in backends.candidates)
+            is_forced = requested == "pallas"
+            if name not in backends.candidates and not (is_forced and name == "pallas"):  # that one is interpreted
+                continue
             choice = backends.choose(name if is_forced else "auto")
             is_raced = not is_forced and _is_timed(settings, layout)
             # Every process asks, even one whose own kernel has failed, or the others would wait for it.

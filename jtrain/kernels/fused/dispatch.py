@@ -53,9 +53,7 @@ def fused_backends(hardware: Hardware, work: Work, *, present: bool = True) -> d
 
 
 def check_fused(kernel: Any, work: Work) -> None:
-    """Compares results and gradients in bf16 with the reference's in fp32."""
-    if kernel is None:
-        return
+    """Compares results and gradients in bf16 with the reference's in fp32. With no kernel, XLA's."""
     operation = _OPERATIONS[work.operation]
     inputs = operation.inputs(work._replace(tokens=min(work.tokens, operation.checked_tokens)))
     actual = jax.jit(functools.partial(operation.run, kernel))(*inputs)

@@ -16,6 +16,7 @@ from jtrain.jobs.kernel_choice import KernelChooser, step_products
 from jtrain.kernels.attention.dispatch import Attention, AttentionShape
 from jtrain.kernels.decode.dispatch import Heads
 from jtrain.kernels.fused import GATE_UP, QKV, Fusions
+from jtrain.kernels.fused.cross_entropy import CpuCrossEntropy
 from jtrain.kernels.fused.dispatch import SWIGLU_MULTIPLE, Work
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import Product
@@ -109,6 +110,8 @@ def make_forward(
     # Without the kernel, XLA would take one more pass over the MLP's activations to join their gradients.
     joined = (QKV, GATE_UP) if "swiglu" in fused else (QKV,)
     own = {operation: kernel for operation, (_, kernel) in fused.items()}
+    if not layout.hardware.is_gpu and dtype == jnp.float32:
+        own["cross_entropy"] = CpuCrossEntropy()
     fusions = Fusions(joined if layout.hardware.is_gpu else (), fp32_gradients=remat.unroll, **own)
     kernels |= {operation: backend for operation, (backend, _) in fused.items()}
     return dataclasses.replace(forward, fusions=fusions), kernels

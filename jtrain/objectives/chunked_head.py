@@ -41,7 +41,7 @@ class ChunkedHead:
     temperature: float = 1.0
     """Divides the logits."""
     kernel: cross_entropy.Backend | None = None
-    """Turns bf16 logits into the cross-entropy's gradient in place."""
+    """Turns the logits into the cross-entropy's gradient in place. It is not for fp16."""
 
     def log_probs(self, hidden_nd: Array, targets_n: Array) -> Array:
         """Of the targets, and 0 where there is none."""
@@ -123,7 +123,7 @@ class ChunkedHead:
     def _cross_entropy(
         self, logits_cv: Array, targets_c: Array, z_loss: float, keeps_logits: bool = False
     ) -> tuple[Array, Array, Array | Unscaled]:
-        if self.kernel and self.scale is not None and logits_cv.dtype == jnp.bfloat16 and not keeps_logits:
+        if self.kernel and self.scale is not None and not keeps_logits:
             return cross_entropy.in_place(self.kernel, logits_cv, targets_c, z_loss)
         return cross_entropy.reference(logits_cv, targets_c, z_loss)
 
@@ -131,7 +131,7 @@ class ChunkedHead:
         """Adds to the head's gradient, and returns that of the hidden states."""
         dtype, factor_c1 = hidden_cd.dtype, None
         if isinstance(d_logits, Unscaled):
-            d_logits_cv, factor_c1 = d_logits.values_cv, (d_logits.factor_c * scale_c)[:, None]
+            d_logits_cv, factor_c1 = d_logits.values_cv.astype(dtype), (d_logits.factor_c * scale_c)[:, None]
             hidden_cd = (hidden_cd * factor_c1).astype(dtype)
         else:
             d_logits_cv = (d_logits * scale_c[:, None]).astype(dtype)

@@ -3,6 +3,7 @@
 Axes: c tokens of a chunk, v vocabulary.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import jax
@@ -15,6 +16,16 @@ from jtrain.kernels import hints
 class Backend(Protocol):
     def exponentiate(self, logits_cv: Array, shift_c: Array) -> tuple[Array, Array, Array]:
         """`exp(logits - shift)` in the logits' place, its sums, and the shift, which it raises where it must."""
+
+
+@dataclass(frozen=True)
+class CpuCrossEntropy:
+    """On a CPU the exponentials cost more than the passes over them, so they are taken once and kept."""
+
+    def exponentiate(self, logits_cv: Array, shift_c: Array) -> tuple[Array, Array, Array]:
+        largest_c = logits_cv.max(1).astype(jnp.float32)
+        values_cv = lax.optimization_barrier(jnp.exp(logits_cv - largest_c[:, None]))
+        return values_cv.astype(logits_cv.dtype), values_cv.sum(1), largest_c
 
 
 class Unscaled(NamedTuple):
@@ -34,7 +45,7 @@ def reference(logits_cv: Array, targets_c: Array, z_loss: float) -> tuple[Array,
 
 
 def in_place(backend: Backend, logits_cv: Array, targets_c: Array, z_loss: float) -> tuple[Array, Array, Unscaled]:
-    """The same in one pass over the logits. Their type needs fp32's range."""
+    """The same, with each exponential taken once. The arithmetic's type needs fp32's range."""
     right_c = at_targets(logits_cv, targets_c).astype(jnp.float32)
     values_cv, total_c, shift_c = backend.exponentiate(logits_cv, right_c)
     lse_c = shift_c + jnp.log(total_c)

@@ -1,6 +1,7 @@
 # Each target makes its own virtual environment under .venvs/. Choose the interpreter with PYTHON=python3.13.
 PYTHON ?= python3
 VENVS ?= .venvs
+WORKERS ?= -n 2 --dist=worksteal
 
 # CUDA 13 needs driver 580 or later.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
@@ -15,33 +16,39 @@ EXTRAS_gpu-compile := test,plan
 EXTRAS_colab := test,notebooks
 PINS_colab := --constraint tests/colab-versions.txt
 
-.PHONY: demo test test-slow lint test-peers test-gpu-compile test-colab test-notebooks test-install
+.PHONY: demo test test-slow lint test-peers test-peers-a test-peers-b test-gpu-compile test-colab test-notebooks test-install
 .PRECIOUS: $(VENVS)/%/installed
 
 demo: $(VENVS)/demo/installed
 	$(VENVS)/demo/bin/python -m jtrain.main --config=configs/demo.py
 
 test: $(VENVS)/test/installed
-	$(VENVS)/test/bin/python -m pytest -n 2 -m 'not slow'
+	$(VENVS)/test/bin/python -m pytest $(WORKERS) -m 'not slow'
 
 test-slow: $(VENVS)/test/installed
-	$(VENVS)/test/bin/python -m pytest -n 2 -m slow
+	$(VENVS)/test/bin/python -m pytest $(WORKERS) -m slow
 
 lint: $(VENVS)/lint/installed
 	$(VENVS)/lint/bin/ruff check .
 	$(VENVS)/lint/bin/ruff format --check .
 	$(VENVS)/lint/bin/mypy
 
-test-peers: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server $(VENVS)/transformers4/installed
+# In two halves, so that CI can run them side by side.
+test-peers: test-peers-a test-peers-b
+
+test-peers-a: $(VENVS)/peers/installed $(VENVS)/llama.cpp/bin/llama-server $(VENVS)/transformers4/installed
 	PATH="$$PATH:$(abspath $(VENVS))/llama.cpp/bin" TRANSFORMERS4=$(abspath $(VENVS))/transformers4 \
-		$(VENVS)/peers/bin/python -m pytest tests/peers --ignore=tests/peers/test_peer_families.py
-	$(VENVS)/peers/bin/python -m pytest --tiny tests/peers/test_peer_families.py
+		$(VENVS)/peers/bin/python -m pytest tests/peers \
+		--ignore=tests/peers/test_peer_families.py --ignore=tests/peers/test_gpu_check.py
+
+test-peers-b: $(VENVS)/peers/installed
+	$(VENVS)/peers/bin/python -m pytest --tiny tests/peers/test_peer_families.py tests/peers/test_gpu_check.py
 
 test-gpu-compile: $(VENVS)/gpu-compile/installed $(VENVS)/gpu-compile/bin/nvdisasm
-	$(VENVS)/gpu-compile/bin/python -m pytest -n 2 tests/gpu_compile
+	$(VENVS)/gpu-compile/bin/python -m pytest $(WORKERS) tests/gpu_compile
 
 test-colab: $(VENVS)/colab/installed
-	$(VENVS)/colab/bin/python -m pytest -n 2
+	$(VENVS)/colab/bin/python -m pytest $(WORKERS)
 
 test-notebooks: $(VENVS)/colab/installed
 	$(VENVS)/colab/bin/python -m pytest tests/notebooks

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -11,6 +12,7 @@ import jtrain
 from jtrain.parallel.layout import Layout
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # tracing makes millions of small objects, and collecting as often as usual slows it
 
 
 def pytest_addoption(parser):

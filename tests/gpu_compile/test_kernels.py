@@ -47,7 +47,7 @@ def test_attention_compiles_in_fp32():
 
 
 def test_a_spill_would_be_noticed(monkeypatch):
-    monkeypatch.setattr(pallas_triton, "_tilings", lambda *_: [pallas_triton.Tiling(128, 64, 2, 1)] * 3)
+    monkeypatch.setattr(pallas_triton, "_tilings", lambda *_: [pallas_triton.Tiling(64, 32, 2, 1)] * 3)
     with pytest.raises(Exception, match="spill"):
         compile_attention("a100", 4, 2, 128, "bfloat16")
 

@@ -69,6 +69,8 @@ class StepBuilder:
     """Of an objective that samples. None: the longest that leaves room for a whole completion."""
     fitted: Shape | None = None
     """A smaller shape for the step to take. Its memory policy, and so its state, stay those of `batch_shape`."""
+    may_unroll: bool = True
+    """An unrolled step holds a second copy of the layers' weights."""
 
     def changed(self, changes: Changes) -> "StepBuilder":
         settings, other = with_values(self.settings, changes), self.other
@@ -104,7 +106,7 @@ class StepBuilder:
     @functools.cached_property
     def policy(self) -> MemoryPolicy:
         settings, (micro_batches, batch_size, seq_len) = self.settings, self.batch_shape
-        tokens, steps = self.layout.share_of(batch_size) * seq_len, (micro_batches, self.total_steps)
+        tokens, steps = self.layout.share_of(batch_size) * seq_len, (micro_batches, self.total_steps, self.may_unroll)
         return MemoryPolicy(settings.memory, self.spec, settings.lora.quantize_base, self.layout, tokens, *steps)
 
     @property
@@ -264,7 +266,7 @@ def fastest_that_fits(builder: StepBuilder) -> StepBuilder:
 def next_smaller(builder: StepBuilder, failed: StepBuilder) -> StepBuilder | None:
     """The fastest of `auto`'s choices that needs less memory than one that ran out of it, and takes the same state."""
     choices = _fastest_first(builder)
-    place = [choice.settings for choice in choices].index(failed.settings)
+    place = [(choice.settings, choice.may_unroll) for choice in choices].index((failed.settings, failed.may_unroll))
     for choice in choices[place + 1 :]:
         if choice.policy.offloads_optimizer != failed.policy.offloads_optimizer:
             break
@@ -279,4 +281,8 @@ def _fastest_first(builder: StepBuilder) -> list[StepBuilder]:
     choices = [(remat, "none" if memory.offload == "auto" else memory.offload) for remat in remats]
     if memory.offload == "auto" and builder.devices.hardware.is_gpu:
         choices += [(remats[-1], "activations"), (remats[-1], "all")]
-    return [builder.changed({"memory.remat": remat, "memory.offload": offload}) for remat, offload in choices]
+    builders = []
+    for remat, offload in choices:
+        choice = builder.changed({"memory.remat": remat, "memory.offload": offload})
+        builders += [choice, dataclasses.replace(choice, may_unroll=False)] if choice.policy.remat.unroll else [choice]
+    return builders

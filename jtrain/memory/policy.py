@@ -33,6 +33,7 @@ class MemoryPolicy:
     """Of one device's share of a micro-batch."""
     micro_batches: int
     total_steps: int
+    may_unroll: bool = True
 
     @functools.cached_property
     def remat(self) -> Remat:
@@ -49,7 +50,8 @@ class MemoryPolicy:
         # Unrolled, the compiler would be free to all-gather or dequantise all layers at once.
         expands_weights = self.is_quantised or (layout.stage > 1 and layout.shards > 1)
         compiles_slowly = self.spec.arch.experts is not None or self.spec.arch.delta_net is not None
-        return Remat(policy, offloads, unroll=is_long and not (expands_weights or offloads or compiles_slowly))
+        is_ruled_out = expands_weights or offloads or compiles_slowly or not self.may_unroll
+        return Remat(policy, offloads, unroll=is_long and not is_ruled_out)
 
     @property
     def _smallest_tile(self) -> int:

@@ -109,9 +109,12 @@ class UnrolledAccumulator(Accumulator):
     ) -> None:
         parameters, dtype = layout.parameters, forward.dtype
         trainable = {name: _cast(parameters[name], x, dtype) for name, x in trainable.items()}
-        rest = ({name: x for name, x in own.items() if not parameters[name].is_stacked} for own in (trainable, frozen))
-        super().__init__(layout, shapes, next(rest), next(rest), forward)
         stacked = {name: parameters[name] for name in shapes if parameters[name].is_stacked}
+
+        def outside_layers(weights: Weights) -> Weights:
+            return {name: x for name, x in weights.items() if name not in stacked}
+
+        super().__init__(layout, shapes, outside_layers(trainable), outside_layers(frozen), forward)
         self._groups = joined_names(stacked, forward.fusions)
         self._frozen |= self._per_layer(frozen)
         self._layers = self._per_layer(trainable)

@@ -75,31 +75,9 @@ class Optimizer:
         def update(gradient: Weights, weights: Weights, moments: Any) -> tuple[Weights, Any]:
             return select(is_skipped, (weights, moments), self._updated(gradient, weights, moments, rate_factor))
 
-        if not self.is_offloaded:
-            return update(gradient, weights, moments)
-
-        def is_by_name(node: Any) -> bool:
-            return isinstance(node, dict) and node.keys() <= weights.keys()
-
-        def part_for(name: str) -> Any:
-            def pick(node: Any) -> Any:
-                return {key: node[key] for key in node.keys() & {name}} if is_by_name(node) else node
-
-            return jax.tree.map(pick, moments, is_leaf=is_by_name)
-
-        # Each barrier keeps XLA from fetching a weight's moments while the activations, or another's, are still there.
-        new_weights, parts, done = Weights(), [], is_skipped
-        for name in weights:
-            part = jax.device_put(lax.optimization_barrier((part_for(name), done))[0], jax.memory.Space.Device)
-            weight, part = update({name: gradient[name]}, {name: weights[name]}, part)
-            done = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Host) if x.ndim else x, part)
-            new_weights |= weight
-            parts.append(done)
-
-        def joined(*nodes: Any) -> Any:
-            return functools.reduce(operator.or_, nodes) if is_by_name(nodes[0]) else nodes[0]
-
-        return new_weights, jax.tree.map(joined, *parts, is_leaf=is_by_name)
+        if self.is_offloaded:
+            return _one_at_a_time(update, gradient, weights, moments, after=is_skipped)
+        return update(gradient, weights, moments)
 
     def _updated(self, gradient: Weights, weights: Weights, moments: Any, rate_factor: Array) -> tuple[Weights, Any]:
         if not self.rounds_stochastically:
@@ -113,6 +91,35 @@ class Optimizer:
     def learning_rate(self, moments: Any, rate_factor: Array) -> Array | None:
         """That of the next update."""
         return self.schedule(moments[_RATE].count) * rate_factor if self.schedule else None
+
+
+def _one_at_a_time(
+    update: Callable[..., tuple[Weights, Any]], gradient: Weights, weights: Weights, moments: Any, after: Array
+) -> tuple[Weights, Any]:
+    """`update` for each weight in turn, with its moments brought from the host and sent back."""
+
+    def is_by_name(node: Any) -> bool:
+        return isinstance(node, dict) and node.keys() <= weights.keys()
+
+    def part_for(name: str) -> Any:
+        def pick(node: Any) -> Any:
+            return {key: node[key] for key in node.keys() & {name}} if is_by_name(node) else node
+
+        return jax.tree.map(pick, moments, is_leaf=is_by_name)
+
+    # Each barrier keeps XLA from fetching a weight's moments while the activations, or another's, are still there.
+    new_weights, parts, done = Weights(), [], after
+    for name in weights:
+        part = jax.device_put(lax.optimization_barrier((part_for(name), done))[0], jax.memory.Space.Device)
+        weight, part = update({name: gradient[name]}, {name: weights[name]}, part)
+        done = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Host) if x.ndim else x, part)
+        new_weights |= weight
+        parts.append(done)
+
+    def joined(*nodes: Any) -> Any:
+        return functools.reduce(operator.or_, nodes) if is_by_name(nodes[0]) else nodes[0]
+
+    return new_weights, jax.tree.map(joined, *parts, is_leaf=is_by_name)
 
 
 def make_chain(

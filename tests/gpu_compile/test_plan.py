@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from unittest import mock
 
 import absent
 import pytest
@@ -9,7 +10,7 @@ import jtrain
 from jtrain.commands.plan import make_plan
 from jtrain.config.keys import to_settings
 from jtrain.errors import UserError
-from jtrain.jobs.language_step import fastest_that_fits
+from jtrain.jobs.language_step import StepBuilder, fastest_that_fits
 from jtrain.jobs.memory_checks import require_fit, require_host_memory, saves_in_background
 from jtrain.main import main
 
@@ -115,6 +116,14 @@ def test_training_refuses_a_step_that_cannot_fit(devices, advice):
                 absent.step_builder(layout, support.QWEN_15B, data__batch_size=devices, memory__offload="none")
             )
         )
+
+
+def test_a_step_that_does_not_fit_unrolled_keeps_its_loop():
+    layout = dataclasses.replace(absent.gpus("a100"), device_bytes=GIB)
+    long_run = absent.step_builder(layout, support.QWEN2, 10**9, memory__remat="none", memory__offload="none")
+    with mock.patch.object(StepBuilder, "fits", property(lambda built: not built.policy.remat.unroll)):
+        built = fastest_that_fits(long_run)
+    assert long_run.policy.remat.unroll and (built.policy.remat.policy, built.policy.remat.unroll) == ("none", False)
 
 
 def test_auto_offloads_when_nothing_else_fits_unless_the_host_is_too_small(monkeypatch):

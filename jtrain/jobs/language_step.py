@@ -47,6 +47,8 @@ IN_NF4: Changes = {"lora.quantize_base": True, "lora.double_quantize": True}
 _UNFRAGMENTED = 0.98
 # XLA's own rematerialisation starts well before the GPU is full, and repeats matmuls that `memory.remat` chose to keep.
 _NO_XLA_REMAT = {"xla_disable_hlo_passes": "rematerialization"}
+# Without this analysis, XLA copies the optimiser's moments on a CPU before it updates them.
+_UPDATE_IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +142,7 @@ class StepBuilder:
             batch = batch._replace(looked_up=in_batch(seq_len, spec.arch.hidden_size, dtype=frozen[EMBEDDING].dtype))
             frozen[EMBEDDING] = None
         chain = make_chain(settings.optimizer, self.schedule, spec.trainable, layout, settings.lora.lora_plus_ratio)
+        step_options = _NO_XLA_REMAT if layout.hardware.is_gpu else _UPDATE_IN_PLACE
         return LanguageStep(
             layout=layout,
             weights=policy.trained_shapes,
@@ -153,7 +156,7 @@ class StepBuilder:
             frozen=frozen,
             batch=batch,
             kernels=kernels | frozen_kernels,
-            compiler_options=compiler_options(settings, layout) | (_NO_XLA_REMAT if layout.hardware.is_gpu else {}),
+            compiler_options=compiler_options(settings, layout) | step_options,
             reference=reference,
             balance=make_balance(settings, self.arch),
             measures_noise=not settings.objective.samples,

@@ -52,6 +52,10 @@ def one_line(text: str) -> str:
     return "".join(map(shown, " ".join(text.split())))
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 

@@ -19,7 +19,7 @@ from jtrain.config.source_keys import require_only
 from jtrain.errors import UserError
 from jtrain.files import to_json
 from jtrain.kernels.gpus import GPUS
-from jtrain.messages import clock, gib, print_table
+from jtrain.messages import clock, counted, gib, print_table
 from jtrain.tracking.terminal import plain, show, table
 
 _BAR_WIDTH = 40
@@ -56,7 +56,7 @@ def _describe_prepared(prepared: dict[str, Any]) -> Iterator[RenderableType]:
             yield table(None, _data_facts(part))
             yield ""
     train = prepared["train"]
-    yield plain(f"Tokens in a training record; an epoch has {prepared['steps_per_epoch']:,} steps", "bold")
+    yield plain(f"Tokens in a training record; an epoch has {counted(prepared['steps_per_epoch'], 'step')}", "bold")
     most = max(bucket["records"] for bucket in train["lengths"])
     histogram = []
     for bucket in train["lengths"]:
@@ -87,9 +87,9 @@ def _data_facts(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
         labels = {"formats": "files", "forms": "forms", "unused_columns": "unused columns", "dropped": "dropped"}
         yield from ((f"  {label}", _list_counts(source[name])) for name, label in labels.items() if name in source)
     if not part["targets"]:
-        yield "Kept", f"{part['records']:,} prompts, {part['tokens']:,} tokens"
+        yield "Kept", f"{counted(part['records'], 'prompt')}, {part['tokens']:,} tokens"
         return
-    yield "Kept", f"{part['records']:,} records, {part['tokens']:,} tokens, {part['targets']:,} targets"
+    yield "Kept", f"{counted(part['records'], 'record')}, {part['tokens']:,} tokens, {part['targets']:,} targets"
     yield "Sequences", f"{part['rows']:,} of {part['width']:,} tokens, {part['packing_efficiency']:.1%} full"
 
 
@@ -136,7 +136,9 @@ def _print_plan(plan: dict[str, Any], devices: int, hosts: int) -> None:
     sampling, turns = plan.get("sampling"), {}
     if sampling:
         turns["  in the step"] = gib(plan["step_peak_bytes"])
-        turns["  while sampling"] = f"{gib(sampling['peak_bytes'])}, for {sampling['batch_size']} sequences at once"
+        turns["  while sampling"] = (
+            f"{gib(sampling['peak_bytes'])}, for {counted(sampling['batch_size'], 'sequence')} at once"
+        )
     room = f"{gib(plan['usable_bytes'])} of the GPU's {gib(plan['card_bytes'])} are left after the runtime's share"
     print_table(
         {
@@ -211,7 +213,7 @@ def _bench_facts(result: dict[str, Any]) -> dict[str, str]:
         "Step": f"median {step['median']:.3g} s, from {step['min']:.3g} to {step['max']:.3g}",
         "Speed": f"{result['tokens_per_second']:,.0f} tokens/s{mfu}",
         "Peak memory": f"{gib(result['peak_bytes'])} measured{compiled_peak}",
-        "Prediction": f"{total} after start-up, for {result['total_steps']:,} steps ({parts})",
+        "Prediction": f"{total} after start-up, for {counted(result['total_steps'], 'step')} ({parts})",
     }
 
 

@@ -32,7 +32,7 @@ from jtrain.jobs.model_folder import FolderWriter, note_vllm_limits, write_asset
 from jtrain.jobs.objective import make_objective
 from jtrain.jobs.prompt_set import Prompts, PromptSet
 from jtrain.jobs.reference import ReferenceModel
-from jtrain.messages import gib
+from jtrain.messages import counted, gib
 from jtrain.models.spec import EMBEDDING, HostEmbedding
 from jtrain.objectives.token_loss import LossFunction
 from jtrain.parallel import processes
@@ -327,7 +327,11 @@ class LanguageJob(Job):
             "Method": f"{self._describe_method()}; {count(spec.trainable):,} train",
             **({"Teacher" if settings.objective.teacher else "Reference": other} if other else {}),
             **data,
-            **({"Metrics": f"{', '.join(self.scorers)}, on {len(self._scored):,} records"} if self._scorers else {}),
+            **(
+                {"Metrics": f"{', '.join(self.scorers)}, on {counted(len(self._scored), 'record')}"}
+                if self._scorers
+                else {}
+            ),
             "Steps": steps,
             "Optimizer": f"{settings.optimizer.name}, lr {schedule.peak:g}, {schedule.kind}, "
             f"{schedule.warmup_steps} warm-up steps",
@@ -342,6 +346,7 @@ class LanguageJob(Job):
         assert train is not None
         on_device = layout.share_of(batch_size)
         in_process = min(on_device * len(layout.own_devices()), batch_size)
+        micro_batches = counted(self.settings.training.gradient_accumulation, "micro-batch", "micro-batches")
         fullness = train.tokens / len(train) / train.seq_len
         tallies = [part.corpus.tallies for part in train.sources]
         forms = ", ".join(dict.fromkeys(name for tally in tallies for name in tally.forms))
@@ -350,8 +355,8 @@ class LanguageJob(Job):
             "Data": f"{self._source_names()}: {_describe_size(train)}, {fullness:.0%} full",
             "Records": f"read as {forms}" + (f"; unused columns: {unused}" if unused else ""),
             "Validation": _describe_size(self._val) if isinstance(self._val, Sequences) else "none (set data.val)",
-            "Steps": f"{self.total_steps:,} of {batch_size} sequences x {self.settings.training.gradient_accumulation} "
-            f"micro-batches; {on_device} on a device, {in_process} in a process",
+            "Steps": f"{self.total_steps:,} of {counted(batch_size, 'sequence')} x {micro_batches}; "
+            f"{on_device} on a device, {in_process} in a process",
         }
 
     def _source_names(self) -> str:
@@ -392,4 +397,5 @@ def _describe_memory(built: StepBuilder) -> str:
 
 
 def _describe_size(data: Sequences) -> str:
-    return f"{data.records:,} records, {data.tokens:,} tokens in {len(data):,} sequences of {data.seq_len:,}"
+    records, sequences = counted(data.records, "record"), counted(len(data), "sequence")
+    return f"{records}, {data.tokens:,} tokens in {sequences} of {data.seq_len:,}"

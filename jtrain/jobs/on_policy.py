@@ -24,6 +24,7 @@ from jtrain.jobs.answers import Answerer, shown_prompt
 from jtrain.jobs.language import LanguageJob
 from jtrain.jobs.prompt_set import Prompts, PromptSet
 from jtrain.jobs.rewards import Rewards, length_scalars
+from jtrain.messages import counted
 from jtrain.objectives.balance import LOAD_SCALARS
 from jtrain.objectives.grpo import Grpo, differs
 from jtrain.parallel import processes
@@ -254,13 +255,15 @@ class OnPolicyJob(LanguageJob):
 
     def _describe_data(self) -> dict[str, str]:
         settings, shape, train = self.settings, self._shape, self._train
-        steps = f"{self.total_steps:,} of {prompts_per_step(settings)} prompts x {shape.generations} completions"
+        steps = (
+            f"{self.total_steps:,} of {counted(prompts_per_step(settings), 'prompt')} x {shape.generations} completions"
+        )
         iterations = settings.objective.iterations or 1
         rewards = {"Rewards": ", ".join(scorer.name for scorer in self._reward_scorers)}
         return {
-            "Data": f"{self._source_names()}: {len(train):,} prompts of up to {train.lengths.max():,} tokens",
+            "Data": f"{self._source_names()}: {counted(len(train), 'prompt')} of up to {train.lengths.max():,} tokens",
             **(rewards if self._reward_scorers else {}),
-            "Validation": f"{len(self._val):,} prompts" if self._val else "none (set data.val)",
+            "Validation": counted(len(self._val), "prompt") if self._val else "none (set data.val)",
             "Steps": f"{steps} of up to {settings.max_new_tokens:,} tokens"
             + (f", {iterations} on each rollout" if iterations > 1 else "")
             + f"; micro-batches of {shape.batch_size} x {shape.seq_len:,} tokens",

@@ -66,9 +66,9 @@ class Rewards:
         is_due = self._rollouts == _WATCHED_ROLLOUTS or (is_last and self._rollouts < _WATCHED_ROLLOUTS)
         if is_due and self._never_differed:
             messages.warn(
-                f"The rewards of {', '.join(self._never_differed)} never differed within a group, in {self._rollouts} "
-                "rollouts, so they teach nothing. Read the completions in the report. The task may be too hard or too "
-                "easy, or generation.max_new_tokens too low."
+                f"The rewards of {', '.join(self._never_differed)} never differed within a group, in "
+                f"{messages.counted(self._rollouts, 'rollout')}, so they teach nothing. Read the completions in the "
+                "report. The task may be too hard or too easy, or generation.max_new_tokens too low."
             )
         elif self._without_signal == _WATCHED_ROLLOUTS:
             messages.warn(

@@ -8,6 +8,7 @@ from jtrain.config.schema import Settings
 from jtrain.data.batches import BatchSource
 from jtrain.data.packing import Sequences
 from jtrain.jobs.model_files import untargeted_spec
+from jtrain.messages import counted
 from jtrain.run.resume import Progress
 from jtrain.train.optimizer import Schedule
 
@@ -48,24 +49,19 @@ def warn_of_too_little(outlook: Outlook) -> None:
             lines.append("If it has begun by the time you change these, choose another training.output_dir.")
         messages.warn("\n  ".join(lines))
     elif not outlook.has_own_optimizer and schedule.warmup_steps > schedule.total_steps:
-        messages.note(
-            f"The run ends after {schedule.total_steps} steps, inside its {schedule.warmup_steps} of warm-up."
-        )
-
-
-def _steps(count: int) -> str:
-    return "1 step" if count == 1 else f"{count:,} steps"
+        steps = counted(schedule.total_steps, "step")
+        messages.note(f"The run ends after {steps}, inside its {schedule.warmup_steps} of warm-up.")
 
 
 def _few_steps(outlook: Outlook) -> str | None:
     settings, batches, sequences, total = outlook.settings, outlook.batches, outlook.sequences, outlook.total_steps
     if total >= _FEWEST_STEPS or total == settings.training.max_steps:
         return None
-    facts = f"It has only {_steps(total)}, of up to {batches.sequences_per_step:,} sequences"
+    facts = f"It has only {counted(total, 'step')}, of up to {counted(batches.sequences_per_step, 'sequence')}"
     if sequences:
-        facts += f"; {sequences.records:,} records fill {len(sequences):,} sequences"
+        facts += f"; {sequences.records:,} records fill {counted(len(sequences), 'sequence')}"
     remedies = [
-        f"{change} ({_steps(min(steps, settings.training.max_steps or steps))})"
+        f"{change} ({counted(min(steps, settings.training.max_steps or steps), 'step')})"
         for change, steps in _ways_to_more_steps(outlook).items()
         if steps > total
     ]
@@ -111,7 +107,7 @@ def _low_rate(outlook: Outlook) -> str | None:
         return None
     usual = _USUAL_LORA_RATE * optimizer.lr / rate
     return (
-        f"A learning rate of {optimizer.lr:g} is far too low for LoRA in {_steps(outlook.total_steps)}. "
+        f"A learning rate of {optimizer.lr:g} is far too low for LoRA in {counted(outlook.total_steps, 'step')}. "
         f"Set optimizer.lr={usual:.2g}."
     )
 
@@ -121,8 +117,8 @@ def _long_warmup(schedule: Schedule) -> str | None:
         return None
     highest = schedule.peak * schedule.total_steps / schedule.warmup_steps
     return (
-        f"It ends after {_steps(schedule.total_steps)} of the {schedule.warmup_steps:,} of warm-up, at a learning rate "
-        f"of {highest:.2g} instead of {schedule.peak:g}. Lower or unset training.warmup_steps."
+        f"It ends after {counted(schedule.total_steps, 'step')} of the {schedule.warmup_steps:,} of warm-up, "
+        f"at a learning rate of {highest:.2g} instead of {schedule.peak:g}. Lower or unset training.warmup_steps."
     )
 
 
@@ -135,7 +131,7 @@ def _decayed_rate(outlook: Outlook, schedule: Schedule) -> str | None:
     if highest >= _LEAST_DECAYED_SHARE * schedule.peak:
         return None
     return (
-        f"It goes on for {_steps(outlook.total_steps - step)} at the end of the {schedule.kind} schedule, at a "
-        f"learning rate of {highest:.2g} or less instead of {schedule.peak:g}. Add more steps, or set "
+        f"It goes on for {counted(outlook.total_steps - step, 'step')} at the end of the {schedule.kind} schedule, "
+        f"at a learning rate of {highest:.2g} or less instead of {schedule.peak:g}. Add more steps, or set "
         "training.lr_scheduler=constant."
     )

@@ -134,7 +134,7 @@ def test_prepare_shows_counts_drops_and_targets(make_config, tmp_path, capsys):
         "id (1)",
         "no reply (1)",
         "seq_len (1)",
-        "1 records, 27 tokens, 2 targets",
+        "1 record, 27 tokens, 2 targets",
         "█",
     )
     assert all(text in shown for text in expected) and "[red]\\x1b<|im_end|>" in shown and "⟦A<|im_end|>⟧" in shown

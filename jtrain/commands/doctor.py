@@ -13,7 +13,7 @@ from jtrain.kernels.attention.dispatch import NAMES, AttentionShape, attention_b
 from jtrain.kernels.decode.dispatch import Heads, decode_backends
 from jtrain.kernels.dispatch import Backends, obstacle
 from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
-from jtrain.kernels.fused.dispatch import Work, fused_backends
+from jtrain.kernels.fused.dispatch import FusedShape, fused_backends
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import nf4_backends
 from jtrain.parallel import launch
@@ -44,9 +44,9 @@ def diagnose() -> dict[str, Any]:
         "experts": {name: _outcome(experts, name) for name in experts.names},
     }
     if hardware.has_bf16:
-        for work in Work("cross_entropy", 256, 896, 151_936), Work("norm", 256, 896), Work("swiglu", 256, 896, 4864):
-            fused = fused_backends(hardware, work)
-            kernels[work.operation] = {name: _outcome(fused, name) for name in fused.names}
+        for operation, size in {"cross_entropy": 151_936, "norm": 0, "swiglu": 4864}.items():
+            fused = fused_backends(hardware, FusedShape(operation, 256, 896, size))
+            kernels[operation] = {name: _outcome(fused, name) for name in fused.names}
     problem, unused = None, [] if hardware.is_gpu else find_gpus()
     if unused:
         problem = f"JAX does not see the {read_gpu(unused[0])['name']}. Check JAX_PLATFORMS. {how_to_install('cuda12')}"

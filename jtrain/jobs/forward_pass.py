@@ -17,7 +17,7 @@ from jtrain.kernels.attention.dispatch import Attention, AttentionShape
 from jtrain.kernels.decode.dispatch import Heads
 from jtrain.kernels.fused import GATE_UP, QKV, Fusions
 from jtrain.kernels.fused.cross_entropy import CpuCrossEntropy
-from jtrain.kernels.fused.dispatch import SWIGLU_MULTIPLE, Work
+from jtrain.kernels.fused.dispatch import SWIGLU_MULTIPLE, FusedShape
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import Product
 from jtrain.kernels.nf4.format import quantise
@@ -106,7 +106,7 @@ def make_forward(
     kernels = {"attention": name} | kernels
     if not trains:
         return forward, kernels
-    fused = chooser.fused(settings, layout, _fusable_work(settings, spec, forward, tokens))
+    fused = chooser.fused(settings, layout, _fusable_shapes(settings, spec, forward, tokens))
     # Without the kernel, XLA would take one more pass over the MLP's activations to join their gradients.
     joined = (QKV, GATE_UP) if "swiglu" in fused else (QKV,)
     own = {operation: kernel for operation, (_, kernel) in fused.items()}
@@ -117,7 +117,7 @@ def make_forward(
     return dataclasses.replace(forward, fusions=fusions), kernels
 
 
-def _fusable_work(settings: Settings, spec: ModelSpec, forward: ForwardPass, tokens: int) -> list[Work]:
+def _fusable_shapes(settings: Settings, spec: ModelSpec, forward: ForwardPass, tokens: int) -> list[FusedShape]:
     dtype, remat, chunk = forward.dtype, forward.remat, forward.head_chunk
     if dtype != jnp.bfloat16:
         if settings.kernels.fused == "pallas":
@@ -127,17 +127,17 @@ def _fusable_work(settings: Settings, spec: ModelSpec, forward: ForwardPass, tok
         return []
     arch, tile = spec.arch, math.ceil(tokens / remat.mlp_tiles)
     hidden, inner = arch.hidden_size, arch.intermediate_size
-    works = []
+    shapes = []
     if settings.objective.name not in ("distill", "grpo"):  # these need the logits for more than the cross-entropy
-        works.append(Work("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size))
+        shapes.append(FusedShape("cross_entropy", min(chunk, tokens), hidden, arch.vocab_size))
     if remat.policy != "full":  # there it saves nothing, and needs more memory
-        works.append(Work("norm", tokens, hidden))
+        shapes.append(FusedShape("norm", tokens, hidden))
     is_adapted = any(x.adapts and ".mlp." in x.adapts for x in spec.adapters.values())
     is_plain = not (is_adapted or arch.experts or arch.mlp_bias or settings.lora.quantize_base)
     takes_tiles = hidden % SWIGLU_MULTIPLE == inner % SWIGLU_MULTIPLE == 0
     if is_plain and takes_tiles and not forward.in_fp8:
-        works.append(Work("swiglu", tile, hidden, inner))
-    return works
+        shapes.append(FusedShape("swiglu", tile, hidden, inner))
+    return shapes
 
 
 class OtherModel(NamedTuple):

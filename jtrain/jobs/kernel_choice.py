@@ -25,7 +25,7 @@ from jtrain.kernels.dispatch import Backends, backend_of
 from jtrain.kernels.experts import matmul as grouped
 from jtrain.kernels.experts.dispatch import ExpertsShape, experts_backends
 from jtrain.kernels.experts.groups import tiling
-from jtrain.kernels.fused.dispatch import Work, beats_xla, fused_backends
+from jtrain.kernels.fused.dispatch import FusedShape, beats_xla, fused_backends
 from jtrain.kernels.nf4.dispatch import Product, fusing, is_decoded_once, is_faster_fused, nf4_backends
 from jtrain.kernels.nf4.format import Backend
 from jtrain.models.decoder import ForwardPass
@@ -50,7 +50,7 @@ class KernelChooser:
         self._nf4_backends = functools.cache(nf4_backends)
         self._experts_backends = functools.cache(experts_backends)
         self._fused_backends = functools.cache(fused_backends)
-        self._beats_xla: dict[Work, bool] = {}
+        self._beats_xla: dict[FusedShape, bool] = {}
         self._fastest_attention: dict[tuple[AttentionShape, Passes], str] = {}
         self._is_faster_fused: dict[Product, bool] = {}
 
@@ -95,14 +95,14 @@ class KernelChooser:
         name, backend = backends.choose(settings.kernels.experts)
         return {"experts": name}, backend
 
-    def fused(self, settings: Settings, layout: Layout, works: Sequence[Work]) -> dict[str, tuple[str, Any]]:
+    def fused(self, settings: Settings, layout: Layout, shapes: Sequence[FusedShape]) -> dict[str, tuple[str, Any]]:
         """The backend and the kernel of each operation that is not left to XLA."""
         requested, chosen = settings.kernels.fused, {}
         # Under `deterministic` nothing is timed, so no kernel is known to be faster.
         if requested == "xla" or (requested == "auto" and settings.training.deterministic):
             return {}
-        for work in works:
-            backends = self._fused_backends(layout.hardware, work, present=layout.present)
+        for shape in shapes:
+            backends = self._fused_backends(layout.hardware, shape, present=layout.present)
             name = backends.names[0]
             is_forced = requested == "pallas"
             if name not in backends.candidates and not (is_forced and name == "pallas"):  # that one is interpreted
@@ -110,14 +110,14 @@ class KernelChooser:
             choice = backends.choose(name if is_forced else "auto")
             is_raced = not is_forced and _is_timed(settings, layout)
             # Every process asks, even one whose own kernel has failed, or the others would wait for it.
-            if (not is_raced or self._pays(backends, choice[0], work)) and choice[0] != "xla":
-                chosen[work.operation] = choice
+            if (not is_raced or self._pays(backends, choice[0], shape)) and choice[0] != "xla":
+                chosen[shape.operation] = choice
         return chosen
 
-    def _pays(self, backends: Backends[Any], name: str, work: Work) -> bool:
-        if work not in self._beats_xla:
-            self._beats_xla[work] = processes.on_primary(lambda: name != "xla" and beats_xla(backends, name, work))
-        return self._beats_xla[work]
+    def _pays(self, backends: Backends[Any], name: str, shape: FusedShape) -> bool:
+        if shape not in self._beats_xla:
+            self._beats_xla[shape] = processes.on_primary(lambda: name != "xla" and beats_xla(backends, name, shape))
+        return self._beats_xla[shape]
 
     def nf4(
         self,

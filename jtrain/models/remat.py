@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jtrain.kernels import fp8
 from jtrain.kernels.attention.flash import SAVED_NAME
+from jtrain.kernels.fused import swiglu
 from jtrain.models.layers import MEAN_SQUARE, ROUTING
 from jtrain.models.lora import NARROWED, for_tokens
 
@@ -23,7 +24,7 @@ LAYER_INPUT = "layer_input"
 # cheaper to redo than to store, so even "none" redoes them.
 _SMALL = MEAN_SQUARE, ROUTING, NARROWED, fp8.SAVED_NAME
 SAVED_ACTIVATIONS = {
-    "none": ("qkv", SAVED_NAME, "residual", *_SMALL, "gate_up"),
+    "none": ("qkv", SAVED_NAME, "residual", *_SMALL, swiglu.SAVED_NAME),
     "selective": ("qkv", SAVED_NAME, "residual", *_SMALL),
     "full": (),
 }

@@ -12,7 +12,7 @@ import jtrain
 from gpu_parts.part import Results, Setup, Skipped, attention_sizes
 from jtrain.kernels.attention.dispatch import ONE_PASS, AttentionShape, attention_backends, attention_seconds
 from jtrain.kernels.dispatch import least_seconds, obstacle
-from jtrain.kernels.fused.dispatch import Work, fused_backends, fused_seconds
+from jtrain.kernels.fused.dispatch import FusedShape, fused_backends, fused_seconds
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.dispatch import fusing, nf4_backends, product_seconds
 
@@ -99,14 +99,14 @@ def fused(setup: Setup, operation: str) -> Results:
     hardware, _ = start()
     for hidden, inner, tokens in _SMALL_MODELS if setup.small else _MODELS:
         size = {"swiglu": inner, "norm": 0, "cross_entropy": 300 if setup.small else 151_936}[operation]
-        work = Work(operation, min(tokens, 4096) if operation == "cross_entropy" else tokens, hidden, size)
-        backends = fused_backends(hardware, work)
+        shape = FusedShape(operation, min(tokens, 4096) if operation == "cross_entropy" else tokens, hidden, size)
+        backends = fused_backends(hardware, shape)
         name = backends.names[0]
         reason = obstacle(name, hardware)
         if reason and not (setup.small and name == "pallas"):
             raise Skipped(reason)
         for way in (name, "xla"):
-            yield f"hidden size {hidden}, {way}, ms", 1e3 * fused_seconds(backends.verified(way), work)
+            yield f"hidden size {hidden}, {way}, ms", 1e3 * fused_seconds(backends.verified(way), shape)
 
 
 def rates(setup: Setup) -> Results:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jtrain.kernels.fused import dispatch, swiglu, swiglu_mosaic
-from jtrain.kernels.fused.dispatch import Work
+from jtrain.kernels.fused.dispatch import FusedShape
 
 
 def test_swiglu_in_the_epilogues_equals_autodiff_of_the_plain_mlp(monkeypatch):
@@ -32,14 +32,18 @@ def test_swiglu_in_the_epilogues_equals_autodiff_of_the_plain_mlp(monkeypatch):
 
 @pytest.mark.parametrize("gpu", ["h100", "a100", "l4"])
 def test_cross_entropy_and_the_norm_spill_no_registers(gpu):
-    works = Work("cross_entropy", 512, 896, 151_936), Work("norm", 1000, 896), Work("norm", 4096, 5120)
-    hardware, operations = absent.gpus(gpu).hardware, [dispatch._OPERATIONS[work.operation] for work in works]
+    cases = (
+        FusedShape("cross_entropy", 512, 896, 151_936),
+        FusedShape("norm", 1000, 896),
+        FusedShape("norm", 4096, 5120),
+    )
+    hardware, operations = absent.gpus(gpu).hardware, [dispatch._OPERATIONS[case.operation] for case in cases]
 
     def run_all(*inputs):
-        kernels = (dispatch.load_fused(work.operation, "pallas", hardware) for work in works)
+        kernels = (dispatch.load_fused(case.operation, "pallas", hardware) for case in cases)
         return [each.run(kernel, *own) for each, kernel, own in zip(operations, kernels, inputs, strict=True)]
 
-    shapes = [jax.eval_shape(functools.partial(x.inputs, work)) for x, work in zip(operations, works, strict=True)]
+    shapes = [jax.eval_shape(functools.partial(x.inputs, case)) for x, case in zip(operations, cases, strict=True)]
     compiled = absent.compile_function(gpu, run_all, shapes, absent.NO_SPILLS)
     assert "cross_entropy" in compiled.as_text() and "norm_backward" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 512 * 151_936 * 2  # the logits, once

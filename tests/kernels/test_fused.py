@@ -15,7 +15,7 @@ from jtrain.data.packing import NO_TARGET
 from jtrain.jobs.kernel_choice import KernelChooser
 from jtrain.kernels.dispatch import KernelMismatch
 from jtrain.kernels.fused import GATE_UP, QKV, dispatch, norm, pallas_triton
-from jtrain.kernels.fused.dispatch import Work
+from jtrain.kernels.fused.dispatch import FusedShape
 from jtrain.kernels.fused.pallas_triton import TritonCrossEntropy, TritonNorm
 from jtrain.kernels.gpus import Hardware
 from jtrain.kernels.nf4.format import Nf4, quantise
@@ -87,14 +87,14 @@ class WithoutSoftmax(TritonCrossEntropy):
         return values.at[1:].set(0), *rest
 
 
-NORM, CROSS_ENTROPY = Work("norm", 9, 64), Work("cross_entropy", 9, 64, 300)
+NORM, CROSS_ENTROPY = FusedShape("norm", 9, 64), FusedShape("cross_entropy", 9, 64, 300)
 
 
-@pytest.mark.parametrize(("kind", "work"), [(WithoutResidual, NORM), (WithoutSoftmax, CROSS_ENTROPY)])
-def test_the_check_finds_a_wrong_kernel(kind, work):
-    dispatch.check_fused(kind.__base__(interpret=True), work)
+@pytest.mark.parametrize(("kind", "shape"), [(WithoutResidual, NORM), (WithoutSoftmax, CROSS_ENTROPY)])
+def test_the_check_finds_a_wrong_kernel(kind, shape):
+    dispatch.check_fused(kind.__base__(interpret=True), shape)
     with pytest.raises(KernelMismatch, match="gradient"):
-        dispatch.check_fused(kind(interpret=True), work)
+        dispatch.check_fused(kind(interpret=True), shape)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _TIMED_LAYERS = 4  # in one call, or starting it would take longer than a small 
 _Z_LOSS, _EPS = 1e-3, 1e-6
 
 
-class Work(NamedTuple):
+class FusedShape(NamedTuple):
     """What a step asks of an operation at a time."""
 
     operation: str
@@ -44,18 +44,18 @@ def load_fused(operation: str, name: str, hardware: Hardware) -> Any:
     return {"cross_entropy": TritonCrossEntropy, "norm": TritonNorm}[operation](interpret=not hardware.is_gpu)
 
 
-def fused_backends(hardware: Hardware, work: Work, *, present: bool = True) -> dispatch.Backends[Any]:
+def fused_backends(hardware: Hardware, shape: FusedShape, *, present: bool = True) -> dispatch.Backends[Any]:
     """The kernel, and then `xla`. Nothing is run on hardware that is not `present`."""
-    names = "mosaic" if work.operation == "swiglu" else "pallas", "xla"
-    check = functools.partial(check_fused, work=work) if present else None
-    load = functools.partial(load_fused, work.operation, hardware=hardware)
-    return dispatch.Backends(work.operation, hardware, names, load, check, key="fused")
+    names = "mosaic" if shape.operation == "swiglu" else "pallas", "xla"
+    check = functools.partial(check_fused, shape=shape) if present else None
+    load = functools.partial(load_fused, shape.operation, hardware=hardware)
+    return dispatch.Backends(shape.operation, hardware, names, load, check, key="fused")
 
 
-def check_fused(kernel: Any, work: Work) -> None:
+def check_fused(kernel: Any, shape: FusedShape) -> None:
     """Compares results and gradients in bf16 with the reference's in fp32. With no kernel, XLA's."""
-    operation = _OPERATIONS[work.operation]
-    inputs = operation.inputs(work._replace(tokens=min(work.tokens, operation.checked_tokens)))
+    operation = _OPERATIONS[shape.operation]
+    inputs = operation.inputs(shape._replace(tokens=min(shape.tokens, operation.checked_tokens)))
     actual = jax.jit(functools.partial(operation.run, kernel))(*inputs)
     with dispatch.matmul_precision(jnp.dtype(jnp.float32)):
         exact = (x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in inputs)
@@ -64,26 +64,26 @@ def check_fused(kernel: Any, work: Work) -> None:
     dispatch.require_close(dict(zip(operation.results, pairs, strict=True)), jnp.bfloat16)
 
 
-def beats_xla(backends: dispatch.Backends[Any], name: str, work: Work) -> bool:
+def beats_xla(backends: dispatch.Backends[Any], name: str, shape: FusedShape) -> bool:
     """Whether the kernel, which has passed its check, is faster. It is not if the two cannot both be timed."""
-    timings = dispatch.Timings(backends.hardware, work)
+    timings = dispatch.Timings(backends.hardware, shape)
     seconds = timings.stored()
     if not seconds:
         try:
             with backends.crash_guard(name):
-                seconds = {"xla": fused_seconds(None, work), name: fused_seconds(backends.verified(name), work)}
+                seconds = {"xla": fused_seconds(None, shape), name: fused_seconds(backends.verified(name), shape)}
         except Exception as error:  # a compiler or a driver can raise anything
             messages.warn(
-                f"The {name} {work.operation} kernel could not be timed, and is not used: {first_line(error)}"
+                f"The {name} {shape.operation} kernel could not be timed, and is not used: {first_line(error)}"
             )
             return False
         timings.store(seconds)
     return dispatch.quickest(seconds) == name
 
 
-def fused_seconds(kernel: Any, work: Work) -> float:
+def fused_seconds(kernel: Any, shape: FusedShape) -> float:
     """Of a forward and a backward pass. With no kernel, of XLA's."""
-    operation = _OPERATIONS[work.operation]
+    operation = _OPERATIONS[shape.operation]
 
     @jax.jit
     def repeatedly(*inputs: Array) -> Any:
@@ -93,7 +93,7 @@ def fused_seconds(kernel: Any, work: Work) -> float:
             results = operation.run(kernel, *inputs)
         return results
 
-    return dispatch.least_seconds(functools.partial(repeatedly, *operation.inputs(work))) / _TIMED_LAYERS
+    return dispatch.least_seconds(functools.partial(repeatedly, *operation.inputs(shape))) / _TIMED_LAYERS
 
 
 def _normal(*shapes_and_scales: tuple[tuple[int, ...], float]) -> list[Array]:
@@ -103,8 +103,8 @@ def _normal(*shapes_and_scales: tuple[tuple[int, ...], float]) -> list[Array]:
     ]
 
 
-def _swiglu_inputs(work: Work) -> list[Array]:
-    _, tokens, hidden, inner = work
+def _swiglu_inputs(shape: FusedShape) -> list[Array]:
+    _, tokens, hidden, inner = shape
     weights = [((inner, hidden), hidden**-0.5)] * 2 + [((hidden, inner), inner**-0.5)]
     return _normal(*[((tokens, hidden), 1)] * 2, *weights)
 
@@ -119,8 +119,8 @@ def _run_swiglu(kernel: Any, x_nd: Array, d_out_nd: Array, *weights: Array) -> t
     return out_nd, *pull_back(d_out_nd)
 
 
-def _norm_inputs(work: Work) -> list[Array]:
-    *streams, weight_d = _normal(*[((work.tokens, work.hidden), 1)] * 3, ((work.hidden,), 1))
+def _norm_inputs(shape: FusedShape) -> list[Array]:
+    *streams, weight_d = _normal(*[((shape.tokens, shape.hidden), 1)] * 3, ((shape.hidden,), 1))
     return [*streams, weight_d.astype(jnp.float32)]
 
 
@@ -133,10 +133,10 @@ def _run_norm(kernel: Any, x_nd: Array, d_x_nd: Array, d_normed_nd: Array, weigh
     return jax.vjp(both, x_nd, weight_d)[1]((d_x_nd, d_normed_nd))
 
 
-def _cross_entropy_inputs(work: Work) -> list[Array]:
+def _cross_entropy_inputs(shape: FusedShape) -> list[Array]:
     """The head is narrow, so that the passes over the logits take the time. One token's loss is in the hundreds."""
-    hidden_cd, table_vd = _normal(((work.tokens, 64), 0.25), ((work.size, 64), 1))
-    targets_c = jax.random.randint(jax.random.key(0), (work.tokens,), 0, work.size)
+    hidden_cd, table_vd = _normal(((shape.tokens, 64), 0.25), ((shape.size, 64), 1))
+    targets_c = jax.random.randint(jax.random.key(0), (shape.tokens,), 0, shape.size)
     hidden_cd = hidden_cd.at[0].set(2 * table_vd[-1])
     return [hidden_cd, table_vd, targets_c]
 
@@ -151,7 +151,7 @@ def _run_cross_entropy(kernel: Any, hidden_cd: Array, table_vd: Array, targets_c
 
 
 class _Operation(NamedTuple):
-    inputs: Callable[[Work], list[Array]]
+    inputs: Callable[[FusedShape], list[Array]]
     run: Callable[..., tuple[Array, ...]]
     """Takes the kernel, or None for XLA's form, and then the inputs."""
     results: tuple[str, ...]

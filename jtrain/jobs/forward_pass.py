@@ -135,7 +135,9 @@ def _fusable_shapes(settings: Settings, spec: ModelSpec, forward: ForwardPass, t
     is_adapted = any(x.adapts and ".mlp." in x.adapts for x in spec.adapters.values())
     is_plain = not (is_adapted or arch.experts or arch.mlp_bias or settings.lora.quantize_base)
     takes_tiles = hidden % SWIGLU_MULTIPLE == inner % SWIGLU_MULTIPLE == 0
-    if is_plain and takes_tiles and not forward.in_fp8:
+    # A layer loop copies gate and up together in every pass, which with few tokens costs more than the kernel saves.
+    repays_joining = remat.unroll or tokens >= hidden * (2 if remat.policy == "full" else 1)
+    if is_plain and takes_tiles and repays_joining and not forward.in_fp8:
         shapes.append(FusedShape("swiglu", tile, hidden, inner))
     return shapes
 

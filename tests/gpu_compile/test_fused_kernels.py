@@ -47,3 +47,18 @@ def test_cross_entropy_and_the_norm_spill_no_registers(gpu):
     compiled = absent.compile_function(gpu, run_all, shapes, absent.NO_SPILLS)
     assert "cross_entropy" in compiled.as_text() and "norm_backward" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 512 * 151_936 * 2  # the logits, once
+
+
+@pytest.mark.parametrize(
+    ("remat", "tokens", "steps", "is_used"),
+    [
+        ("none", 512, 100, False),
+        ("none", 1024, 100, True),
+        ("full", 1024, 100, False),
+        ("full", 2048, 100, True),
+        ("none", 512, 10**6, True),  # so long a run is unrolled
+    ],
+)
+def test_swiglu_is_fused_where_the_tokens_repay_joining_the_weights(remat, tokens, steps, is_used):
+    changes = {"memory__remat": remat, "data__batch_size": 1, "data__seq_len": tokens}
+    assert ("swiglu" in absent.step_builder(absent.gpus("h100"), steps=steps, **changes).step.kernels) == is_used

@@ -67,7 +67,7 @@ def test_without_the_scheduler_an_a100_hides_nothing():
     assert exposed_collective_share(program.compile()) > 0.999
 
 
-@pytest.mark.parametrize(("within_host", "most_gib"), [(False, 8), (True, 19)])
+@pytest.mark.parametrize(("within_host", "most_gib"), [(False, 6.4), (True, 19)])
 def test_7b_on_eight_hosts_of_eight(within_host, most_gib):
     changes = {"data__batch_size": 64, "data__seq_len": 4096, "sharding__within_host": within_host}
     built = fastest_that_fits(

@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2 on GSM8K twice on the CPU, in fp32 and on the path that a GPU takes, and compares the losses.
 
-That path is bf16 with the layers unrolled, the weights cast once a step, and attention in Pallas, here interpreted.
-The settings are `qwen05b`'s, on shorter rows.
+That path is bf16 with the layers unrolled, the weights cast once a step, and attention, cross-entropy and the norm's
+gradient in Pallas, here interpreted. The settings are `qwen05b`'s, on shorter rows.
 """
 
 import argparse
@@ -19,7 +19,7 @@ LIMIT = 0.05
 _STEPS = 20
 
 
-def train(arguments: argparse.Namespace, precision: str, attention: str) -> list[float]:
+def train(arguments: argparse.Namespace, precision: str, backend: str) -> list[float]:
     """Each step's loss."""
     with tempfile.TemporaryDirectory() as folder:
         config = jtrain.load_config("qwen05b")
@@ -28,7 +28,7 @@ def train(arguments: argparse.Namespace, precision: str, attention: str) -> list
         config.data.update(batch_size=1, seq_len=512)
         config.optimizer.lr = arguments.lr or config.optimizer.lr
         config.lora.rank = arguments.rank
-        config.kernels.attention = attention
+        config.kernels.update(attention=backend, fused=backend)
         config.memory.remat = "none"
         config.training.update(max_steps=_STEPS, gradient_accumulation=2, mixed_precision=precision, output_dir=folder)
         with jtrain.build(config) as trainer:
